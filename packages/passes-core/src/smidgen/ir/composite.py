@@ -1,0 +1,39 @@
+"""Ops that are defined by simpler ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.ir.graph import Builder, TypedGraph, operands, replace_node
+from smidgen.ir.op import Op
+from smidgen.ir.types import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Composite(Op):
+    """An op whose reference is its expansion, so expanding it never changes a bit."""
+
+    def expand(self, b: Builder, *inputs: Any) -> Node:
+        """Add the simpler ops, which may be composites themselves."""
+        raise NotImplementedError
+
+    def compute(self, *inputs: Value) -> Tensor:
+        b = Builder()
+        nodes = [b.input(f"x{i}", x.type) for i, x in enumerate(inputs)]
+        return b.finish(self.expand(b, *nodes)).execute([x.data for x in inputs])[0]
+
+
+def expand_composites(graph: TypedGraph, *kinds: type[Composite]) -> bool:
+    """Expand every op of these kinds in place, and say whether there were any."""
+    expanded = False
+    while found := [pair for pair in graph.ops(Composite) if isinstance(pair[1], kinds)]:
+        for node, op in found:
+            with Builder.before(node) as b:
+                result = op.expand(b, *operands(node))
+            replace_node(node, result)
+        expanded = True
+    return expanded

@@ -1,0 +1,29 @@
+"""Looking up rows by computed indices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from smidgen.errors import SmidgenError
+from smidgen.ir.op import Op, require
+from smidgen.ir.types import Quant, TensorType, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Op):
+    """The row of `rows`, which are codes in `quant`, for each int32 index."""
+
+    rows: Tensor
+    quant: Quant | None = None
+
+    def infer(self, indices: TensorType) -> TensorType:
+        require(indices.dtype == torch.int32 and self.rows.dim() == 2, "it needs int32 indices")
+        return TensorType((*indices.shape, self.rows.shape[1]), self.rows.dtype, self.quant)
+
+    def compute(self, indices: Value) -> Tensor:
+        if ((indices.data < 0) | (indices.data >= len(self.rows))).any():
+            raise SmidgenError(f"an index is outside the embedding's {len(self.rows)} rows")
+        return self.rows[indices.data.long()]

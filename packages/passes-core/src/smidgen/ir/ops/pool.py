@@ -1,0 +1,71 @@
+"""Max and average pools over NHWC tensors."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.fixed_point import Rescale
+from smidgen.ir.op import Op, Rescaling, require
+from smidgen.ir.ops.window import Window
+from smidgen.ir.types import TensorType, Value
+
+
+def check_sum_fits(x: TensorType, count: int) -> None:
+    """Refuse a sum of `count` elements that 32 bits might not hold."""
+    if x.quant and count * x.q.span >= 2**31:
+        raise UnsupportedError(
+            f"its 32-bit accumulator could overflow: it sums {count:,} values",
+            "reduce in two steps, for example over one axis at a time",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class MaxPool2d(Op):
+    """The largest value in each window. Padding never wins."""
+
+    window: Window
+
+    def infer(self, x: TensorType) -> TensorType:
+        size = self.window.output_size(x)
+        return x.with_shape((x.shape[0], *size, x.shape[3]))
+
+    def compute(self, x: Value) -> Tensor:
+        lowest = x.quant.limits[0] if x.quant else -math.inf
+        return reduce(torch.maximum, (seen for _, _, seen in self.window.taps(x.data, lowest)))
+
+
+@dataclass(frozen=True, eq=False)
+class AvgPool2d(Rescaling):
+    """`rescale(sum(x - zero_point))` over each window, where the rescale divides by `divisor`.
+
+    Padding is real zero and every window has the same divisor. Unlike TOSA's AVG_POOL2D it
+    rounds once, to a quantization of its own: a mean's range is far narrower than its input's.
+    """
+
+    window: Window
+    divisor: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        size = self.window.output_size(x)
+        require(self.window.dilation == (1, 1) and self.divisor > 0, "it is no average pool")
+        check_sum_fits(x, math.prod(self.window.kernel))
+        output = self._output((x.shape[0], *size, x.shape[3]), x)
+        if self.quant:
+            self.rescale(x)
+        return output
+
+    def rescale(self, x: TensorType) -> Rescale:
+        return self._rescale(x.q.scale / self.divisor)
+
+    def compute(self, x: Value) -> Tensor:
+        if self.window.kernel == x.type.shape[1:3] and not any(self.window.padding):
+            sums = x.centered.sum((1, 2), keepdim=True)
+        else:
+            sums = reduce(torch.add, (seen for _, _, seen in self.window.taps(x.centered, 0)))
+        return self._saturate(self.rescale(x.type)(sums)) if self.quant else sums / self.divisor

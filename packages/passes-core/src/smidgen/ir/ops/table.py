@@ -1,0 +1,129 @@
+"""Functions of one tensor, which integers look up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.ir.fixed_point import interpolate, sample_table
+from smidgen.ir.graph import Builder, type_of
+from smidgen.ir.op import Op, require
+from smidgen.ir.ops.requantize import requantize
+from smidgen.ir.types import Quant, TensorType, Value
+
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "abs": torch.abs,
+    "affine": lambda x, factor, offset: x * factor + offset,
+    "ceil": torch.ceil,
+    "clamp": torch.clamp,
+    "cos": torch.cos,
+    "elu": lambda x, alpha, scale, input_scale: (
+        scale * torch.where(x > 0, x, alpha * torch.expm1(x * input_scale))
+    ),
+    "erf": torch.erf,
+    "exp": torch.exp,
+    "floor": torch.floor,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "hardsigmoid": F.hardsigmoid,
+    "hardswish": F.hardswish,
+    "leaky_relu": F.leaky_relu,
+    "log": torch.log,
+    "mish": F.mish,
+    "pow": torch.pow,
+    "reciprocal": torch.reciprocal,
+    "rsqrt": torch.rsqrt,
+    "sigmoid": torch.sigmoid,
+    "silu": F.silu,
+    "sin": torch.sin,
+    "softplus": F.softplus,
+    "sqrt": torch.sqrt,
+    "step": lambda x, threshold, below, at, above: torch.where(
+        x == threshold, at, torch.where(x < threshold, below, above)
+    ).to(x.dtype),
+    "tanh": torch.tanh,
+}
+"""Each function takes the tensor and then a `Step`'s arguments."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One function of `FUNCTIONS` with its arguments."""
+
+    function: str
+    arguments: tuple[float, ...] = ()
+
+
+def evaluate(steps: Sequence[Step], x: Tensor) -> Tensor:
+    """The steps applied in order to real numbers."""
+    for step in steps:
+        x = FUNCTIONS[step.function](x, *step.arguments)
+    return x
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Op):
+    """A chain of functions as one lookup: exact for int8, interpolated for int16.
+
+    The output has the input's dtype.
+    """
+
+    elementwise: ClassVar[bool] = True
+    steps: tuple[Step, ...]
+    quant: Quant | None = None
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(all(step.function in FUNCTIONS for step in self.steps), "unknown function")
+        output = TensorType.of(x.shape, self.quant)
+        require(x.dtype == output.dtype, "a table keeps the dtype")
+        return output
+
+    def entries(self, x: TensorType) -> Tensor:
+        """256 int8 entries from code -128 on, or 513 int16 entries for `interpolate`."""
+        quant = self.quant
+        assert quant is not None
+
+        def real_results(codes: Tensor) -> Tensor:
+            return _fill_undefined(evaluate(self.steps, x.q.dequantize(codes)))
+
+        if x.dtype == torch.int8:
+            return quant.quantize(real_results(torch.arange(-128, 128)))
+        return sample_table(lambda codes: real_results(codes) / quant.scale)
+
+    def compute(self, x: Value) -> Tensor:
+        if self.quant is None:
+            return evaluate(self.steps, x.data)
+        entries = self.entries(x.type)
+        if x.data.dtype == torch.int8:
+            return entries[x.data.long() + 128]
+        return interpolate(entries, x.data).to(torch.int16)
+
+
+def _fill_undefined(results: Tensor) -> Tensor:
+    """Outside a function's domain, such as `sqrt` of a rounding error, use its nearest result."""
+    defined = (~results.isnan()).nonzero().flatten()
+    if len(defined) == 0:
+        return torch.zeros_like(results)
+    distances = (torch.arange(len(results))[:, None] - defined).abs()
+    return results[defined[distances.argmin(1)]]
+
+
+def table(b: Builder, x: Node, steps: Sequence[Step], quant: Quant | None) -> Node:
+    """`steps` applied to `x`, whatever the widths of the input and of `quant`."""
+    source = type_of(x).quant
+    if source is None or quant is None or source.dtype == quant.dtype:
+        return b.add(Table(tuple(steps), quant), x)
+    if quant.dtype == torch.int16:  # widened codes fall on the table's knots, so this is exact
+        return b.add(Table(tuple(steps), quant), requantize(b, x, source.widened()))
+    return requantize(b, b.add(Table(tuple(steps), quant.widened()), x), quant)
+
+
+def clamp_step(low: float = -math.inf, high: float = math.inf) -> Step:
+    return Step("clamp", (low, high))

@@ -1,0 +1,110 @@
+"""What convolutions and linear layers share: weights, and one rescale per output channel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.fixed_point import Rescale, rescale_channels
+from smidgen.ir.op import Rescaling, require
+from smidgen.ir.types import Quant, Shape, TensorType, dtype_name
+
+ACCUMULATOR_BITS = {torch.int8: 32, torch.int16: 48}
+"""The accumulator's width for each input dtype, as in TOSA."""
+
+_BIAS_LIMIT = {torch.int8: 2**29, torch.int16: 2**38}
+"""Leaves room for the products; an Ethos-U holds a bias in 40 bits."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """A layer's parameters, with the output channel first.
+
+    Attributes:
+        values: int8 codes with a zero point of 0, or float32.
+        bias: int64 in steps of `input scale * scales[channel]`, or float32.
+        scales: float64, one per output channel; None for float weights.
+    """
+
+    values: Tensor
+    bias: Tensor
+    scales: Tensor | None = None
+
+    @classmethod
+    def of(
+        cls, real: Tensor, bias: Tensor | None, source: Quant | None, scales: Tensor | None = None
+    ) -> Weights:
+        """Quantize parameters for an input in `source`, at `scales` or else at the finest ones."""
+        bias = torch.zeros(len(real)) if bias is None else bias
+        if not (real.isfinite().all() and bias.isfinite().all()):
+            raise UnsupportedError("its weights contain NaN or infinity", "check the checkpoint")
+        if source is None:
+            return cls(real.float().contiguous(), bias.float())
+        rows, bias = real.double().flatten(1), bias.double()
+        scales = rows.abs().amax(1) / 127 if scales is None else scales.double()
+        # Beside a huge bias tiny weights hardly count: coarsen them so that the bias fits.
+        scales = torch.maximum(scales, bias.abs() / (source.scale * _BIAS_LIMIT[source.dtype]))
+        scales = scales.where(scales > 0, 2.0**-24)
+        codes = (rows / scales[:, None]).round().clamp(-128, 127).to(torch.int8)
+        bias = (bias / (source.scale * scales)).round().long()
+        return cls(codes.reshape(real.shape).contiguous(), bias, scales)
+
+    @cached_property
+    def magnitudes(self) -> Tensor:
+        """Per output channel, the sum of its weights' absolute codes."""
+        return self.values.flatten(1).short().abs().sum(1)
+
+    def channels(self, picks: Tensor | slice) -> Weights:
+        """The parameters of some output channels."""
+        scales = None if self.scales is None else self.scales[picks]
+        return Weights(self.values[picks], self.bias[picks], scales)
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Rescaling):
+    """`out[c] = rescales[c](bias[c] + sum(weight * (x - zero_point)))`, channels last.
+
+    The accumulator provably fits 32 bits for int8 inputs and 48 for int16 ones. The output may
+    have either width.
+    """
+
+    weights: Weights
+
+    def rescales(self, x: TensorType) -> list[Rescale]:
+        assert self.weights.scales is not None
+        return [self._rescale(x.q.scale * scale) for scale in self.weights.scales.tolist()]
+
+    def accumulator_bound(self, x: TensorType) -> int:
+        """No accumulator, partial sums included, exceeds this in magnitude for any input."""
+        return int((self.weights.magnitudes * x.q.span + self.weights.bias.abs()).max())
+
+    def macs(self, x: TensorType) -> int:  # type: ignore[override]
+        return int(self.infer(x).numel * self.weights.values[0].numel())
+
+    def _weighted_output(self, shape: Shape, x: TensorType) -> TensorType:
+        output = self._output(shape, x)
+        scales = self.weights.scales
+        require(self.weights.bias.shape == (shape[-1],), "it needs one bias per output channel")
+        require((scales is None) == (x.quant is None), "it mixes quantized and float values")
+        if scales is not None:
+            require(x.dtype in ACCUMULATOR_BITS, f"it cannot read {x}")
+            self._rescale(x.q.scale * float(scales.max()))
+            bits = ACCUMULATOR_BITS[x.dtype]
+            if self.accumulator_bound(x) >= 2 ** (bits - 1):
+                raise UnsupportedError(
+                    f"its {bits}-bit accumulator could overflow: it sums "
+                    f"{self.weights.values[0].numel():,} {dtype_name(x.dtype)} products",
+                    "split the layer's inputs, or give it int16 activations, which sum in 48 bits",
+                )
+        return output
+
+    def _finish(self, products: Tensor, x: TensorType) -> Tensor:
+        """The output from sums of products, which float64 holds exactly."""
+        if self.quant is None:
+            return (products + self.weights.bias).float()
+        accumulators = products.long() + self.weights.bias
+        return self._saturate(rescale_channels(accumulators, self.rescales(x)))

@@ -1,0 +1,51 @@
+"""The geometry of a window that slides over the height and width of an NHWC tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from smidgen.ir.op import require
+from smidgen.ir.types import Pair, TensorType
+
+
+@dataclass(frozen=True)
+class Window:
+    """Each pair is (height, width); `padding` is (top, bottom, left, right).
+
+    Input that is left over after the last whole window is ignored, as in PyTorch.
+    """
+
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: tuple[int, int, int, int] = (0, 0, 0, 0)
+    dilation: Pair = (1, 1)
+
+    @property
+    def reach(self) -> Pair:
+        """The rows and columns from a window's first tap to its last."""
+        (kh, kw), (dh, dw) = self.kernel, self.dilation
+        return (kh - 1) * dh + 1, (kw - 1) * dw + 1
+
+    def output_size(self, x: TensorType) -> Pair:
+        require(x.rank == 4, f"{x} is not NHWC")
+        require(min(*self.kernel, *self.stride, *self.dilation) > 0, f"{self} is invalid")
+        require(min(self.padding) >= 0, "its padding is negative")
+        top, bottom, left, right = self.padding
+        rows = (x.shape[1] + top + bottom - self.reach[0]) // self.stride[0] + 1
+        columns = (x.shape[2] + left + right - self.reach[1]) // self.stride[1] + 1
+        require(rows > 0 and columns > 0, f"its window is larger than {x}")
+        return rows, columns
+
+    def taps(self, data: Tensor, fill: float) -> Iterator[tuple[int, int, Tensor]]:
+        """For each kernel row and column, what that tap sees at every output position."""
+        rows, columns = self.output_size(TensorType(tuple(data.shape), data.dtype))
+        top, bottom, left, right = self.padding
+        padded = F.pad(data, (0, 0, left, right, top, bottom), value=fill)
+        for ky in range(self.kernel[0]):
+            band = padded[:, ky * self.dilation[0] :: self.stride[0]][:, :rows]
+            for kx in range(self.kernel[1]):
+                yield ky, kx, band[:, :, kx * self.dilation[1] :: self.stride[1]][:, :, :columns]

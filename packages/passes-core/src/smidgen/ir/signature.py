@@ -1,0 +1,108 @@
+"""How the model's `forward` maps to a graph's flat inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from smidgen.errors import SmidgenError
+from smidgen.ir.types import Shape, TensorType, Value
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output as PyTorch sees it.
+
+    Attributes:
+        name: The argument's name, or the output's place in the result.
+        shape: The shape in PyTorch's axis order.
+        dtype: The dtype in PyTorch.
+        order: The stored buffer is `tensor.permute(order)`; None if it is the tensor itself.
+        limit: For indices, one more than the largest that the model can look up.
+    """
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    order: Shape | None = None
+    limit: int | None = None
+
+    def encode(self, tensor: Tensor, stored: TensorType) -> Tensor:
+        """The contiguous buffer for a PyTorch tensor."""
+        if tuple(tensor.shape) != self.shape:
+            raise SmidgenError(
+                f"input '{self.name}' has shape {tuple(tensor.shape)}, but the model was "
+                f"compiled for {self.shape}",
+                "give inputs in PyTorch's axis order and the example input's size",
+            )
+        if tensor.isnan().any():
+            raise SmidgenError(f"input '{self.name}' contains NaN", "remove or fill those values")
+        if self.limit is not None and ((tensor < 0) | (tensor >= self.limit)).any():
+            raise SmidgenError(
+                f"input '{self.name}' has an index outside 0 to {self.limit - 1}",
+                "give only indices that the embedding has",
+            )
+        tensor = tensor.detach().cpu()
+        tensor = tensor.permute(self.order) if self.order else tensor
+        codes = stored.quant.quantize(tensor) if stored.quant else tensor.to(stored.dtype)
+        return codes.reshape(stored.shape).contiguous()
+
+    def decode(self, buffer: Tensor, stored: TensorType) -> Tensor:
+        """The PyTorch tensor for a buffer."""
+        tensor = Value(buffer.reshape(stored.shape), stored.quant).real
+        if self.order:
+            tensor = tensor.permute([self.order.index(axis) for axis in range(len(self.order))])
+        if not self.dtype.is_floating_point:
+            tensor = tensor.round()
+        return tensor.reshape(self.shape).to(self.dtype).contiguous()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A graph's ports in the order of `forward`, and the structure of its result."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    input_structure: pytree.TreeSpec | None = None
+    output_structure: pytree.TreeSpec | None = None
+
+    def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        """One tensor per input port, from arguments as `forward` takes them."""
+        leaves = _leaves_in_order((tuple(args), dict(kwargs)), self.input_structure)
+        if leaves is None:  # such as keywords for what was exported by position
+            rest = [port.name for port in self.inputs][len(pytree.tree_leaves(args)) :]
+            if set(kwargs) - set(rest):
+                raise SmidgenError(f"unexpected inputs {sorted(set(kwargs) - set(rest))}")
+            leaves = pytree.tree_leaves((args, [kwargs[name] for name in rest if name in kwargs]))
+        tensors = [torch.as_tensor(leaf) for leaf in leaves if hasattr(leaf, "shape")]
+        if len(tensors) != len(self.inputs):
+            names = ", ".join(port.name for port in self.inputs)
+            raise SmidgenError(
+                f"the model takes {len(self.inputs)} input tensors ({names}), not {len(tensors)}",
+                "pass the arguments as forward() takes them",
+            )
+        return tensors
+
+    def structure_outputs(self, tensors: Sequence[Tensor]) -> Any:
+        """The result as `forward` returns it."""
+        if self.output_structure is None:
+            return tensors[0] if len(tensors) == 1 else tuple(tensors)
+        return pytree.tree_unflatten(list(tensors), self.output_structure)
+
+    def __deepcopy__(self, memo: object) -> Signature:
+        return self
+
+
+def _leaves_in_order(tree: Any, structure: pytree.TreeSpec | None) -> list[Any] | None:
+    """The leaves in the exported order, whatever the order of the keys in `tree`'s dicts."""
+    if structure is None:
+        return None
+    try:
+        return structure.flatten_up_to(tree)
+    except ValueError:
+        return None
