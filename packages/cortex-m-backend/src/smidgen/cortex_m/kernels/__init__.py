@@ -1,0 +1,1 @@
+"""Kernels: the contract in `kernel`, and one family per instruction set."""

@@ -1,0 +1,185 @@
+"""The contract between the compiler and the kernel families.
+
+A family is a function `select(layer) -> Kernel | None`. A `Kernel` is a list of calls with
+symbolic arguments; the compiler places the buffers, writes each distinct routine and constant
+once, and turns the calls into the body of `<name>_run`.
+
+What a kernel may assume:
+
+- Inputs, output and scratch start on a multiple of `Kernel.alignment`, and are dense.
+- Scratch overlaps nothing else and holds garbage.
+- Two inputs may be the same buffer. An input may be in flash, so inputs are never written.
+
+What it must keep to:
+
+- It writes only the exact bytes of its output and its scratch.
+- It reads only its inputs, output, scratch and data, and `Kernel.overread` bytes after each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from torch import Tensor
+
+from smidgen.cortex_m.targets import Target
+from smidgen.ir import Op, TensorType
+from smidgen.ir.types import dtype_name
+
+if TYPE_CHECKING:
+    from smidgen.cortex_m.assembler import Routine
+
+Optimize: TypeAlias = Literal["speed", "size"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One node, as a kernel family sees it.
+
+    Attributes:
+        constants: Per input, its data if it is a constant. `Input` reaches it in flash, unless
+            the kernel prefers to pack it into `Data` of its own.
+    """
+
+    op: Op
+    inputs: tuple[TensorType, ...]
+    output: TensorType
+    target: Target
+    optimize: Optimize = "speed"
+    constants: tuple[Tensor | None, ...] = ()
+
+
+@dataclass(frozen=True)
+class Input:
+    """The address of an input plus `offset` bytes, and `stride` more per turn of a `Loop`."""
+
+    index: int = 0
+    offset: int = 0
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class Output:
+    """The address of the output, with `offset` and `stride` as for `Input`.
+
+    `index` is for an op with several results.
+    """
+
+    offset: int = 0
+    stride: int = 0
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The address of the kernel's scratch, with `offset` and `stride` as for `Input`."""
+
+    offset: int = 0
+    stride: int = 0
+
+
+@dataclass(frozen=True)
+class Data:
+    """The address of a constant in flash, with `offset` and `stride` as for `Input`.
+
+    Attributes:
+        content: Its bytes, little-endian. Equal contents are stored once.
+        label: A C identifier that says what it is, such as `weights`.
+        element: The C type of its elements.
+    """
+
+    content: bytes = field(repr=False)
+    label: str = "data"
+    alignment: int = 4
+    element: str = "uint8_t"
+    offset: int = 0
+    stride: int = 0
+
+    @classmethod
+    def of(cls, tensor: Tensor, label: str = "data", alignment: int = 4) -> Data:
+        """An array of an integer tensor's elements in row-major order."""
+        array = tensor.contiguous().numpy()
+        content = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        return cls(content, label, max(alignment, array.itemsize), f"{dtype_name(tensor.dtype)}_t")
+
+
+@dataclass(frozen=True, init=False)
+class Struct:
+    """The address of a constant C struct, for a `CFunction` whose source defines `type_name`.
+
+    A field is an int, a `Data` (a pointer to its element type), None (a null pointer), a sequence
+    (an array) or a nested `Struct` (held by value). Fields that are left out are zero.
+    """
+
+    type_name: str
+    fields: tuple[tuple[str, Field], ...]
+
+    def __init__(self, type_name: str, fields: Mapping[str, Field]) -> None:
+        frozen = tuple((name, _frozen(value)) for name, value in fields.items())
+        object.__setattr__(self, "type_name", type_name)
+        object.__setattr__(self, "fields", frozen)
+
+
+Field: TypeAlias = "int | Data | Struct | Sequence[Field] | None"
+Argument: TypeAlias = Input | Output | Scratch | Data | Struct | int
+
+
+def _frozen(value: Field) -> Field:
+    return tuple(map(_frozen, value)) if isinstance(value, Sequence) else value
+
+
+@dataclass(frozen=True)
+class CFunction:
+    """A `static` function in a C99 file. Pointers reach it as `void *` or `const void *`.
+
+    The compiler follows the file's `#include "..."` lines and copies only the top-level
+    definitions that the function needs, so a blank line must separate each from the next.
+    """
+
+    name: str
+    source: Path
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call under the standard calling convention, with any number of arguments.
+
+    Attributes:
+        checked: The function returns an int, and anything but 0 ends the run with that status.
+    """
+
+    function: Routine | CFunction
+    arguments: tuple[Argument, ...]
+    checked: bool = False
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`calls` repeated `count` times, as over a batch or over groups. Addresses move by strides."""
+
+    count: int
+    calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """How one layer runs.
+
+    Attributes:
+        name: What the report shows, such as `helium pointwise`.
+        leads: Per input, how far ahead the output must start to overlap it: the two may share
+            bytes if `output <= input - lead`. 0 allows running in place; None, or no entry,
+            forbids any overlap. The lead covers all of the kernel's calls.
+        overread: How many bytes, at most 15, it may read past the end of a buffer or a `Data`.
+        alignment: Of its inputs, outputs and scratch in the arena; at most 32.
+    """
+
+    name: str
+    calls: tuple[Call | Loop, ...]
+    scratch_bytes: int = 0
+    leads: tuple[int | None, ...] = ()
+    overread: int = 0
+    alignment: int = 4

@@ -1,0 +1,46 @@
+"""The one op that only Cortex-M graphs hold: a convolution with the addition after it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from smidgen.ir import Op, TensorType, Value
+from smidgen.ir.op import require
+from smidgen.ir.ops import Add, Conv2d
+from smidgen.ir.ops.arithmetic import AddPlan
+
+
+@dataclass(frozen=True, eq=False)
+class ResidualConv(Op):
+    """`add(conv(x), residual)`, or `add(residual, conv(x))` unless `conv_first`.
+
+    It gives the bits of the two ops: the convolution still rounds and saturates to its own
+    quantization. Nothing is broadcast.
+    """
+
+    conv: Conv2d
+    add: Add
+    conv_first: bool
+
+    def infer(self, x: TensorType, residual: TensorType) -> TensorType:
+        convolved = self.conv.infer(x)
+        require(convolved.shape == residual.shape, "its residual would have to broadcast")
+        pair = (convolved, residual) if self.conv_first else (residual, convolved)
+        return self.add.infer(*pair)
+
+    def plan(self, x: TensorType, residual: TensorType) -> AddPlan:
+        """The addition's plan with the convolution as `a`. Either multiplier can be negative."""
+        if self.conv_first:
+            return self.add.plan(self.conv.infer(x), residual)
+        swapped = self.add.plan(residual, self.conv.infer(x))
+        return AddPlan(swapped.b_multiplier, swapped.a_multiplier, swapped.shift)
+
+    def compute(self, x: Value, residual: Value) -> Tensor:
+        convolved = self.conv(x)
+        pair = (convolved, residual) if self.conv_first else (residual, convolved)
+        return self.add.compute(*pair)
+
+    def macs(self, x: TensorType, residual: TensorType) -> int:  # type: ignore[override]
+        return self.conv.macs(x)
