@@ -1,0 +1,173 @@
+"""The Cortex-M cores: their instruction sets, compiler flags and QEMU boards."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass
+from enum import IntEnum
+
+from smidgen.errors import SmidgenError
+
+
+class Isa(IntEnum):
+    """The families of kernels. A core also runs those of the families below its own."""
+
+    SCALAR = 0
+    DSP = 1
+    HELIUM = 2
+
+
+@dataclass(frozen=True)
+class Board:
+    """A QEMU machine.
+
+    Attributes:
+        machine: The name for `qemu-system-arm -M`.
+        core: The core that it emulates.
+        vectors: Where the core looks for its vector table after reset.
+        ram: The start of at least 512 KB that have nothing mapped below them.
+        memory: The start of its largest executable memory.
+        memory_bytes: How much of that a program may use.
+        fpga_io: The address of the FPGA's registers, which hold the counters.
+        counter_hz: The rate of the fastest of those counters.
+    """
+
+    machine: str
+    core: str
+    vectors: int
+    ram: int
+    memory: int
+    memory_bytes: int
+    fpga_io: int
+    counter_hz: int
+
+
+_MB = 1 << 20
+_AN385 = Board(
+    "mps2-an385",
+    "cortex-m3",
+    0,
+    0x20000000,
+    0x21000000,
+    16 * _MB,
+    0x40028000,
+    25_000_000,
+)
+_AN386 = Board(
+    "mps2-an386",
+    "cortex-m4",
+    0,
+    0x20000000,
+    0x21000000,
+    16 * _MB,
+    0x40028000,
+    25_000_000,
+)
+_AN500 = Board(
+    "mps2-an500",
+    "cortex-m7",
+    0,
+    0x20000000,
+    0x60000000,
+    16 * _MB,
+    0x40028000,
+    25_000_000,
+)
+_AN505 = Board(
+    "mps2-an505",
+    "cortex-m33",
+    0x10000000,
+    0x38000000,
+    0x80000000,
+    16 * _MB,
+    0x40302000,
+    20_000_000,
+)
+_AN547 = Board(
+    "mps3-an547",
+    "cortex-m55",
+    0,
+    0x20000000,
+    0x60000000,
+    256 * _MB,
+    0x49302000,
+    20_000_000,
+)
+
+
+@dataclass(frozen=True)
+class Core:
+    """A Cortex-M core.
+
+    Attributes:
+        name: The target's name, which is also the value of `-mcpu`.
+        isa: Its best family of kernels.
+        architecture: Arm's name for its architecture.
+        board: Its QEMU board, or the nearest one that runs its code.
+        unaligned: Whether it loads and stores words at unaligned addresses.
+    """
+
+    name: str
+    isa: Isa
+    architecture: str
+    board: Board
+    unaligned: bool = True
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """What GCC and clang need to build for it.
+
+        Helium shares the FPU's registers, so the soft-float ABI would switch it off. The other
+        cores are also sold without an FPU.
+        """
+        abi = "hard" if self.isa is Isa.HELIUM else "soft"
+        return f"-mcpu={self.name}", "-mthumb", f"-mfloat-abi={abi}"
+
+    @property
+    def description(self) -> str:
+        kernels = {Isa.SCALAR: "scalar", Isa.DSP: "DSP", Isa.HELIUM: "Helium"}[self.isa]
+        return f"{self.architecture}, {kernels} kernels"
+
+    @property
+    def emulation_note(self) -> str:
+        """A sentence for reports when QEMU runs this core's code on another core."""
+        if self.board.core == self.name:
+            return ""
+        return (
+            f"QEMU has no large enough {self.name} board, so its code ran on the "
+            f"{self.board.core} of {self.board.machine}"
+            + ("." if self.unaligned else ", with unaligned accesses trapped.")
+        )
+
+
+CORES = {
+    core.name: core
+    for core in (
+        Core("cortex-m0", Isa.SCALAR, "Armv6-M", _AN385, unaligned=False),
+        Core("cortex-m0plus", Isa.SCALAR, "Armv6-M", _AN385, unaligned=False),
+        Core("cortex-m3", Isa.SCALAR, "Armv7-M", _AN385),
+        Core("cortex-m23", Isa.SCALAR, "Armv8-M Baseline", _AN505, unaligned=False),
+        Core("cortex-m4", Isa.DSP, "Armv7E-M", _AN386),
+        Core("cortex-m7", Isa.DSP, "Armv7E-M", _AN500),
+        Core("cortex-m33", Isa.DSP, "Armv8-M Mainline", _AN505),
+        Core("cortex-m55", Isa.HELIUM, "Armv8.1-M", _AN547),
+        Core("cortex-m85", Isa.HELIUM, "Armv8.1-M", _AN547),
+    )
+}
+
+
+def find_core(name: str | Core) -> Core:
+    """The core of that name. A refusal suggests the nearest."""
+    if isinstance(name, Core):
+        return name
+    if name in CORES:
+        return CORES[name]
+    spelled = "cortex-" + name.lower().replace("+", "plus").removeprefix(
+        "cortex"
+    ).lstrip("-_ ")
+    nearest = difflib.get_close_matches(spelled, CORES, n=1, cutoff=0.75)
+    choices = f"choose one of {', '.join(CORES)}"
+    raise SmidgenError(
+        f"there is no core '{name}'",
+        f"did you mean '{nearest[0]}'? Otherwise {choices}" if nearest else choices,
+    )
