@@ -1,0 +1,208 @@
+"""Where a sliding window reads: its border regions, and how far an output may overlap."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from smidgen.ir import TensorType
+from smidgen.ir.ops import Window
+
+
+class Region(NamedTuple):
+    """Neighbouring output positions for which the same taps fall inside the input."""
+
+    outputs: range
+    taps: range
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A window's path along the rows or the columns.
+
+    Attributes:
+        extent: The input's size.
+        size: The output's size.
+        before: The padding ahead of the input.
+    """
+
+    extent: int
+    size: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def reach(self) -> int:
+        """The positions from a window's first tap to its last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def after(self) -> int:
+        """The padding behind the input that some window really reaches."""
+        return max(0, self.position(self.size - 1, self.kernel - 1) + 1 - self.extent)
+
+    @property
+    def padded(self) -> bool:
+        """Whether any tap falls outside the input."""
+        return self.before > 0 or self.after > 0
+
+    def position(self, output: int, tap: int = 0) -> int:
+        """The input position of one tap; it may lie in the padding."""
+        return output * self.stride + tap * self.dilation - self.before
+
+    def taps(self, output: int) -> range:
+        """The taps of one window that fall inside the input. There may be none."""
+        start = self.position(output)
+        first = max(0, -(start // self.dilation))
+        stop = min(self.kernel, -((start - self.extent) // self.dilation))
+        return range(first, stop) if first < stop else range(0)
+
+    def regions(self) -> list[Region]:
+        """All outputs in order, split wherever the taps inside the input change."""
+        runs = (
+            (taps, list(outputs))
+            for taps, outputs in groupby(range(self.size), self.taps)
+        )
+        return [
+            Region(range(outputs[0], outputs[-1] + 1), taps) for taps, outputs in runs
+        ]
+
+    def first_reads(self) -> Tensor:
+        """Per output, a position at or before the first input that its window reads."""
+        return (torch.arange(self.size) * self.stride - self.before).clamp(
+            0, self.extent - 1
+        )
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A window over an NHWC tensor.
+
+    Attributes:
+        depth: The input's channels.
+        channels: The output's channels.
+        input_width: Bytes per input element.
+        output_width: Bytes per output element.
+    """
+
+    batch: int
+    rows: Axis
+    columns: Axis
+    depth: int
+    channels: int
+    input_width: int = 1
+    output_width: int = 1
+
+    @classmethod
+    def of(cls, window: Window | None, x: TensorType, output: TensorType) -> Geometry:
+        """Without a window, as for a linear layer, the leading axes are one row of pixels."""
+        sizes = x.shape[-1], output.shape[-1], x.dtype.itemsize, output.dtype.itemsize
+        if window is None:
+            pixels = x.numel // x.shape[-1]
+            return cls(1, Axis(1, 1), Axis(pixels, pixels), *sizes)
+        rows, columns = (
+            Axis(
+                x.shape[1 + axis],
+                output.shape[1 + axis],
+                window.kernel[axis],
+                window.stride[axis],
+                window.dilation[axis],
+                window.padding[2 * axis],
+            )
+            for axis in (0, 1)
+        )
+        return cls(x.shape[0], rows, columns, *sizes)
+
+    @property
+    def taps(self) -> int:
+        """The taps of one window."""
+        return self.rows.kernel * self.columns.kernel
+
+    @property
+    def pixels(self) -> int:
+        """The output's pixels, over the whole batch."""
+        return self.batch * self.rows.size * self.columns.size
+
+    @property
+    def padded(self) -> bool:
+        return self.rows.padded or self.columns.padded
+
+    @property
+    def pointwise(self) -> bool:
+        """Whether output pixel `i` reads input pixel `i` alone, so that pixels form one list."""
+        return self.taps == 1 and all(
+            axis.size == axis.extent and not axis.padded
+            for axis in (self.rows, self.columns)
+        )
+
+    @property
+    def input_pixel_bytes(self) -> int:
+        return self.depth * self.input_width
+
+    @property
+    def input_row_bytes(self) -> int:
+        return self.columns.extent * self.input_pixel_bytes
+
+    @property
+    def input_image_bytes(self) -> int:
+        return self.rows.extent * self.input_row_bytes
+
+    @property
+    def output_pixel_bytes(self) -> int:
+        return self.channels * self.output_width
+
+    @property
+    def output_row_bytes(self) -> int:
+        return self.columns.size * self.output_pixel_bytes
+
+    @property
+    def output_image_bytes(self) -> int:
+        return self.rows.size * self.output_row_bytes
+
+    def first_reads(self) -> Tensor:
+        """Per output pixel in order, an input byte at or before the first that it reads."""
+        images = torch.arange(self.batch) * self.input_image_bytes
+        rows = self.rows.first_reads() * self.input_row_bytes
+        columns = self.columns.first_reads() * self.input_pixel_bytes
+        return (images[:, None, None] + rows[:, None] + columns).flatten()
+
+    def lead(
+        self, tile: int = 1, *, buffered: bool = False, period: int | None = None
+    ) -> int:
+        """The overlap lead of a kernel that computes `tile` output pixels at a time, in order.
+
+        Args:
+            tile: The pixels of one step, within which reads and writes may come in any order.
+            buffered: A step reads all of its input, into scratch or registers, before it writes.
+            period: Steps start afresh after so many pixels, such as a row's or an image's, and
+                the last step of a period may be short. By default they run on to the end.
+        """
+        index = torch.arange(self.pixels)
+        period = period or self.pixels
+        starts = index[index % period % tile == 0]
+        return overlap_lead(
+            self.first_reads(), starts, self.output_pixel_bytes, buffered=buffered
+        )
+
+
+def overlap_lead(
+    first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffered: bool
+) -> int:
+    """The least lead at which no step overwrites input that is still to be read.
+
+    Args:
+        first_reads: Per unit of output (a pixel, a row), the lowest input byte that it reads.
+        starts: The first unit of each step, ascending from 0.
+        unit_bytes: The output bytes of one unit.
+        buffered: Whether a step finishes reading before it writes.
+    """
+    needed = first_reads.flip(0).cummin(0).values.flip(0)[starts]
+    written = torch.cat([starts[1:], torch.tensor([len(first_reads)])]) * unit_bytes
+    gaps = written[:-1] - needed[1:] if buffered else written - needed
+    return max(0, int(gaps.max())) if len(gaps) else 0
