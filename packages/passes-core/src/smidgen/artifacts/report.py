@@ -1,0 +1,211 @@
+"""The report of a build, and its stored form `report.json`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from smidgen.artifacts import documents
+from smidgen.artifacts.accuracy import Accuracy
+
+if TYPE_CHECKING:
+    from torch.fx import Node
+
+    from smidgen.ir import Port, TensorType, TypedGraph
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortReport:
+    """An input or output buffer, in which `real = (code - zero_point) * scale`.
+
+    Attributes:
+        name: The argument's name, or the output's place in the result.
+        shape: The shape as stored on the device.
+        dtype: The element type as stored, such as `int8`.
+        scale: None for floats and indices.
+        zero_point: None for floats and indices.
+        bytes: The buffer's size.
+        torch_shape: The shape in PyTorch.
+        order: The buffer is `tensor.permute(order)`; None if it keeps PyTorch's axis order.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    scale: float | None
+    zero_point: int | None
+    bytes: int
+    torch_shape: tuple[int, ...]
+    order: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, port: Port, stored: TensorType) -> PortReport:
+        """Describe a port of a typed graph."""
+        from smidgen.ir.types import dtype_name  # noqa: PLC0415 (it imports torch)
+
+        return cls(
+            name=port.name,
+            shape=stored.shape,
+            dtype=dtype_name(stored.dtype),
+            scale=stored.quant.scale if stored.quant else None,
+            zero_point=stored.quant.zero_point if stored.quant else None,
+            bytes=stored.nbytes,
+            torch_shape=port.shape,
+            order=port.order,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerReport:
+    """One step of the compiled model. A layer of the user's model may take several.
+
+    Attributes:
+        layer: The user's module name.
+        operator: The typed graph's operator.
+        shape: The result's shape as stored.
+        macs: Multiply-accumulates in one run.
+        bytes: The result's size.
+        constant_bytes: The size of its weights and tables in flash, where that is known.
+        kernel: The kernel that runs it on a CPU.
+        placement: Where it runs, in a build with partitions.
+        reason: Why it has that kernel or placement.
+        instructions: Instructions counted on QEMU, once profiled.
+        cycles: Vela's estimate of NPU cycles.
+    """
+
+    layer: str
+    operator: str
+    shape: tuple[int, ...] = ()
+    macs: int = 0
+    bytes: int = 0
+    constant_bytes: int | None = None
+    kernel: str = ""
+    placement: str = ""
+    reason: str = ""
+    instructions: int | None = None
+    cycles: int | None = None
+
+    @classmethod
+    def of(cls, node: Node, **facts: Any) -> LayerReport:
+        """Describe a node of a typed graph. `facts` add to or replace what the node tells."""
+        from smidgen.ir import Op, operands, origin_of, types_of  # noqa: PLC0415 (imports torch)
+
+        assert isinstance(node.target, Op)
+        results = types_of(node)
+        known = {
+            "layer": origin_of(node).layer,
+            "operator": node.target.__name__,
+            "shape": results[0].shape,
+            "macs": node.target.macs(*(types_of(operand)[0] for operand in operands(node))),
+            "bytes": sum(result.nbytes for result in results),
+        }
+        return cls(**known | facts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferReport:
+    """One rectangle in the map of the arena.
+
+    Attributes:
+        name: The layer or port that it belongs to.
+        offset: Its first byte in the arena.
+        size: Its size in bytes.
+        first_step: The index in `Report.layers` at which it comes to life.
+        last_step: The last index at which it is live.
+        kind: `input`, `output`, `tensor` or `scratch`.
+    """
+
+    name: str
+    offset: int
+    size: int
+    first_step: int
+    last_step: int
+    kind: str = "tensor"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuOperator:
+    """An operator that the partitioner left on the CPU, with the user's source line."""
+
+    layer: str
+    operator: str
+    reason: str
+    source: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What a build needs and how well it agrees with the float model. `str()` is a summary.
+
+    A figure is None where the target has none or it has not been measured.
+
+    Attributes:
+        name: The prefix of the build's files and C symbols.
+        target: The target's name.
+        inputs: The input buffers.
+        outputs: The output buffers.
+        arena_bytes: The RAM that one run needs, apart from the stack.
+        constant_bytes: Weights, tables and command streams, known without a compiler.
+        flash_bytes: Code and constants as compiled for the target.
+        stack_bytes: The deepest stack of a run on QEMU.
+        instructions: The instructions of a run on QEMU. They are not cycles.
+        npu_cycles: Vela's estimate for one run.
+        cpu_operators: What the Arm backend did not delegate.
+        layers: The steps of a run, in order.
+        buffers: The map of the arena.
+        accuracy: The self-check against the float model.
+        notes: What else the user should know, such as channels that were removed.
+        details: Further figures and settings of the target, by name.
+    """
+
+    name: str
+    target: str
+    inputs: tuple[PortReport, ...] = ()
+    outputs: tuple[PortReport, ...] = ()
+    arena_bytes: int | None = None
+    constant_bytes: int | None = None
+    flash_bytes: int | None = None
+    stack_bytes: int | None = None
+    instructions: int | None = None
+    npu_cycles: int | None = None
+    cpu_operators: list[CpuOperator] = field(default_factory=list)
+    layers: tuple[LayerReport, ...] = ()
+    buffers: tuple[BufferReport, ...] = ()
+    accuracy: Accuracy = field(default_factory=Accuracy)
+    notes: tuple[str, ...] = ()
+    details: dict[str, str | int | float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, graph: TypedGraph, **facts: Any) -> Report:
+        """A report with a typed graph's ports and notes. `facts` are the other fields."""
+        from smidgen.ir import type_of  # noqa: PLC0415 (it imports torch)
+
+        ports = graph.signature
+        known: dict[str, Any] = {
+            "inputs": tuple(map(PortReport.of, ports.inputs, map(type_of, graph.inputs))),
+            "outputs": tuple(map(PortReport.of, ports.outputs, map(type_of, graph.outputs))),
+            "notes": tuple(graph.notes),
+        }
+        return cls(**known | facts)
+
+    def to_json(self) -> str:
+        """The text of `report.json`."""
+        return documents.encode(self, FORMAT_VERSION).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Report:
+        """Read the text of a `report.json` of this or an earlier release."""
+        return documents.decode(text, cls, FORMAT_VERSION, "report.json")
+
+    def to_html(self) -> str:
+        """The text of `report.html`, a page that needs no other file and no network."""
+        from smidgen.artifacts.page import render_page  # noqa: PLC0415 (it imports us)
+
+        return render_page(self)
+
+    def __str__(self) -> str:
+        from smidgen.artifacts.summary import format_summary  # noqa: PLC0415 (it imports us)
+
+        return format_summary(self)
