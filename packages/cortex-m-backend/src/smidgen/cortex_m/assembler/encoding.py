@@ -1,0 +1,71 @@
+"""How many bytes an instruction takes, and which immediates it can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from smidgen.cortex_m.assembler.operands import LR, PC, SP, Mem, Operand, Reg, Shifted, Updated
+
+_ACCESS_BYTES = {"ldr": 4, "str": 4, "ldrh": 2, "strh": 2, "ldrb": 1, "strb": 1}
+_SHIFTS = {"lsls", "lsrs", "asrs"}
+_COMMUTATIVE = {"ands", "orrs", "eors", "adcs", "muls"}
+_IN_PLACE = {"bics", "sbcs", "rors"} | _SHIFTS | _COMMUTATIVE
+_TWO_LOW = {"movs", "mvns", "tst", "cmn", "sxtb", "sxth", "uxtb", "uxth", "rev", "rev16", "revsh"}
+_ALWAYS_NARROW = {"bx", "blx", "cbz", "cbnz", "nop", "it", "itt", "ite", "ittt", "itttt"}
+
+
+def is_modified_immediate(value: int) -> bool:
+    """Whether a 32-bit data-processing instruction can hold `value`."""
+    value &= 0xFFFFFFFF
+    low, second = value & 0xFF, value & 0xFF00
+    if value in (low, low * 0x00010001, second * 0x00010001, low * 0x01010101):
+        return True
+    return value // (value & -value) < 256
+
+
+def is_narrow(mnemonic: str, operands: Sequence[Operand]) -> bool:
+    """Whether there is a 16-bit encoding. Branches to labels depend on the layout instead."""
+    plain = [o.register if isinstance(o, Shifted) and not o.bits else o for o in operands]
+    match mnemonic, plain:
+        case _ if mnemonic in _ALWAYS_NARROW:
+            return True
+        case "mov" | "cmp", [Reg(), Reg()]:
+            return True
+        case "movs" | "cmp", [Reg(low=True), int(value)]:
+            return 0 <= value < 256
+        case _, [Reg(low=True), Reg(low=True)]:
+            return mnemonic in _TWO_LOW
+        case "adds" | "subs", [Reg(low=True), Reg(low=True), Reg(low=True)]:
+            return True
+        case "adds" | "subs", [Reg(low=True) as d, Reg(low=True) as n, int(value)]:
+            return 0 <= value < (256 if d == n else 8)
+        case "add", [Reg() as d, Reg() as n, Reg() as m]:
+            return d in (n, m)
+        case "add" | "sub", [Reg() as d, Reg() as n, int(value)] if n == SP and value % 4 == 0:
+            return 0 <= value < 512 if d == SP else mnemonic == "add" and d.low and value < 1024
+        case _, [Reg(low=True), Reg(low=True), int(value)]:
+            return mnemonic in _SHIFTS or (mnemonic == "rsbs" and value == 0)
+        case _, [Reg(low=True) as d, Reg(low=True) as n, Reg(low=True) as m]:
+            return (mnemonic in _IN_PLACE and d == n) or (mnemonic in _COMMUTATIVE and d == m)
+        case _, [Reg(low=True), Mem(mode="offset") as address]:
+            return _is_narrow_access(mnemonic, address)
+        case "push" | "pop", [[*registers]]:
+            link = LR if mnemonic == "push" else PC
+            return all(r.number < 8 or r == link for r in registers)
+        case "ldm" | "stm", [Updated(Reg(low=True)), [*registers]]:
+            return all(r.number < 8 for r in registers)
+        case "ldm", [Reg(low=True) as base, [*registers]]:
+            return base in registers and all(r.number < 8 for r in registers)
+    return False
+
+
+def _is_narrow_access(mnemonic: str, address: Mem) -> bool:
+    width = _ACCESS_BYTES.get(mnemonic)
+    match address.offset:
+        case Reg(low=True):
+            return address.base.low and (width is not None or mnemonic in ("ldrsb", "ldrsh"))
+        case int(offset) if width and offset % width == 0:
+            if address.base == SP:
+                return width == 4 and 0 <= offset < 1024
+            return address.base.low and 0 <= offset < 32 * width
+    return False

@@ -1,0 +1,133 @@
+"""Turns a routine's lines into text: literal pools within reach, and branches that arrive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+
+from smidgen.cortex_m.assembler.operands import OPPOSITE, Label
+from smidgen.cortex_m.assembler.program import (
+    AssemblerError,
+    Branch,
+    Comment,
+    Instruction,
+    Line,
+    LoadLiteral,
+    Pool,
+)
+
+_POOL_REACH = 1000
+"""A 16-bit load reaches 1,020 bytes forward; the rest is for the branch over the pool."""
+
+_CONDITIONAL_REACH, _BRANCH_REACH = 250, 2040
+_LONGEST_BRANCH = 6
+_FIXED_REACH = {"cbz": 128, "cbnz": 128, "le": 4090, "letp": 4090, "wls": 4090}
+
+
+def place_literals(lines: Sequence[Line], label: Callable[[str], Label]) -> list[Line]:
+    """Replace each `LoadLiteral`, and add its pool at the end or, if that is too far, earlier."""
+    placed: list[Line] = []
+    pending: dict[int, Label] = {}
+    distance = 0
+
+    def pool() -> Pool:
+        return Pool(tuple((place, value) for value, place in pending.items()))
+
+    for line in lines:
+        if distance + 4 * len(pending) > _POOL_REACH:
+            resume = label("resume")
+            placed += [Branch(resume), pool(), resume]
+            pending, distance = {}, 0
+        if isinstance(line, LoadLiteral):
+            if line.value not in pending:
+                pending[line.value] = label("literal")
+            placed.append(Instruction("ldr", (line.register, pending[line.value])))
+        else:
+            placed.append(line)
+        if pending:
+            distance += _size(placed[-1], _LONGEST_BRANCH)
+    return [*placed, pool()] if pending else placed
+
+
+def _size(line: Line, branch_size: int) -> int:
+    match line:
+        case Instruction("ldr", (_, Label())):
+            return 2
+        case Instruction():
+            return line.size
+        case Branch():
+            return branch_size
+        case Pool():
+            return 2 + 4 * len(line.entries)
+    return 0
+
+
+class Layout:
+    """Sizes for every line. Branches start short and grow until each reaches its target."""
+
+    def __init__(self, lines: Sequence[Line], *, wide: bool) -> None:
+        self._lines, self._wide = lines, wide
+        self._sizes = [_size(line, 2) for line in lines]
+        while self._grow():
+            pass
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    @property
+    def clobbers_link(self) -> bool:
+        """Whether a branch is so long that Armv6-M needs `bl` for it."""
+        return any(
+            isinstance(line, Branch) and self._is_call(line, size)
+            for line, size in zip(self._lines, self._sizes, strict=True)
+        )
+
+    def _is_call(self, branch: Branch, size: int) -> bool:
+        return not self._wide and size == (6 if branch.condition else 4)
+
+    def _grow(self) -> bool:
+        starts = [0, *accumulate(self._sizes)]
+        places = {line: starts[i] for i, line in enumerate(self._lines) if isinstance(line, Label)}
+        before = self.size
+        for i, line in enumerate(self._lines):
+            match line:
+                case Instruction("ldr", _):
+                    pass
+                case Branch(target) | Instruction(_, (*_, Label() as target)):
+                    if target not in places:
+                        raise AssemblerError(f"the label {target.name} is never placed")
+                    distance = abs(places[target] - starts[i])
+                    if isinstance(line, Branch):
+                        self._sizes[i] = max(self._sizes[i], self._branch_size(line, distance))
+                    elif distance > _FIXED_REACH.get(line.mnemonic, distance):
+                        raise AssemblerError(f"{line} cannot reach {distance} bytes")
+        return self.size != before
+
+    def _branch_size(self, branch: Branch, distance: int) -> int:
+        if distance <= (_CONDITIONAL_REACH if branch.condition else _BRANCH_REACH):
+            return 2
+        return 6 if branch.condition and not self._wide and distance > _BRANCH_REACH else 4
+
+    def text(self) -> Iterator[str]:
+        for i, (line, size) in enumerate(zip(self._lines, self._sizes, strict=True)):
+            match line:
+                case Label():
+                    yield f"{line}:"
+                case Comment(text):
+                    yield f"    /* {text} */"
+                case Pool(entries):
+                    yield "    .p2align 2"
+                    yield from (f"{place}: .word {value:#x}" for place, value in entries)
+                case Branch(target, condition) if self._wide or size == 2:
+                    yield f"    {Instruction('b' + (condition or ''), (target,))}"
+                case Branch(target, condition):
+                    jump = Instruction("bl" if self._is_call(line, size) else "b", (target,))
+                    if condition is None:
+                        yield f"    {jump}"
+                    else:
+                        stay = Label(f"stay{i}")
+                        yield f"    {Instruction('b' + OPPOSITE[condition], (stay,))}"
+                        yield from (f"    {jump}", f"{stay}:")
+                case _:
+                    yield f"    {line}"

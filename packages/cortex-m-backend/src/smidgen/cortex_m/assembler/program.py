@@ -1,0 +1,115 @@
+"""The lines of a routine, before and after they are laid out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, Protocol, TypeAlias, TypeVarTuple
+
+from smidgen.cortex_m.assembler.encoding import is_narrow
+from smidgen.cortex_m.assembler.operands import SYMBOL, Condition, Label, Operand, Reg, spell
+
+_Operands = TypeVarTuple("_Operands")
+
+
+class AssemblerError(Exception):
+    """A kernel generator asked for code that cannot be encoded: a fault in the generator."""
+
+
+@dataclass(frozen=True)
+class Instruction:
+    mnemonic: str
+    operands: tuple[Operand, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return 2 if is_narrow(self.mnemonic, self.operands) else 4
+
+    def __str__(self) -> str:
+        return f"{self.mnemonic:<7} {', '.join(map(spell, self.operands))}".rstrip()
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Becomes whichever instructions reach the target."""
+
+    target: Label
+    condition: Condition | None = None
+
+
+@dataclass(frozen=True)
+class LoadLiteral:
+    """Becomes a load from a literal pool within reach."""
+
+    register: Reg
+    value: int
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Aligned words among the instructions."""
+
+    entries: tuple[tuple[Label, int], ...]
+
+
+@dataclass(frozen=True)
+class Comment:
+    text: str
+
+
+Line: TypeAlias = Instruction | Branch | LoadLiteral | Pool | Label | Comment
+
+
+class _Emitter(Protocol):
+    def emit(self, mnemonic: str, *operands: Operand) -> None: ...
+
+
+class Opcode(Generic[*_Operands]):
+    """Declares an instruction, with its operands' types, as a method of an assembler.
+
+    `vadd_i32 = Opcode[QReg, QReg, QReg]()` emits `vadd.i32`, and `and_` emits `and`.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._mnemonic = name.rstrip("_").replace("_", ".")
+
+    def __get__(self, assembler: _Emitter, owner: type) -> Callable[[*_Operands], None]:
+        if assembler is None:
+            return self  # type: ignore[unreachable]
+        return partial(assembler.emit, self._mnemonic)  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """A finished function that keeps the AAPCS. Equal routines are one piece of code.
+
+    Attributes:
+        name: what it does, as the stem of a C identifier.
+        text: its body; `render` makes it a function.
+        size: its bytes of flash, to within a few.
+        stack: the bytes of stack that it uses.
+    """
+
+    name: str
+    text: str = field(repr=False)
+    size: int
+    stack: int
+
+    def render(self, symbol: str) -> str:
+        """Assembly source that defines the global function `symbol` in a section of its own."""
+        return _FUNCTION.format(symbol=symbol, body=self.text.replace(SYMBOL, symbol))
+
+
+_FUNCTION = """\
+    .syntax unified
+    .thumb
+    .section .text.{symbol},"ax",%progbits
+    .p2align 2
+    .global {symbol}
+    .type {symbol}, %function
+    .thumb_func
+{symbol}:
+{body}
+    .size {symbol}, . - {symbol}
+"""

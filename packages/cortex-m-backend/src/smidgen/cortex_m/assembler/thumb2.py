@@ -1,0 +1,85 @@
+"""The assembler for Armv7-M, on which the DSP and Helium extensions build."""
+
+from __future__ import annotations
+
+from smidgen.cortex_m.assembler.encoding import is_modified_immediate
+from smidgen.cortex_m.assembler.operands import Condition, Label, Mem, Reg, Shifted
+from smidgen.cortex_m.assembler.program import Opcode
+from smidgen.cortex_m.assembler.thumb import Assembler, Flexible
+
+
+class Thumb2Assembler(Assembler):
+    """Adds the 32-bit encodings: high registers everywhere, write-back and wide immediates."""
+
+    wide = True
+
+    mvn = Opcode[Reg, Flexible]()
+    movw = Opcode[Reg, int]()
+    movt = Opcode[Reg, int]()
+    addw = Opcode[Reg, Reg, int]()
+    subw = Opcode[Reg, Reg, int]()
+    adc = Opcode[Reg, Reg, Flexible]()
+    rsb = Opcode[Reg, Reg, Flexible]()
+    and_ = Opcode[Reg, Reg, Flexible]()
+    orr = Opcode[Reg, Reg, Flexible]()
+    eor = Opcode[Reg, Reg, Flexible]()
+    bic = Opcode[Reg, Reg, Flexible]()
+    lsl = Opcode[Reg, Reg, Reg | int]()
+    lsr = Opcode[Reg, Reg, Reg | int]()
+    asr = Opcode[Reg, Reg, Reg | int]()
+    ror = Opcode[Reg, Reg, Reg | int]()
+    clz = Opcode[Reg, Reg]()
+    bfi = Opcode[Reg, Reg, int, int]()
+    sbfx = Opcode[Reg, Reg, int, int]()
+    ubfx = Opcode[Reg, Reg, int, int]()
+    ssat = Opcode[Reg, int, Reg | Shifted]()
+    usat = Opcode[Reg, int, Reg | Shifted]()
+    mul = Opcode[Reg, Reg, Reg]()
+    mla = Opcode[Reg, Reg, Reg, Reg]()
+    mls = Opcode[Reg, Reg, Reg, Reg]()
+    smull = Opcode[Reg, Reg, Reg, Reg]()
+    umull = Opcode[Reg, Reg, Reg, Reg]()
+    smlal = Opcode[Reg, Reg, Reg, Reg]()
+    umlal = Opcode[Reg, Reg, Reg, Reg]()
+    sdiv = Opcode[Reg, Reg, Reg]()
+    udiv = Opcode[Reg, Reg, Reg]()
+    ldrd = Opcode[Reg, Reg, Mem]()
+    strd = Opcode[Reg, Reg, Mem]()
+    cbz = Opcode[Reg, Label]()
+    cbnz = Opcode[Reg, Label]()
+
+    def when(self, condition: Condition, mnemonic: str, *operands: Flexible | Mem) -> None:
+        """One instruction that runs only when the flags meet `condition`."""
+        self.emit("it", condition)
+        self.emit(mnemonic + condition, *operands)
+
+    def constant(self, target: Reg, value: int) -> None:
+        """Load any 32-bit number. May change the flags."""
+        value &= 0xFFFFFFFF
+        if target.low and value < 256:
+            self.movs(target, value)
+        elif is_modified_immediate(value):
+            self.mov(target, value)
+        elif is_modified_immediate(~value):
+            self.mvn(target, ~value & 0xFFFFFFFF)
+        else:
+            self.movw(target, value & 0xFFFF)
+            if value >> 16:
+                self.movt(target, value >> 16)
+
+    def add_constant(self, target: Reg, source: Reg, value: int, spare: Reg | None = None) -> None:
+        """`target = source + value`; needs no `spare`. May change the flags."""
+        size = abs(value)
+        if size == 0:
+            self.move(target, source)
+        elif target.low and source.low and size < (256 if target == source else 8):
+            (self.adds if value > 0 else self.subs)(target, source, size)
+        elif is_modified_immediate(size):
+            (self.add if value > 0 else self.sub)(target, source, size)
+        elif size < 4096:
+            (self.addw if value > 0 else self.subw)(target, source, size)
+        else:
+            spill = size.bit_length() - 8
+            top = (size >> spill << spill) * (1 if value > 0 else -1)
+            self.add_constant(target, source, top)
+            self.add_constant(target, target, value - top)
