@@ -65,19 +65,12 @@ class Axis:
 
     def regions(self) -> list[Region]:
         """All outputs in order, split wherever the taps inside the input change."""
-        runs = (
-            (taps, list(outputs))
-            for taps, outputs in groupby(range(self.size), self.taps)
-        )
-        return [
-            Region(range(outputs[0], outputs[-1] + 1), taps) for taps, outputs in runs
-        ]
+        runs = ((taps, list(outputs)) for taps, outputs in groupby(range(self.size), self.taps))
+        return [Region(range(outputs[0], outputs[-1] + 1), taps) for taps, outputs in runs]
 
     def first_reads(self) -> Tensor:
         """Per output, a position at or before the first input that its window reads."""
-        return (torch.arange(self.size) * self.stride - self.before).clamp(
-            0, self.extent - 1
-        )
+        return (torch.arange(self.size) * self.stride - self.before).clamp(0, self.extent - 1)
 
 
 @dataclass(frozen=True)
@@ -137,8 +130,7 @@ class Geometry:
     def pointwise(self) -> bool:
         """Whether output pixel `i` reads input pixel `i` alone, so that pixels form one list."""
         return self.taps == 1 and all(
-            axis.size == axis.extent and not axis.padded
-            for axis in (self.rows, self.columns)
+            axis.size == axis.extent and not axis.padded for axis in (self.rows, self.columns)
         )
 
     @property
@@ -172,9 +164,7 @@ class Geometry:
         columns = self.columns.first_reads() * self.input_pixel_bytes
         return (images[:, None, None] + rows[:, None] + columns).flatten()
 
-    def lead(
-        self, tile: int = 1, *, buffered: bool = False, period: int | None = None
-    ) -> int:
+    def lead(self, tile: int = 1, *, buffered: bool = False, period: int | None = None) -> int:
         """The overlap lead of a kernel that computes `tile` output pixels at a time, in order.
 
         Args:
@@ -186,14 +176,19 @@ class Geometry:
         index = torch.arange(self.pixels)
         period = period or self.pixels
         starts = index[index % period % tile == 0]
-        return overlap_lead(
-            self.first_reads(), starts, self.output_pixel_bytes, buffered=buffered
-        )
+        return overlap_lead(self.first_reads(), starts, self.output_pixel_bytes, buffered=buffered)
+
+    def channelwise_lead(self) -> int:
+        """The lead of a kernel that goes pixel by pixel and, within a pixel, channel by channel.
+
+        Output channel `c` must read only input channel `c`, and do so before it is written.
+        """
+        if self.output_width > self.input_width or self.channels != self.depth:
+            return self.lead()
+        return max(0, self.lead() - self.output_pixel_bytes)
 
 
-def overlap_lead(
-    first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffered: bool
-) -> int:
+def overlap_lead(first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffered: bool) -> int:
     """The least lead at which no step overwrites input that is still to be read.
 
     Args:

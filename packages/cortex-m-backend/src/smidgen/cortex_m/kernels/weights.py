@@ -109,9 +109,7 @@ def fold_channels(op: Weighted, x: TensorType) -> Channels:
     constant = least == centered_output(highest)
     if constant.any():
         fixed = least * ((1 << CONSTANT_RESCALE.shift) // CONSTANT_RESCALE.multiplier)
-        bias, lowest, highest = (
-            fixed.where(constant, each) for each in (bias, lowest, highest)
-        )
+        bias, lowest, highest = (fixed.where(constant, each) for each in (bias, lowest, highest))
         values = values.clone()
         values[constant] = 0
         flags = zip(constant.tolist(), rescales, strict=True)

@@ -1,0 +1,20 @@
+"""Lookup tables in the order that kernels index them."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from smidgen.ir import Op, TensorType, Value
+from smidgen.ir.ops import LogSoftmax, Softmax
+
+
+def byte_table(op: Op, x: TensorType) -> Tensor:
+    """What a unary elementwise op makes of each int8 or uint8 code, indexed by the code's byte."""
+    codes = torch.arange(256, dtype=torch.uint8).view(x.dtype)
+    return op.compute(Value(codes, x.quant))
+
+
+def drop_powers(op: Softmax | LogSoftmax, x: TensorType) -> Tensor:
+    """For an int8 input, the int16 power of each drop from 0 to 255 below a row's largest code."""
+    return op.exponential(x).table[1:257].flip(0)
