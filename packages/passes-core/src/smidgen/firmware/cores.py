@@ -100,7 +100,7 @@ class Core:
     """A Cortex-M core.
 
     Attributes:
-        name: The target's name, which is also the value of `-mcpu`.
+        name: The target's name.
         isa: Its best family of kernels.
         architecture: Arm's name for its architecture.
         board: Its QEMU board, or the nearest one that runs its code.
@@ -118,10 +118,12 @@ class Core:
         """What GCC and clang need to build for it.
 
         Helium shares the FPU's registers, so the soft-float ABI would switch it off. The other
-        cores are also sold without an FPU.
+        cores are also sold without an FPU. An M85 is built as an M55, since GCC 12 does not
+        know it and the instructions are the same.
         """
-        abi = "hard" if self.isa is Isa.HELIUM else "soft"
-        return f"-mcpu={self.name}", "-mthumb", f"-mfloat-abi={abi}"
+        if self.isa is Isa.HELIUM:
+            return "-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"
+        return f"-mcpu={self.name}", "-mthumb", "-mfloat-abi=soft"
 
     @property
     def description(self) -> str:
@@ -162,9 +164,7 @@ def find_core(name: str | Core) -> Core:
         return name
     if name in CORES:
         return CORES[name]
-    spelled = "cortex-" + name.lower().replace("+", "plus").removeprefix(
-        "cortex"
-    ).lstrip("-_ ")
+    spelled = "cortex-" + name.lower().replace("+", "plus").removeprefix("cortex").lstrip("-_ ")
     nearest = difflib.get_close_matches(spelled, CORES, n=1, cutoff=0.75)
     choices = f"choose one of {', '.join(CORES)}"
     raise SmidgenError(

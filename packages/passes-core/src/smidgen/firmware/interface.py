@@ -1,0 +1,226 @@
+"""What firmware sees of a compiled model: its name, its arena and the buffers in it."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.errors import SmidgenError
+from smidgen.firmware.c_text import model_name
+from smidgen.ir import Port, TensorType, TypedGraph, Value, origin_of, type_of, types_of
+from smidgen.ir.types import dtype_name
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An input or an output in the arena.
+
+    Attributes:
+        name: Its name in the model's `forward`.
+        offset: Its first byte in the arena.
+        shape: Its shape as stored, row-major.
+        dtype: `int8`, `uint8`, `int16` or `int32`.
+        scale: With `zero_point`, the meaning of its codes; None for plain integers.
+        order: It holds `tensor.permute(order)`; None if it keeps PyTorch's axis order.
+        limit: For indices, one more than the largest that the model can look up.
+    """
+
+    name: str
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str = "int8"
+    scale: float | None = None
+    zero_point: int = 0
+    order: tuple[int, ...] | None = None
+    limit: int | None = None
+
+    @classmethod
+    def of(cls, port: Port, stored: TensorType, offset: int) -> Buffer:
+        if stored.dtype.is_floating_point:
+            raise SmidgenError(
+                f"'{port.name}' is a float tensor, and the generated C has only integers",
+                "quantize the model's inputs and outputs too",
+            )
+        scale, zero_point = (stored.q.scale, stored.q.zero_point) if stored.quant else (None, 0)
+        dtype = dtype_name(stored.dtype)
+        return cls(
+            port.name, offset, stored.shape, dtype, scale, zero_point, port.order, port.limit
+        )
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.torch_dtype.itemsize
+
+    def pack(self, tensor: Tensor) -> bytes:
+        """The bytes of a tensor that has this buffer's type and size."""
+        if tensor.dtype != self.torch_dtype or tensor.numel() != self.count:
+            raise SmidgenError(
+                f"the buffer '{self.name}' holds {self.dtype}{list(self.shape)}, but was given "
+                f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
+            )
+        return _bytes_of(tensor)
+
+    def unpack(self, data: bytes) -> Tensor:
+        return torch.frombuffer(bytearray(data), dtype=self.torch_dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class TracePoint:
+    """Where a layer's result lies just after the layer has run.
+
+    Attributes:
+        checksum: The CRC-32 of the result for the self-test's sample, if that is known.
+    """
+
+    name: str
+    offset: int
+    nbytes: int
+    checksum: int | None = None
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    """A sample's input buffers, and the CRC-32 of each output that the reference gives for it."""
+
+    inputs: tuple[bytes, ...]
+    checksums: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The C interface of one model.
+
+    Attributes:
+        name: A result of `model_name`.
+        target: What the model was compiled for, for people to read.
+        layers: The places where `<name>_run` stops for a trace.
+        core: The core that the sources insist on; None if any will do.
+        fallible: Whether `<name>_run` returns a status.
+    """
+
+    name: str
+    target: str
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    arena_bytes: int
+    arena_alignment: int = 4
+    layers: tuple[TracePoint, ...] = ()
+    core: str | None = None
+    fallible: bool = False
+    self_test: SelfTest | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.name != model_name(self.name):
+            raise SmidgenError(
+                f"{self.name!r} cannot be a name in C", f"use '{model_name(self.name)}'"
+            )
+        regions: list[Buffer | TracePoint] = [*self.inputs, *self.outputs, *self.layers]
+        for region in regions:
+            if not 0 <= region.offset <= self.arena_bytes - region.nbytes:
+                raise SmidgenError(f"'{region.name}' lies outside the arena")
+
+    @classmethod
+    def describe(
+        cls,
+        graph: TypedGraph,
+        *,
+        name: str,
+        target: str,
+        arena_bytes: int,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        arena_alignment: int = 4,
+        layers: Sequence[tuple[Node, int]] = (),
+        self_test: Sequence[Tensor] | None = None,
+        core: str | None = None,
+        fallible: bool = False,
+    ) -> Interface:
+        """The interface of `graph`, given the offsets of its inputs, outputs and layers.
+
+        Of a layer with several results the first is traced. `self_test` is one sample's input
+        buffers.
+        """
+
+        def buffers(
+            ports: Sequence[Port], nodes: Sequence[Node], offsets: Sequence[int]
+        ) -> tuple[Buffer, ...]:
+            placed = zip(ports, nodes, offsets, strict=True)
+            return tuple(Buffer.of(port, type_of(node), at) for port, node, at in placed)
+
+        checksums: dict[Node, int] = {}
+
+        def observe(node: Node, result: Value | tuple[Value, ...]) -> None:
+            first = result if isinstance(result, Value) else result[0]
+            checksums[node] = zlib.crc32(_bytes_of(first.data))
+
+        expected = [] if self_test is None else graph.execute(self_test, observe)
+        interface = cls(
+            model_name(name),
+            target,
+            buffers(graph.signature.inputs, graph.inputs, inputs),
+            buffers(graph.signature.outputs, graph.outputs, outputs),
+            arena_bytes,
+            arena_alignment,
+            tuple(
+                TracePoint(origin_of(node).layer, at, types_of(node)[0].nbytes, checksums.get(node))
+                for node, at in layers
+            ),
+            core,
+            fallible,
+        )
+        if self_test is None:
+            return interface
+        sums = tuple(zlib.crc32(_bytes_of(output)) for output in expected)
+        return replace(interface, self_test=SelfTest(interface.pack(self_test), sums))
+
+    def macro(self, suffix: str) -> str:
+        """`KWS_WEIGHTS` for `"WEIGHTS"`."""
+        return f"{self.name.upper()}_{suffix}"
+
+    def after_layer(self, index: int) -> str:
+        """The statement that follows `layers[index]` in `<name>_run`."""
+        return f"{self.macro('AFTER_LAYER')}({index});"
+
+    def pack(self, sample: Sequence[Tensor]) -> tuple[bytes, ...]:
+        """The bytes of each of a sample's input buffers."""
+        if len(sample) != len(self.inputs):
+            raise SmidgenError(f"the model has {len(self.inputs)} inputs, not {len(sample)}")
+        return tuple(buffer.pack(x) for buffer, x in zip(self.inputs, sample, strict=True))
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data with all that the runners need, which leaves out the self-test's sample."""
+        data = asdict(self)
+        del data["self_test"]
+        return data
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Interface:
+        def buffer(fields: Mapping[str, Any]) -> Buffer:
+            read = Buffer(**fields)
+            return replace(read, shape=tuple(read.shape), order=read.order and tuple(read.order))
+
+        read = dict(data)
+        read["inputs"] = tuple(map(buffer, data["inputs"]))
+        read["outputs"] = tuple(map(buffer, data["outputs"]))
+        read["layers"] = tuple(TracePoint(**layer) for layer in data["layers"])
+        return cls(**read)
+
+
+def _bytes_of(tensor: Tensor) -> bytes:
+    return tensor.detach().contiguous().numpy().tobytes()

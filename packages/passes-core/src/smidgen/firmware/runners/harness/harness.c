@@ -1,0 +1,95 @@
+/* Uses no library routine, so that those in the program are the model's. */
+#include "harness.h"
+
+#include "harness_model.h"
+
+#ifdef HARNESS_SANITIZE
+#define GUARD_BYTES 0 /* AddressSanitizer guards the arena itself, against reads too. */
+#else
+/* The arena gets the alignment that it asks for and no more. */
+#define GUARD_BYTES (256 + MODEL_ARENA_ALIGNMENT)
+#endif
+#define GUARD 0xA5
+
+void harness_record(enum record_kind kind, uint32_t a, uint32_t b, uint32_t c, const void *data,
+                    size_t bytes)
+{
+    const uint32_t header[] = {kind, a, b, c, (uint32_t)bytes};
+    platform_write(header, sizeof header);
+    if (bytes) platform_write(data, bytes);
+}
+
+void harness_fail(const char *message)
+{
+    size_t length = 0;
+    while (message[length]) length++;
+    harness_record(RECORD_MESSAGE, 0, 0, 0, message, length);
+    platform_exit();
+}
+
+static void write_output(const void *data, size_t bytes)
+{
+    harness_record(RECORD_OUTPUT, 0, 0, 0, data, bytes);
+}
+
+/* Noise that differs for each sample, so that a result cannot depend on what was there before. */
+static void poison(uint8_t *arena, uint32_t seed)
+{
+    size_t i = 0;
+    for (; i + 4 <= MODEL_ARENA_BYTES; i += 4) {
+        seed = seed * 1664525u + 1013904223u;
+        *(uint32_t *)(void *)(arena + i) = seed;
+    }
+    for (; i != MODEL_ARENA_BYTES; i++) arena[i] = (uint8_t)(seed >> 24);
+}
+
+#ifdef MODEL_RUN_TRACED
+static void on_layer(const MODEL_LAYER *layer, const void *result, void *context)
+{
+    uint32_t *start = context;
+    const uint32_t ticks = platform_ticks() - *start;
+    harness_record(RECORD_LAYER, (uint32_t)layer->index, ticks, 0, result,
+                   HARNESS_LAYER_DATA ? layer->bytes : 0);
+    *start = platform_ticks();
+}
+
+static int run(void *arena)
+{
+    uint32_t start = platform_ticks();
+#if MODEL_FALLIBLE
+    return MODEL_RUN_TRACED(arena, on_layer, &start);
+#else
+    MODEL_RUN_TRACED(arena, on_layer, &start);
+    return 0;
+#endif
+}
+#else
+#define run MODEL_RUN
+#endif
+
+int harness_main(void)
+{
+    uint8_t *const before = platform_memory(MODEL_ARENA_BYTES + 2 * GUARD_BYTES);
+    uint8_t *const arena = before + GUARD_BYTES;
+    uint8_t *const after = arena + MODEL_ARENA_BYTES;
+    for (int i = 0; i < GUARD_BYTES; i++) before[i] = after[i] = GUARD;
+
+    for (int sample = 0; sample < MODEL_SAMPLES; sample++) {
+        struct harness_timing timing;
+        poison(arena, (uint32_t)sample);
+        MODEL_EACH_INPUT(platform_read, arena)
+        const int status = platform_call((harness_function)run, arena, &timing);
+        for (int i = 0; i < GUARD_BYTES; i++) {
+            if (before[i] != GUARD) harness_fail("it wrote before the start of its arena");
+            if (after[i] != GUARD) harness_fail("it wrote past the end of its arena");
+        }
+        if (MODEL_FALLIBLE && status != 0) {
+            harness_record(RECORD_STATUS, (uint32_t)status, 0, 0, NULL, 0);
+            return 0;
+        }
+        MODEL_EACH_OUTPUT(write_output, arena)
+        harness_record(RECORD_SAMPLE, timing.ticks, timing.hundredths, timing.empty_ticks, NULL, 0);
+    }
+    harness_record(RECORD_END, platform_stack_used(), 0, 0, NULL, 0);
+    return 0;
+}
