@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import signal
 import subprocess
@@ -28,7 +27,7 @@ def find_tool(name: str) -> str:
     """The path of a program. `clang` may also carry its version in its name, as on Debian."""
     for candidate in _CLANGS if name == "clang" else (name,):
         if path := shutil.which(candidate):
-            return os.path.abspath(path)
+            return str(Path(path).absolute())
     packages = _PACKAGES.get(name)
     raise RunError(
         f"the program '{name}' was not found",

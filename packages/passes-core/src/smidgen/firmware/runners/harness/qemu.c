@@ -137,7 +137,7 @@ void harness_reset(void)
         *word = STACK_PAINT;
     }
     if (HARNESS_INTERRUPTS) {
-        SYST_RVR = 996; /* a prime period of a few hundred instructions */
+        SYST_RVR = 1998; /* a prime period of a few hundred instructions */
         SYST_CSR = 7;
     }
     harness_main();

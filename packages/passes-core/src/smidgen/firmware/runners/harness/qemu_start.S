@@ -50,13 +50,13 @@ function harness_fault
     mov r0, sp
 1:  bl harness_report_fault
 
-/* Overwrites 256 bytes below the interrupt's frame, as a handler on the same stack would. */
+/* Overwrites 128 bytes below the interrupt's frame, as a handler on the same stack would. */
 function harness_tick
     mov r1, lr
     lsls r1, r1, #30
     bcc 2f                          /* The harness was interrupted, not the model. */
     mrs r0, psp
-    movs r1, #64
+    movs r1, #32
 1:  subs r0, #4
     str r0, [r0]
     subs r1, #1
