@@ -1,0 +1,24 @@
+"""The pass manager, and the passes that both backends share.
+
+Each pass follows the `torch.fx` convention: `SomePass()(graph_module)` edits the graph in place
+and returns `PassResult(graph_module, modified)`. No pass on a quantized graph changes a bit of
+its results.
+"""
+
+from smidgen.passes.activations import ActivationFusionPass, QuantizedClampActivationPass
+from smidgen.passes.base import TypedPass
+from smidgen.passes.batch_norm import FoldBatchNormPass
+from smidgen.passes.constant_channels import RemoveConstantChannelsPass
+from smidgen.passes.constants import FoldConstantsPass
+from smidgen.passes.hardswish import ClampHardswishPass, DecomposeHardswishPass
+from smidgen.passes.manager import PassManager
+from smidgen.passes.means import DecomposeMeanPass
+from smidgen.passes.padding import FoldPadIntoConvPass
+from smidgen.passes.pipelines import annotation_passes, layout_passes
+
+__all__ = [
+    "ActivationFusionPass", "ClampHardswishPass", "DecomposeHardswishPass", "DecomposeMeanPass",
+    "FoldBatchNormPass", "FoldConstantsPass", "FoldPadIntoConvPass", "PassManager",
+    "QuantizedClampActivationPass", "RemoveConstantChannelsPass", "TypedPass", "annotation_passes",
+    "layout_passes",
+]  # fmt: skip

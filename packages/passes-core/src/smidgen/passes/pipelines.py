@@ -1,0 +1,18 @@
+"""The runs of passes that both backends share."""
+
+from __future__ import annotations
+
+from torch.fx.passes.infra.pass_base import PassBase
+
+from smidgen.passes.batch_norm import FoldBatchNormPass
+from smidgen.passes.hardswish import ClampHardswishPass
+
+
+def annotation_passes() -> list[PassBase]:
+    """The passes for a float ATen graph, before it is annotated for quantization."""
+    return [FoldBatchNormPass(), ClampHardswishPass()]
+
+
+def layout_passes() -> list[PassBase]:
+    """The passes that remove a typed graph's permutes."""
+    return []
