@@ -14,7 +14,7 @@ from smidgen.firmware.runners.tools import RunError
 
 if TYPE_CHECKING:
     from smidgen.firmware.interface import Buffer, Interface, TracePoint
-    from smidgen.firmware.layouts import PACKAGES, flat_files, lay_out
+    from smidgen.firmware.layouts import PACKAGES, lay_out
     from smidgen.firmware.runners.host import run_on_host
     from smidgen.firmware.runners.qemu import run_on_qemu
     from smidgen.firmware.runners.records import Run
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "PACKAGES", "Buffer", "Interface", "Run", "RunError", "TracePoint", "c_bytes", "c_comment",
-    "c_identifier", "c_string", "cores", "flat_files", "lay_out", "model_name", "render_sources",
+    "c_identifier", "c_string", "cores", "lay_out", "model_name", "render_sources",
     "run_on_host", "run_on_qemu",
 ]  # fmt: skip
 
 _HOMES = {
     **dict.fromkeys(("Buffer", "Interface", "TracePoint"), "interface"),
-    **dict.fromkeys(("PACKAGES", "flat_files", "lay_out"), "layouts"),
+    **dict.fromkeys(("PACKAGES", "lay_out"), "layouts"),
     "Run": "runners.records",
     "render_sources": "sources",
     "run_on_host": "runners.host",

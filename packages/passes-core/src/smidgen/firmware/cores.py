@@ -126,6 +126,13 @@ class Core:
         return f"-mcpu={self.name}", "-mthumb", "-mfloat-abi=soft"
 
     @property
+    def directives(self) -> tuple[str, ...]:
+        """What tells an assembler as much as `flags` does."""
+        if self.isa is Isa.HELIUM:
+            return ".arch armv8.1-m.main", ".arch_extension mve"
+        return (f".cpu {self.name}",)
+
+    @property
     def description(self) -> str:
         kernels = {Isa.SCALAR: "scalar", Isa.DSP: "DSP", Isa.HELIUM: "Helium"}[self.isa]
         return f"{self.architecture}, {kernels} kernels"
