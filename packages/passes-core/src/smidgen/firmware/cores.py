@@ -25,7 +25,7 @@ class Board:
         machine: The name for `qemu-system-arm -M`.
         core: The core that it emulates.
         vectors: Where the core looks for its vector table after reset.
-        ram: The start of at least 512 KB that have nothing mapped below them.
+        ram: The start of a memory of at least 512 KB, for the stacks.
         memory: The start of its largest executable memory.
         memory_bytes: How much of that a program may use.
         fpga_io: The address of the FPGA's registers, which hold the counters.

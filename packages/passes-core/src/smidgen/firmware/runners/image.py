@@ -89,6 +89,8 @@ def build_image(
                 "run it on the host instead",
             ) from None
         raise
+    if not (space.root / "program.elf").exists():
+        raise RunError(f"{GCC} reported no error, but wrote no program", BUILD_REMEDY)
     return Image(space.root / "program.elf")
 
 

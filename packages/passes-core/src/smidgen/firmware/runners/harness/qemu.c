@@ -17,6 +17,7 @@ enum { CCR_UNALIGN_TRP = 1 << 3, CCR_LOB = 1 << 19, CPACR_FPU = 0xF << 20, FPCCR
 enum { SYS_OPEN = 1, SYS_WRITE = 5, SYS_READ = 6, SYS_EXIT = 0x18, APPLICATION_EXIT = 0x20026 };
 enum { MODE_READ = 1, MODE_WRITE = 5 };
 
+#define STACK_OVERFLOW "it overflowed a stack of 64 KB"
 #define STACK_PAINT 0xC5ACCE55u
 #if defined(__ARM_FP) || defined(__ARM_FEATURE_MVE)
 #define SAVED_REGISTERS 24 /* r4 to r11, then s16 to s31 */
@@ -97,6 +98,7 @@ int platform_call(harness_function run, void *arena, struct harness_timing *timi
     timing->hundredths = HUNDREDTHS - began;
     timing->ticks = harness_call_state.stop - harness_call_state.start;
 
+    if (harness_model_stack[0] != STACK_PAINT) harness_fail(STACK_OVERFLOW);
     if (harness_call_state.sp != (uint32_t)harness_model_stack_top) {
         harness_fail("it did not restore the stack pointer");
     }
@@ -112,7 +114,7 @@ int platform_call(harness_function run, void *arena, struct harness_timing *timi
 /* `frame` is what the core pushed: r0 to r3, r12, lr, pc and xPSR. */
 void harness_report_fault(const uint32_t *frame)
 {
-    if (frame < harness_model_stack) harness_fail("it overflowed a stack of 64 KB");
+    if (frame < harness_model_stack) harness_fail(STACK_OVERFLOW);
     if (frame > harness_model_stack_top + 4096) harness_fail("it lost its stack pointer");
     harness_record(RECORD_FAULT, frame[6], frame[5], CFSR, NULL, 0);
     platform_exit();
