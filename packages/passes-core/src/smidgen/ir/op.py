@@ -28,6 +28,9 @@ class Op:
     elementwise: ClassVar[bool] = False
     """Whether each output element depends only on the (broadcast) input elements at its place."""
 
+    rowwise: ClassVar[bool] = False
+    """Whether it works along the last axis alone, so that the other axes may be in any order."""
+
     @property
     def __name__(self) -> str:  # torch.fx names nodes after their targets
         return type(self).__name__
@@ -49,7 +52,8 @@ class Op:
         That is the op itself if it is elementwise, one with remapped axes if it can be remapped,
         and None if its layout is fixed.
         """
-        return self if self.elementwise else None
+        free = self.elementwise or (self.rowwise and order[-1] == len(order) - 1)
+        return self if free else None
 
     def macs(self, *inputs: TensorType) -> int:
         """Multiply-accumulates in one run."""

@@ -70,6 +70,8 @@ class Signature:
     outputs: tuple[Port, ...]
     input_structure: pytree.TreeSpec | None = None
     output_structure: pytree.TreeSpec | None = None
+    fixed_outputs: tuple[tuple[int, bool | int | float | str | None], ...] = ()
+    """The leaves of the result that are no tensors, each with its place among the leaves."""
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """One tensor per input port, from arguments as `forward` takes them."""
@@ -92,7 +94,10 @@ class Signature:
         """The result as `forward` returns it."""
         if self.output_structure is None:
             return tensors[0] if len(tensors) == 1 else tuple(tensors)
-        return pytree.tree_unflatten(list(tensors), self.output_structure)
+        leaves: list[Any] = list(tensors)
+        for place, value in self.fixed_outputs:
+            leaves.insert(place, value)
+        return pytree.tree_unflatten(leaves, self.output_structure)
 
     def __deepcopy__(self, memo: object) -> Signature:
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from smidgen.ir.types import TensorType, Value
 @dataclass(frozen=True, eq=False)
 class Linear(Weighted):
     """Weights `[output, input]` applied to the last axis; the other axes are batch axes."""
+
+    rowwise: ClassVar[bool] = True
 
     def infer(self, x: TensorType) -> TensorType:
         shape = self.weights.values.shape

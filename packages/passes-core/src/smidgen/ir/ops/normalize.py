@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,7 @@ class Normalize(Rescaling):
     Every step fits 32 bits and is an operation that TOSA has.
     """
 
+    rowwise: ClassVar[bool] = True
     eps: float
     center: bool = True
 

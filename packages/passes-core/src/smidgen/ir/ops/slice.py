@@ -35,7 +35,9 @@ class Slice(Op):
 
     def _parts(self) -> tuple[slice, ...]:
         axes = zip(self.starts, self.sizes, self.steps, strict=True)
-        return tuple(slice(start, start + (size - 1) * step + 1, step) for start, size, step in axes)
+        return tuple(
+            slice(start, start + (size - 1) * step + 1, step) for start, size, step in axes
+        )
 
 
 def narrow(b: Builder, x: Node, parts: dict[int, range]) -> Node:

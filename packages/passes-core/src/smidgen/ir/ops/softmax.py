@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,6 +51,8 @@ class Exponential(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _RowExponentials(Rescaling):
+    rowwise: ClassVar[bool] = True
+
     def infer(self, x: TensorType) -> TensorType:
         if x.shape[-1] > MAX_ROW:
             raise UnsupportedError(

@@ -1,0 +1,52 @@
+"""From an exported ATen graph to the typed graph.
+
+1. `canonical` rewrites the graph in the operators that `spellings` knows.
+2. A quantizer notes a `Grid` on each value, or `qdq` reads them from a converted graph.
+3. `importer` converts node by node. `analysis` is what it shares with the quantizer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from smidgen.ir.graph import TypedGraph
+from smidgen.ir.importing import spellings  # noqa: F401 (fills the registry)
+from smidgen.ir.importing.canonical import canonicalize
+from smidgen.ir.importing.importer import Importer, ImportOptions
+from smidgen.ir.importing.mutation import require_inference
+from smidgen.ir.importing.qdq import is_converted, strip_quantization
+from smidgen.ir.importing.static import fix_shapes, flatten_graph
+
+__all__ = ["ImportOptions", "import_graph"]
+
+
+def import_graph(module: GraphModule, options: ImportOptions | None = None) -> TypedGraph:
+    """The typed graph of `ExportedProgram.module()`, or of what `convert_pt2e` returns.
+
+    A graph without quantization gives a float typed graph. `module` is not changed.
+    """
+    if isinstance(module, TypedGraph):
+        return module
+    options, quantized = options or ImportOptions(), is_converted(module)
+    module = canonicalize(working_copy(module), options.custom)
+    return Importer(module, options, quantized=quantized).graph
+
+
+def working_copy(
+    module: GraphModule, inputs: Sequence[Tensor] | None = None, *, shapes_known: bool = False
+) -> GraphModule:
+    """A flat copy for inference that shares the weights, with any Q/DQ turned into notes."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    graph._codegen = module.graph._codegen
+    copy = GraphModule(module, graph)
+    flatten_graph(copy)
+    require_inference(copy)
+    if not shapes_known:
+        fix_shapes(copy, inputs)
+    if is_converted(copy):
+        strip_quantization(copy)
+    return copy

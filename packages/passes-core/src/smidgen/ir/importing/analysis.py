@@ -1,0 +1,93 @@
+"""What the annotator and the importer must agree on about an ATen graph."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+
+from torch.fx import GraphModule, Node
+
+from smidgen.ir.importing.aten import arguments, dtype_of, is_float, is_op, shape_of
+from smidgen.ir.importing.constants import Constants
+from smidgen.ir.importing.registry import SPELLINGS, UNARY, Role, lookup
+from smidgen.ir.ops import Step
+
+
+class Analysis:
+    """The role of each node that depends on an input.
+
+    Attributes:
+        roles: For each such call, in order. An unknown operator computes.
+        steps: For each unary call, its function.
+        absorbed: The nodes that need no quantization of their own, because their only user's
+            serves: a layer before its ReLU or BatchNorm, or the inside of a chain of functions.
+    """
+
+    def __init__(self, module: GraphModule, custom: Mapping[object, Role] | None = None) -> None:
+        self.constants = Constants(module)
+        self.roles: dict[Node, Role] = {}
+        self.steps: dict[Node, Step] = {}
+        for node in module.graph.nodes:
+            if node.op == "call_function" and node not in self.constants:
+                self.roles[node] = (custom or {}).get(node.target) or self._role(node)
+        self.absorbed = self._find_absorbed()
+
+    def variables(self, node: Node) -> list[Node]:
+        """A node's inputs that are not constant."""
+        return [source for source in node.all_input_nodes if source not in self.constants]
+
+    def only_user(self, node: Node) -> Node | None:
+        """The one call that reads `node`, if nothing else does."""
+        first, *others = [*node.users] or [None]
+        return first if first in self.roles and not others else None
+
+    def batch_norm_after(self, node: Node) -> Node | None:
+        """The BatchNorm that is the only user of a weighted layer and scales its channels."""
+        user = self.only_user(node)
+        if self.roles.get(node) is not Role.WEIGHTED or not user or not is_op(user, "batch_norm"):
+            return None
+        rank = len(shape_of(node))  # BatchNorm scales axis 1, which must be the layer's channels
+        return user if rank == len(shape_of(arguments(node)[1])) else None
+
+    def _role(self, node: Node) -> Role:
+        if node.target is operator.getitem:
+            return Role.RESULT
+        if step := self._step(node):
+            self.steps[node] = step
+            return Role.CLAMP if step.function == "clamp" else Role.UNARY
+        spelling = lookup(SPELLINGS, node)
+        return spelling.role if spelling else Role.COMPUTE
+
+    def _step(self, node: Node) -> Step | None:
+        row = lookup(UNARY, node)
+        if row is None or len(self.variables(node)) != 1:
+            return None
+        args = arguments(node)
+        for i, arg in enumerate(args):
+            if isinstance(arg, Node) and arg in self.constants:
+                args[i] = self.constants.scalar(arg)
+                if args[i] is None:
+                    return None
+        return row(*args) if sum(isinstance(arg, Node) for arg in args) == 1 else None
+
+    def _find_absorbed(self) -> set[Node]:
+        clamped: set[Node] = set()  # saturating early changes nothing that reaches the clamp
+        for node in reversed(self.roles):
+            user = self.only_user(node)
+            if user and dtype_of(node) and is_float(user):
+                role = self.roles[user]
+                if role is Role.CLAMP or (role is Role.SHARED and user in clamped):
+                    clamped.add(node)
+        absorbed: set[Node] = set()
+        rangeless: set[Node] = set()  # absorbed, and not as steps of a table
+        for node, role in self.roles.items():
+            chained = self.only_user(node) in self.steps
+            if role is Role.RESULT:
+                continue
+            if role is Role.UNARY or (role is Role.CLAMP and node.args[0] not in rangeless):
+                if chained or node in clamped:
+                    absorbed.add(node)
+            elif node in clamped or self.batch_norm_after(node):
+                absorbed.add(node)
+                rangeless.add(node)
+        return absorbed

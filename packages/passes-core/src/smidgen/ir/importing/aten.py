@@ -1,0 +1,136 @@
+"""Reading the nodes of an exported ATen graph."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from smidgen.errors import Origin
+from smidgen.ir.graph import ORIGIN_KEY
+from smidgen.ir.types import Shape
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n *(.*)')
+_TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+
+
+def names_of(node: Node) -> tuple[str, ...]:
+    """The names that a node's operator is looked up by: `("max.dim", "max")`."""
+    if not isinstance(node.target, OpOverload):
+        return ()
+    name = node.target._schema.name.removeprefix("aten::")
+    return f"{name}.{node.target._overloadname}", name
+
+
+def is_op(node: Any, *names: str) -> bool:
+    """Whether `node` calls one of these operators."""
+    return isinstance(node, Node) and any(name in names for name in names_of(node))
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Every argument in the schema's order, with the defaults filled in."""
+    assert isinstance(node.target, OpOverload)
+    return {
+        formal.name: (
+            node.args[i]
+            if i < len(node.args)
+            else node.kwargs.get(formal.name, formal.default_value)
+        )
+        for i, formal in enumerate(node.target._schema.arguments)
+    }
+
+
+def arguments(node: Node) -> list[Any]:
+    return list(named_arguments(node).values())
+
+
+def shape_of(node: Node) -> Shape:
+    return tuple(node.meta["val"].shape)
+
+
+def dtype_of(node: Node) -> torch.dtype | None:
+    """None for a node whose result is not one tensor."""
+    result = node.meta.get("val")
+    return result.dtype if isinstance(result, Tensor) else None
+
+
+def is_float(node: Node) -> bool:
+    dtype = dtype_of(node)
+    return dtype is not None and dtype.is_floating_point
+
+
+def picked_results(node: Node) -> dict[int, Node]:
+    """For a node with several results, the `getitem` node of each one that is used."""
+    users = (user for user in node.users if user.target is operator.getitem)
+    return {user.args[1]: user for user in users}  # type: ignore[misc]
+
+
+def tensor_inputs(module: GraphModule) -> list[Node]:
+    """The placeholders that are tensors; export has built the others' values into the graph."""
+    return [node for node in module.graph.find_nodes(op="placeholder") if dtype_of(node)]
+
+
+def attribute(module: GraphModule, node: Node) -> Any:
+    """What a `get_attr` node reads."""
+    return operator.attrgetter(str(node.target))(module)
+
+
+def modules_of(node: Node) -> list[tuple[str, str]]:
+    """The name and the qualified class of each module that a node is in, outermost first."""
+    return [
+        (name, kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__qualname__}")
+        for name, kind in (node.meta.get("nn_module_stack") or {}).values()
+    ]
+
+
+def trace_origin(node: Node) -> Origin:
+    """The layer and source line that a node was exported from."""
+    if known := node.meta.get(ORIGIN_KEY):
+        assert isinstance(known, Origin)
+        return known
+    if node.op == "placeholder":
+        return Origin(node.name, "input")
+    modules, names = modules_of(node), names_of(node)
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith((_TORCH_FOLDER, "<"))]
+    return Origin(
+        (modules[-1][0] if modules else "") or node.name,
+        names[1].rstrip("_") if names else getattr(node.target, "__name__", str(node.target)),
+        "{}:{}: {}".format(*own[-1]) if own else "",
+    )
+
+
+def run_graph(
+    module: GraphModule, inputs: Sequence[Tensor], visit: Callable[[Node, Any], Any] | None = None
+) -> list[Any]:
+    """The flat outputs for one tensor per input. `visit` sees each result and may replace it."""
+    values: dict[Node, Any] = dict(zip(tensor_inputs(module), inputs, strict=True))
+    pending = {node: len(node.users) for node in module.graph.nodes}
+    with torch.no_grad():
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = attribute(module, node)
+            elif node.op in ("call_function", "call_module"):
+                function = node.target if callable(node.target) else attribute(module, node)
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = function(*args, **kwargs)
+                for used in node.all_input_nodes:
+                    pending[used] -= 1
+                    if not pending[used]:
+                        del values[used]
+            if visit and node in values:
+                values[node] = visit(node, values[node])
+    return list(map_arg(flat_outputs(module), values.__getitem__))
+
+
+def flat_outputs(module: GraphModule) -> list[Any]:
+    """The leaves of what a graph returns: nodes, and fixed values such as None."""
+    return list(torch.utils._pytree.tree_leaves(module.graph.output_node().args[0]))

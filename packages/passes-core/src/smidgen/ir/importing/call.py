@@ -1,0 +1,232 @@
+"""What a spelling works with while it converts one ATen call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import Builder, type_of
+from smidgen.ir.importing.analysis import Analysis
+from smidgen.ir.importing.aten import arguments, dtype_of, picked_results, shape_of
+from smidgen.ir.importing.grid import SCALES_KEY, along, grid_of
+from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
+from smidgen.ir.ops import Constant, Weights
+from smidgen.ir.ops.constant import constant, fitting_quant
+from smidgen.ir.ops.requantize import requantize, same_width
+from smidgen.ir.ops.reshape import with_rank
+from smidgen.ir.types import BOOLEAN, Quant, Shape
+
+FINEST_RATIO = 4096
+"""An output step this much finer than the arithmetic's holds nothing more; it is coarsened."""
+
+
+def left_in_float(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the quantizer left its {what} in float, and an integer build has no float kernels",
+        "compile the float model with calibration samples, or quantize it with a Smidgen quantizer",
+    )
+
+
+def covering(*quants: Quant) -> Quant:
+    """One quantization with the range of them all."""
+    if len(set(quants)) == 1:
+        return quants[0]
+    lows, highs = zip(*(quant.range for quant in quants), strict=True)
+    widest = max((quant.dtype for quant in quants), key=lambda dtype: dtype.itemsize)
+    return Quant.covering(min(lows), max(highs), widest)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One ATen node being imported.
+
+    Attributes:
+        node: The ATen node.
+        b: Adds the typed nodes.
+        analysis: Of the ATen graph.
+        values: The typed node for each ATen node so far.
+        quantized: False when the typed graph is a float one.
+    """
+
+    node: Node
+    b: Builder
+    analysis: Analysis
+    values: dict[Node, Any]
+    quantized: bool
+
+    @property
+    def shape(self) -> Shape:
+        """The result's shape. A spelling may return any view of it."""
+        return shape_of(self.node) or (1,)
+
+    @property
+    def quant(self) -> Quant | None:
+        """The result's quantization; None in a float graph."""
+        return self._quant_of(self.node)
+
+    @property
+    def own_quant(self) -> Quant | None:
+        """`quant`, or None where the quantizer gave none."""
+        return self._wanted(self.node)
+
+    def quant_for(self, step: float) -> Quant | None:
+        """`quant`, for arithmetic that cannot resolve less than `step`."""
+        quant = self.quant
+        return quant and replace(quant, scale=max(quant.scale, step / FINEST_RATIO))
+
+    def result_quant(self, index: int) -> Quant | None:
+        """The quantization of one of several results; None if nothing uses it."""
+        picked = picked_results(self.node).get(index)
+        return picked and self._quant_of(picked)
+
+    def constant(self, arg: Any) -> Any:
+        """The value of an argument that must not depend on the model's inputs."""
+        if any(leaf not in self.analysis.constants for leaf in _leaves(arg)):
+            raise UnsupportedError(
+                "its weights or indices depend on the model's input",
+                "make them parameters or buffers; multiply two computed tensors with matmul",
+            )
+        return self.analysis.constants.value(arg)
+
+    def tensor(self, arg: Any, dtype: torch.dtype = torch.int8) -> Node:
+        """The typed node for an argument. A constant is quantized to `dtype`."""
+        if arg not in self.analysis.constants:
+            found: Node = self.values[arg]
+            return found
+        real = torch.as_tensor(self.constant(arg))
+        if not self.quantized:
+            return constant(self.b, real, None)
+        quant = BOOLEAN if real.dtype == torch.bool else fitting_quant(real, dtype)
+        return constant(self.b, real, quant)
+
+    def real(self, arg: Any, dtype: torch.dtype = torch.int8) -> Node:
+        """As `tensor`, for an argument that arithmetic is done on."""
+        x = self.tensor(arg, dtype)
+        if type_of(x).dtype == torch.int32:
+            raise UnsupportedError(
+                "it computes with indices, which can only be moved, looked up or returned",
+                "pass such values as a float or bool input",
+            )
+        return x
+
+    def operands(self, *args: Any) -> list[Node]:
+        """Typed nodes of one width and of the result's rank."""
+        variables = [self.real(arg) for arg in args if arg not in self.analysis.constants]
+        dtype = max((type_of(x).dtype for x in variables), key=lambda dtype: dtype.itemsize)
+        nodes = same_width(self.b, *(self.real(arg, dtype) for arg in args))
+        return [with_rank(self.b, x, len(self.shape)) for x in nodes]
+
+    def alike(self, *args: Any) -> list[Node]:
+        """Typed nodes of one quantization, for an operator that only picks among them."""
+        fixed = {arg: torch.as_tensor(self.constant(arg)) for arg in args if self._is_fixed(arg)}
+        types = [type_of(self.values[arg]) for arg in args if arg not in fixed]
+        if all(stored.dtype == torch.int32 for stored in types):
+            indices = {arg: self.b.add(Constant(real.int())) for arg, real in fixed.items()}
+            return [indices[arg] if arg in fixed else self.values[arg] for arg in args]
+        quant = None
+        if self.quantized:
+            quants = [type_of(self.real(arg, types[0].dtype)).q for arg in args]
+            agreed = not fixed and len(set(quants)) == 1
+            quant = quants[0] if agreed else self.own_quant or covering(*quants)
+        return [
+            constant(self.b, fixed[arg], quant)
+            if arg in fixed
+            else requantize(self.b, self.values[arg], quant)
+            for arg in args
+        ]
+
+    def weights(
+        self,
+        x: Node,
+        weight: Node,
+        bias: Node | None,
+        arrange: Callable[[Tensor], Tensor] = lambda values: values,
+        spread: Callable[[Tensor], Tensor] = lambda per_channel: per_channel,
+    ) -> Weights:
+        """A layer's parameters for the input `x`, with a BatchNorm after it folded in.
+
+        `arrange` moves the weight's elements to the typed op's order, and `spread` gives a number
+        per channel of the layer for each output channel of the typed op.
+        """
+        source = self.constant(weight).double()
+        real, scales = arrange(source), None
+        offset = torch.zeros(len(real)) if bias is None else spread(self.constant(bias))
+        if self.quantized:
+            given = self._scales(self.node if SCALES_KEY in self.node.meta else weight)
+            scales = _channel_scales(real, arrange(given.expand_as(source)))
+        if norm := self.analysis.batch_norm_after(self.node):
+            factor, shift = map(spread, batch_norm_terms(*self.constant(arguments(norm)[1:8])))
+            real, offset = real * along(factor, 0, real.dim()), offset * factor + shift
+            scales = None if scales is None else scales * factor.abs()
+        return Weights.of(real, offset, type_of(x).quant, scales)
+
+    def _is_fixed(self, arg: Any) -> bool:
+        return arg in self.analysis.constants
+
+    def _scales(self, weight: Node) -> Tensor:
+        """A weight's scales, also where it was quantized before being transposed or reshaped."""
+        if SCALES_KEY in weight.meta:
+            found: Tensor = weight.meta[SCALES_KEY]
+            return found
+        spelling = lookup(SPELLINGS, weight)
+        if not spelling or spelling.role is not Role.SHARED or len(weight.all_input_nodes) != 1:
+            raise left_in_float("weights")
+        source = weight.all_input_nodes[0]
+        moved = self._scales(source).expand(shape_of(source)).contiguous()
+        return weight.target(moved, *weight.args[1:], **weight.kwargs)  # type: ignore[operator,no-any-return]
+
+    def _quant_of(self, node: Node) -> Quant | None:
+        quant = self._wanted(node) if self.quantized else None
+        if self.quantized and quant is None:
+            raise left_in_float("result")
+        return quant
+
+    def _wanted(self, node: Node) -> Quant | None:
+        """A node's own quantization, or that of the views and clamps that it feeds."""
+        if dtype_of(node) == torch.bool:
+            return BOOLEAN
+        if grid := grid_of(node):
+            return grid.quant
+        quants = []
+        for user in node.users:
+            passes = self.analysis.roles.get(user) in (Role.SHARED, Role.CLAMP)
+            passes = passes or user is self.analysis.batch_norm_after(node)
+            if not passes or (quant := self._wanted(user)) is None:
+                return None
+            quants.append(quant)
+        return covering(*quants) if quants else None
+
+
+def batch_norm_terms(
+    weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """`(factor, shift)` per channel, from `batch_norm`'s arguments `weight` to `eps`."""
+    factor = (1 if weight is None else weight.double()) / (variance.double() + rest[-1]).sqrt()
+    return factor, (0 if bias is None else bias.double()) - mean * factor
+
+
+def _channel_scales(real: Tensor, scales: Tensor) -> Tensor:
+    """One scale per output channel, from one per element; 0 marks elements that were added."""
+    rows = scales.flatten(1)
+    per_channel = rows.amax(1)
+    codes = real.flatten(1) / per_channel.clamp(min=1e-300)[:, None]
+    if ((rows != 0) & (rows != per_channel[:, None])).any():
+        raise UnsupportedError(
+            "its weights have scales along another axis than their output channels",
+            "quantize them per output channel or per tensor",
+        )
+    if codes.min() < -128.51 or codes.max() > 127.51:
+        raise UnsupportedError(
+            "its weights are not symmetric int8", "quantize them to int8 with a zero point of 0"
+        )
+    return per_channel
+
+
+def _leaves(arg: Any) -> list[Any]:
+    return list(torch.utils._pytree.tree_leaves(arg))

@@ -1,0 +1,97 @@
+"""Writing ATen nodes as ordinary PyTorch code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from smidgen.ir.graph import ORIGIN_KEY
+from smidgen.ir.importing.aten import dtype_of, picked_results, shape_of, trace_origin
+from smidgen.ir.importing.grid import GRID_KEY
+
+_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
+
+
+class Editor:
+    """Traces small functions and adds their nodes to a graph."""
+
+    def __init__(self) -> None:
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._traces: dict[tuple[object, str], Graph] = {}
+
+    def trace(self, function: Callable[..., Any], args: Any, *, to_core: bool = False) -> Graph:
+        """The graph of `function(*args)`, with one placeholder for each node in `args`."""
+        key = function, repr(map_arg(args, lambda node: (shape_of(node), dtype_of(node))))
+        if key not in self._traces:
+
+            def of_tensors(*tensors: torch.Tensor) -> Any:
+                remaining = iter(tensors)
+                return function(*map_arg(args, lambda _: next(remaining)))
+
+            with self._mode:
+                fakes = [torch.empty(shape_of(n), dtype=dtype_of(n)) for n in _nodes_in(args)]
+            table = core_aten_decompositions() if to_core else None
+            traced = make_fx(of_tensors, table, "fake", pre_dispatch=not to_core)(*fakes)
+            traced.graph.eliminate_dead_code()
+            self._traces[key] = traced.graph
+        return self._traces[key]
+
+    def call(self, before: Node, function: Callable[..., Any], *args: Any) -> Any:
+        """Add `function(*args)` before a node, as part of that node's layer."""
+        return inline(self.trace(function, args), before, args)
+
+
+def inline(graph: Graph, before: Node, args: Any, *, inherit: bool = True) -> Any:
+    """Copy `graph`, applied to the nodes in `args`, before a node, and return its results."""
+    copies = dict(zip(graph.find_nodes(op="placeholder"), _nodes_in(args), strict=True))
+    meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
+    meta[ORIGIN_KEY] = trace_origin(before)
+    with before.graph.inserting_before(before):
+        for node in graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                copies[node] = before.graph.node_copy(node, copies.__getitem__)
+                if inherit:
+                    copies[node].meta = {**meta, "val": node.meta.get("val")}
+    return map_arg(graph.output_node().args[0], copies.__getitem__)
+
+
+def replace(node: Node, results: Any) -> None:
+    """Give a node's users `results` instead, with the quantization that the node had."""
+    if isinstance(results, Node):
+        if GRID_KEY in node.meta:
+            with node.graph.inserting_before(node):
+                results = node.graph.call_function(torch.ops.aten.alias.default, (results,))
+            results.meta = {**node.meta, ORIGIN_KEY: trace_origin(node)}
+        node.replace_all_uses_with(results)
+    else:
+        while picks := picked_results(node):
+            for index, user in picks.items():
+                replace(user, results[index])
+    node.graph.erase_node(node)
+
+
+def _nodes_in(args: Any) -> list[Node]:
+    nodes: list[Node] = []
+    map_arg(args, nodes.append)
+    return nodes
+
+
+@cache
+def by_position(overload: OpOverload) -> partial[Any]:
+    """`overload`, taking its keyword-only arguments by position too."""
+    return partial(_call_by_position, overload)
+
+
+def _call_by_position(overload: OpOverload, *args: Any) -> Any:
+    pairs = list(zip(overload._schema.arguments, args, strict=True))
+    keywords = {formal.name: arg for formal, arg in pairs if formal.kwarg_only}
+    return overload(*(arg for formal, arg in pairs if not formal.kwarg_only), **keywords)

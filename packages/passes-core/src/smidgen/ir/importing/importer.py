@@ -1,0 +1,223 @@
+"""From a canonical ATen graph, with its quantization as notes, to a typed graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import Builder, TypedGraph, blaming, op_of, operands, type_of
+from smidgen.ir.importing import aten, ports
+from smidgen.ir.importing.analysis import Analysis
+from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.canonical import is_spelled, only_first_result
+from smidgen.ir.importing.grid import grid_of
+from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
+from smidgen.ir.importing.spellings.unary import apply_steps
+from smidgen.ir.ops import Clamp, Custom, Item, Permute, Reshape, Step
+from smidgen.ir.ops.custom import Operand
+from smidgen.ir.ops.requantize import requantize
+from smidgen.ir.ops.reshape import reshape
+from smidgen.ir.types import Quant, TensorType
+from smidgen.ir.verifier import verify
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    """How to import.
+
+    Attributes:
+        channels_last: Store inputs and outputs of rank 3 and 4 with axis 1 last.
+        bytes_quant: If given, the first input is uint8 with this meaning.
+        custom: The ops to keep whole as `Custom`, with the role of each.
+        keep_unknown: Keep any operator without a spelling as `Custom` instead of refusing it.
+    """
+
+    channels_last: bool = False
+    bytes_quant: Quant | None = None
+    custom: Mapping[object, Role] = field(default_factory=dict)
+    keep_unknown: bool = False
+
+
+class _Chain(NamedTuple):
+    """Functions of `source` that wait for the rest of their table."""
+
+    source: Node
+    steps: tuple[Step, ...]
+
+
+def require_supported(analysis: Analysis, options: ImportOptions) -> None:
+    """Refuse, in one message, the operators that have no typed form."""
+    unknown = [
+        node
+        for node in analysis.roles
+        if not (is_spelled(node) or node.target in options.custom)
+        and not (options.keep_unknown and aten.names_of(node))
+    ]
+    if unknown:
+        others = [str(aten.trace_origin(node)) for node in unknown[1:]]
+        listed = ", ".join(others[:_MOST_LISTED]) + (", ..." if others[_MOST_LISTED:] else "")
+        raise UnsupportedError(
+            f"Smidgen has no form of {unknown[0].target}"
+            + (f"; nor can it compile {listed}" if others else ""),
+            "write it with the operators in the manual's table, or leave it out of the model and "
+            "do it in the firmware; on the Arm backend, register_custom_partition_op keeps a "
+            "torch.library op for a pass of yours",
+            aten.trace_origin(unknown[0]),
+        )
+
+
+class Importer:
+    """Converts one graph.
+
+    Attributes:
+        graph: The typed graph.
+        values: The typed node that holds each ATen node's result.
+    """
+
+    def __init__(self, module: GraphModule, options: ImportOptions, *, quantized: bool) -> None:
+        self._options, self._quantized = options, quantized
+        self._analysis = Analysis(module, options.custom)
+        self._b = Builder()
+        self.values: dict[Node, Any] = {}
+        require_supported(self._analysis, options)
+        inputs = aten.tensor_inputs(module)
+        stored = [self._add_input(node, first=node is inputs[0]) for node in inputs]
+        for node, placeholder in zip(inputs, stored, strict=True):
+            with blaming(aten.trace_origin(node)):
+                call = self._call(node)
+                x = ports.from_stored(
+                    call.b, placeholder, aten.shape_of(node), options.channels_last
+                )
+                self.values[node] = self._on_grid(call, x)
+        for node in self._analysis.roles:
+            with blaming(aten.trace_origin(node)):
+                self.values[node] = self._convert(self._call(node))
+        outputs = [self._add_output(x) for x in aten.flat_outputs(module) if isinstance(x, Node)]
+        self.graph: TypedGraph = self._b.finish(*outputs)
+        self.graph.signature = ports.signature(module, self.graph, options.channels_last)
+        verify(self.graph)
+
+    def _call(self, node: Node) -> Call:
+        b = Builder(self._b.graph, aten.trace_origin(node))
+        return Call(node, b, self._analysis, self.values, self._quantized)
+
+    def _add_input(self, node: Node, *, first: bool) -> Node:
+        with blaming(aten.trace_origin(node)):
+            quant = self._options.bytes_quant if first else None
+            stored = ports.stored_type(self._call(node), quant, self._options.channels_last)
+        return self._b.input(node.name, stored)
+
+    def _add_output(self, node: Node) -> Node:
+        call = self._call(node)
+        with blaming(call.b.origin):
+            return ports.to_stored(call.b, call.tensor(node), self._options.channels_last)
+
+    def _convert(self, call: Call) -> Any:
+        node, role = call.node, self._analysis.roles[call.node]
+        spelling = lookup(SPELLINGS, node)
+        if role is Role.RESULT:
+            results, index = self.values[node.args[0]], node.args[1]
+            result = _pick(call.b, results, index)
+        elif node in self._analysis.steps:
+            result = self._unary(call)
+        elif spelling and node.target not in self._options.custom:
+            result = spelling.convert(call, *aten.arguments(node))
+        elif node.target in self._options.custom or self._options.keep_unknown:
+            result = self._custom(call)
+        else:
+            raise UnsupportedError(
+                "it is supported only on one tensor, with constant numbers as its other arguments",
+                "write it with torch.minimum, torch.maximum, torch.exp or torch.log",
+            )
+        if not isinstance(result, Node) or not aten.dtype_of(node):
+            return result
+        if type_of(result).dtype != torch.int32:
+            ports.require_real_result(node, role)
+        result = reshape(call.b, result, call.shape)
+        return self._on_grid(call, result)
+
+    def _on_grid(self, call: Call, x: Node) -> Node:
+        """`x` rounded as the quantizer said, where computing it has not done so already."""
+        grid, quant = grid_of(call.node), type_of(x).quant
+        if grid is None or quant is None:
+            return x
+        role = self._analysis.roles.get(call.node)
+        if role is Role.SHARED and {*map(grid_of, self._analysis.variables(call.node))} == {grid}:
+            return x
+        if grid.limits != grid.quant.limits:
+            return call.b.add(Clamp(*grid.range, grid.quant), x)
+        return requantize(call.b, x, grid.quant) if role in (Role.SHARED, Role.RESULT) else x
+
+    def _unary(self, call: Call) -> Node | _Chain:
+        node = call.node
+        (argument,) = self._analysis.variables(node)
+        chain = self.values[argument]
+        if not isinstance(chain, _Chain):
+            chain = _Chain(call.real(argument), ())
+        steps = (*chain.steps, self._analysis.steps[node])
+        chained = self._analysis.only_user(node) in self._analysis.steps
+        # Another quantizer may round between two functions, and its model then does too.
+        if chained and node in self._analysis.absorbed and not grid_of(node):
+            return _Chain(chain.source, steps)
+        if [step.function for step in steps] != ["clamp"]:
+            return apply_steps(call.b, chain.source, steps, call.quant)
+        clamp = Clamp(*steps[0].arguments[:2], call.quant)  # type: ignore[misc]
+        fusable = argument in self._analysis.absorbed
+        return (
+            _before_views(call.b, clamp, chain.source) if fusable else call.b.add(clamp, chain[0])
+        )
+
+    def _custom(self, call: Call) -> Node:
+        node = call.node
+        wide = type_of(self.values[self._analysis.variables(node)[0]]).dtype == torch.int16
+        width = torch.int16 if wide else torch.int8
+        sources = [call.tensor(source, width) for source in node.all_input_nodes]
+        named = map_arg(
+            aten.named_arguments(node), lambda source: Operand(node.all_input_nodes.index(source))
+        )
+        picks = aten.picked_results(node)
+
+        def result_type(example: torch.Tensor, holder: Node | None) -> TensorType:
+            shape = tuple(example.shape) or (1,)
+            if not (example.is_floating_point() or example.dtype == torch.bool):
+                return TensorType(shape, torch.int32)
+            unused = Quant(1.0) if self._quantized else None
+            return TensorType.of(shape, self._call(holder).quant if holder else unused)
+
+        example = node.meta["val"]
+        results = (
+            result_type(example, node)
+            if isinstance(example, torch.Tensor)
+            else tuple(result_type(part, picks.get(i)) for i, part in enumerate(example))
+        )
+        plain = tuple((name, _frozen(value)) for name, value in named.items())
+        op = Custom(node.target, plain, tuple(map(type_of, sources)), results)
+        return call.b.add(op, *sources)
+
+
+def _pick(b: Builder, results: Node | list[Node], index: int) -> Node:
+    if isinstance(results, Node):
+        return b.add(Item(index), results)
+    if index >= len(results):
+        raise only_first_result()
+    return results[index]
+
+
+def _frozen(value: Any) -> Any:
+    """FX's immutable lists as plain tuples."""
+    return tuple(pytree.tree_leaves(value)) if isinstance(value, list) else value
+
+
+def _before_views(b: Builder, op: Clamp, x: Node) -> Node:
+    """`op(x)`, put directly after the layer that `x` is a view of, where it can be fused."""
+    view = op_of(x, Permute) or op_of(x, Reshape)
+    return b.add(view, _before_views(b, op, operands(x)[0])) if view else b.add(op, x)

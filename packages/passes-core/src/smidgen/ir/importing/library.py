@@ -1,0 +1,22 @@
+"""Float operators of our own, for what ATen cannot say in a form that can be quantized.
+
+They are ordinary `torch.library` ops, so a graph that holds them trains, exports and saves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_LIBRARY = torch.library.Library("smidgen", "FRAGMENT")
+
+
+def float_op(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Define `smidgen::<the function's name>` from its annotations, and return the op."""
+    name = function.__name__
+    _LIBRARY.define(torch.library.infer_schema(function, mutates_args=(), op_name=name))
+    _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+    overload: Callable[..., Any] = getattr(torch.ops.smidgen, name).default
+    return overload

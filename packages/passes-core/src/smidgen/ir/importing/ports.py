@@ -1,0 +1,127 @@
+"""How a model's inputs and outputs are stored."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import Builder, TypedGraph, op_of, type_of
+from smidgen.ir.importing import aten
+from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.registry import Role
+from smidgen.ir.op import Op
+from smidgen.ir.ops import Embedding
+from smidgen.ir.ops.permute import axis_to_end, inverse, permute, reorder
+from smidgen.ir.ops.requantize import requantize
+from smidgen.ir.signature import Port, Signature
+from smidgen.ir.types import BOOLEAN, Quant, Shape, TensorType, dtype_name
+
+_OWN_CODES = (torch.uint8, torch.int8, torch.int16)
+"""Inputs of these dtypes, such as pixels and audio samples, are stored as they are."""
+
+
+def stored_order(rank: int, channels_last: bool) -> Shape | None:
+    return axis_to_end(rank, 1) if channels_last and rank in (3, 4) else None
+
+
+def stored_type(call: Call, bytes_quant: Quant | None, channels_last: bool) -> TensorType:
+    """The type of an input's buffer."""
+    order, dtype = stored_order(len(call.shape), channels_last), aten.dtype_of(call.node)
+    shape = reorder(call.shape, order) if order else call.shape
+    if dtype in (torch.int32, torch.int64):
+        return TensorType(shape, torch.int32)
+    if dtype is None or dtype.is_complex:
+        raise UnsupportedError("it is complex", "pass the real and imaginary parts separately")
+    if not call.quantized:
+        return TensorType.of(shape, None)
+    if dtype in _OWN_CODES:
+        return TensorType.of(shape, Quant(1.0, 0, dtype))
+    return TensorType.of(shape, bytes_quant or (call.quant if call.node.users else BOOLEAN))
+
+
+def from_stored(b: Builder, x: Node, shape: Shape, channels_last: bool) -> Node:
+    """An input's buffer as the model sees it: signed, and in PyTorch's axis order."""
+    if (quant := type_of(x).quant) and quant.dtype == torch.uint8:
+        x = requantize(b, x, Quant(quant.scale, quant.zero_point - 128))
+    order = stored_order(len(shape), channels_last)
+    return permute(b, x, inverse(order)) if order else x
+
+
+def to_stored(b: Builder, x: Node, channels_last: bool) -> Node:
+    order = stored_order(type_of(x).rank, channels_last)
+    return permute(b, x, order) if order else x
+
+
+def require_real_result(node: Node, role: Role) -> None:
+    """Integer arithmetic truncates and wraps, which quantized arithmetic does not."""
+    dtype = aten.dtype_of(node)
+    if dtype and not (dtype.is_floating_point or dtype == torch.bool or role is Role.SHARED):
+        raise UnsupportedError(
+            f"it computes in {dtype_name(dtype)}",
+            "compute in float: call .float() first, and round with torch.floor",
+        )
+
+
+def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Signature:
+    """The ports of `graph`, which was imported from `module`."""
+
+    def port(name: str, node: Node) -> Port:
+        shape, dtype = aten.shape_of(node), node.meta["val"].dtype
+        return Port(name, shape, dtype, stored_order(len(shape), channels_last))
+
+    inputs = [
+        replace(port(node.name, node), limit=_index_limit(stored))
+        for node, stored in zip(aten.tensor_inputs(module), graph.inputs, strict=True)
+    ]
+    takes, returns = structures(module)
+    leaves = aten.flat_outputs(module)
+    names = _output_names(returns, len(leaves))
+    outputs = [port(name, x) for name, x in zip(names, leaves, strict=True) if isinstance(x, Node)]
+    fixed = tuple((i, leaf) for i, leaf in enumerate(leaves) if not isinstance(leaf, Node))
+    if not inputs or not outputs:
+        raise UnsupportedError(
+            "the model takes no tensor or returns none", "give forward() a tensor in and out"
+        )
+    return Signature(tuple(inputs), tuple(outputs), takes, returns, fixed)
+
+
+def structures(module: GraphModule) -> tuple[pytree.TreeSpec | None, pytree.TreeSpec | None]:
+    """How `forward` nests its arguments and its results, where the graph recorded that."""
+    recorded = getattr(module.graph._codegen, "pytree_info", None)
+    if recorded is None:
+        return None, pytree.tree_structure(
+            torch.fx.node.map_aggregate(_plain(module.graph.output_node().args[0]), lambda _: 0)
+        )
+    return recorded.in_spec, recorded.out_spec
+
+
+def _plain(result: object) -> object:
+    return tuple(result) if isinstance(result, list) else result
+
+
+def _output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:
+    if structure is None or structure.is_leaf():
+        return ["output"]
+    paths, _ = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(count), structure))
+    keys = [[getattr(key, "key", getattr(key, "name", None)) for key in path] for path, _ in paths]
+    return [
+        ".".join(map(str, path)) if None not in path else f"output_{i}"
+        for i, path in enumerate(keys)
+    ]
+
+
+def _index_limit(node: Node) -> int | None:
+    """The most rows of any embedding that these indices reach."""
+    if type_of(node).dtype != torch.int32:
+        return None
+    limits = []
+    for user in node.users:
+        if embedding := op_of(user, Embedding):
+            limits.append(len(embedding.rows))
+        elif op_of(user, Op) and isinstance(type_of(user), TensorType):
+            limits.append(_index_limit(user) or 0)
+    return max(limits, default=0) or None

@@ -1,0 +1,21 @@
+"""What each ATen operator becomes, one family per file. Importing this fills the registry."""
+
+from smidgen.ir.importing.spellings import (
+    arithmetic,
+    attention,
+    convolution,
+    gather,
+    linear,
+    movement,
+    normalization,
+    pooling,
+    recurrent,
+    reduction,
+    softmax,
+    unary,
+)
+
+__all__ = [
+    "arithmetic", "attention", "convolution", "gather", "linear", "movement", "normalization",
+    "pooling", "recurrent", "reduction", "softmax", "unary",
+]  # fmt: skip

@@ -1,0 +1,197 @@
+"""Elementwise operators on two or three tensors. With a constant number they are `unary`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import type_of
+from smidgen.ir.importing.aten import dtype_of, shape_of
+from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.constants import Constants
+from smidgen.ir.importing.library import float_op
+from smidgen.ir.importing.registry import Role, decomposes, spells
+from smidgen.ir.importing.spellings.convolution import scale_channels
+from smidgen.ir.ops import Add, Clamp, Extremum, Mul, Step
+from smidgen.ir.ops.requantize import same_width
+from smidgen.ir.ops.reshape import with_rank
+from smidgen.ir.ops.table import table
+from smidgen.ir.types import Quant
+
+
+def _step(x: Node) -> float:
+    quant = type_of(x).quant
+    return quant.scale if quant else 0.0
+
+
+@spells(Role.COMPUTE, "add")
+def _add(call: Call, a: Any, b: Any, alpha: float) -> Node:
+    if dtype_of(call.node) == torch.bool:
+        return _maximum(call, a, b)
+    x, y = call.operands(a, b)
+    quant = call.quant_for(max(_step(x), abs(alpha) * _step(y)))
+    return call.b.add(Add(float(alpha), quant=quant), x, y)
+
+
+@spells(Role.COMPUTE, "sub")
+def _subtract(call: Call, a: Any, b: Any, alpha: float) -> Node:
+    return _add(call, a, b, -alpha)
+
+
+@spells(Role.COMPUTE, "rsub")
+def _subtract_from(call: Call, a: Any, b: Any, alpha: float) -> Node:
+    return _add(call, b, a, -alpha)
+
+
+@spells(Role.COMPUTE, "mul")
+def _multiply(call: Call, a: Any, b: Any) -> Node:
+    x, y = call.operands(a, b)
+    return call.b.add(Mul(quant=call.quant_for(_step(x) * _step(y))), x, y)
+
+
+def _extremum(call: Call, a: Any, b: Any, *, largest: bool) -> Node:
+    x, y = (with_rank(call.b, node, len(call.shape)) for node in call.alike(a, b))
+    return call.b.add(Extremum(largest), x, y)
+
+
+# Not SHARED: the result's range need not hold that of either input.
+@spells(Role.COMPUTE, "maximum")
+def _maximum(call: Call, a: Any, b: Any) -> Node:
+    return _extremum(call, a, b, largest=True)
+
+
+@spells(Role.COMPUTE, "minimum")
+def _minimum(call: Call, a: Any, b: Any) -> Node:
+    return _extremum(call, a, b, largest=False)
+
+
+@spells(Role.COMPUTE, "where")
+def _where(call: Call, condition: Any, chosen: Any, other: Any) -> Node:
+    """One of the two products is zero, so their sum is exact."""
+    for choice in (chosen, other):
+        if choice in call.analysis.constants:
+            if not torch.as_tensor(call.constant(choice)).isfinite().all():
+                raise UnsupportedError(
+                    "it fills in infinity or NaN",
+                    "use a finite value; as an attention mask, put it directly before the softmax",
+                )
+    holds = with_rank(call.b, call.real(condition), len(call.shape))
+    fails = table(call.b, holds, [Step("affine", (-1.0, 1.0))], type_of(holds).quant)
+    quant = call.quant
+    parts = []
+    for choice, mask in ((chosen, holds), (other, fails)):
+        x = with_rank(
+            call.b, call.real(choice, quant.dtype if quant else torch.int8), len(call.shape)
+        )
+        parts.append(call.b.add(Mul(quant=quant), *same_width(call.b, x, mask)))
+    return call.b.add(Add(quant=quant), *parts)
+
+
+@spells(Role.COMPUTE, "masked_fill")
+def _masked_fill(call: Call, x: Any, mask: Any, value: Any) -> Node:
+    return _where(call, mask, value, x)
+
+
+@spells(Role.COMPUTE, "prelu")
+def _prelu(call: Call, source: Node, weight: Node) -> Node:
+    x, slopes = call.real(source), call.constant(weight).double()
+    quant, scaled = type_of(x).quant, None
+    if quant:
+        extremes = slopes * quant.range[0]
+        scaled = Quant.covering(float(extremes.min()), float(extremes.max()), quant.dtype)
+    negative = call.b.add(Clamp(high=0.0, quant=quant), x)
+    negative = scale_channels(call.b, negative, 1, slopes, None, scaled)
+    positive = call.b.add(Clamp(low=0.0, quant=quant), x)
+    return call.b.add(Add(quant=call.quant_for(max(_step(x), _step(negative)))), positive, negative)
+
+
+@float_op
+def precise(x: Tensor) -> list[Tensor]:
+    """`x`, as its only result, which is int16 whatever the configuration says."""
+    return [x.clone()]
+
+
+@spells(Role.COMPUTE, "smidgen::precise", ties=((0, 0),), wide=(0,))
+def _precise(call: Call, x: Node) -> list[Node]:
+    return [call.real(x)]
+
+
+def _divides_by_tensor(constants: Constants, a: Any, b: Any, rounding_mode: Any = None) -> bool:
+    return not constants.scalar(b) or rounding_mode is not None
+
+
+@decomposes("div", when=_divides_by_tensor)
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is not None:
+        raise UnsupportedError("it rounds its quotient", "divide, then call torch.floor")
+    if not isinstance(b, Tensor):
+        raise UnsupportedError("it divides by zero", "divide by another number")
+    # A reciprocal spans a wide range, most of which int8 would round to nothing.
+    quotient: Tensor = a * precise(torch.reciprocal(b))[0]
+    return quotient
+
+
+def _has_tensor_arguments(constants: Constants, x: Any, *others: Any) -> bool:
+    return any(arg is not None and constants.scalar(arg) is None for arg in others)
+
+
+@decomposes("clamp", "clip", "clamp_min", when=_has_tensor_arguments)
+def _clamp(x: Tensor, low: Tensor | None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else torch.maximum(x, low)
+    return x if high is None else torch.minimum(x, high)
+
+
+decomposes("clamp_max", when=_has_tensor_arguments)(torch.minimum)
+decomposes("max.other")(torch.maximum)
+decomposes("min.other")(torch.minimum)
+
+
+def _truth(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.bool else x != 0
+
+
+def _of_truths(constants: Constants, *args: Any) -> bool:
+    return all(isinstance(arg, Node) and dtype_of(arg) == torch.bool for arg in args)
+
+
+def _both(a: Tensor, b: Tensor) -> Tensor:
+    return torch.minimum(_truth(a), _truth(b))
+
+
+def _either(a: Tensor, b: Tensor) -> Tensor:
+    return torch.maximum(_truth(a), _truth(b))
+
+
+decomposes("logical_and")(_both)
+decomposes("logical_or")(_either)
+decomposes("bitwise_and", "__and__", when=_of_truths)(_both)
+decomposes("bitwise_or", "__or__", when=_of_truths)(_either)
+
+
+def _compares_tensors(constants: Constants, a: Any, b: Any) -> bool:
+    return constants.scalar(a) is None and constants.scalar(b) is None
+
+
+def _by_difference(name: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: getattr(torch, name)(precise(a.float() - b.float())[0], 0)  # type: ignore[no-any-return]
+
+
+for _name in ("lt", "le", "eq", "ne", "ge", "gt"):
+    decomposes(_name, when=_compares_tensors)(_by_difference(_name))
+
+
+@decomposes("glu")
+def _glu(x: Tensor, axis: int) -> Tensor:
+    value, gate = x.chunk(2, axis)
+    return value * gate.sigmoid()
+
+
+@decomposes("cosine_similarity", when=lambda constants, a, b, *rest: shape_of(a) == shape_of(b))
+def _cosine_similarity(a: Tensor, b: Tensor, axis: int, eps: float) -> Tensor:
+    normalize = torch.nn.functional.normalize
+    return (normalize(a, dim=axis, eps=eps) * normalize(b, dim=axis, eps=eps)).sum(axis)

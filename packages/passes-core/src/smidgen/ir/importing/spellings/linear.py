@@ -1,0 +1,90 @@
+"""Linear layers, matrix products and embeddings."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import type_of
+from smidgen.ir.importing.aten import shape_of
+from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.constants import Constants
+from smidgen.ir.importing.registry import Role, decomposes, spells
+from smidgen.ir.importing.spellings.convolution import output_quant
+from smidgen.ir.ops import Embedding, Linear, MatMul
+from smidgen.ir.ops.constant import fitting_quant
+from smidgen.ir.ops.requantize import same_width
+from smidgen.ir.ops.reshape import reshape, with_rank
+from smidgen.ir.ops.take import broadcast
+from smidgen.ir.types import Value
+
+
+@spells(Role.WEIGHTED, "linear")
+def _linear(call: Call, source: Node, weight: Node, bias: Node | None) -> Node:
+    x = call.real(source)
+    channels = shape_of(weight)[0]
+    weights = call.weights(x, weight, bias, spread=lambda values: values.expand(channels))
+    return call.b.add(Linear(weights, quant=output_quant(call, x, weights)), x)
+
+
+def _is_no_layer(constants: Constants, x: Node, weight: Node, bias: Node | None) -> bool:
+    plain_bias = bias is None or (bias in constants and len(shape_of(bias)) == 1)
+    return weight not in constants or len(shape_of(weight)) != 2 or not plain_bias
+
+
+@decomposes("linear", when=_is_no_layer)
+def _general_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = torch.matmul(x, weight.t())
+    return product if bias is None else product + bias
+
+
+def _has_weight(constants: Constants, a: Node, b: Node) -> bool:
+    return b in constants and len(shape_of(b)) <= 2
+
+
+@decomposes("matmul", "mm", "mv", when=_has_weight)
+def _as_linear(a: Tensor, b: Tensor) -> Tensor:
+    return F.linear(a, b.t()) if b.dim() == 2 else F.linear(a, b.unsqueeze(0)).squeeze(-1)
+
+
+@decomposes("addmm", "baddbmm")
+def _product_plus(bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
+    if (beta, alpha, bias.dim(), b.dim()) == (1, 1, 1, 2):
+        return F.linear(a, b.t(), bias)
+    return torch.add(bias * beta if beta != 1 else bias, torch.matmul(a, b), alpha=alpha)
+
+
+@spells(Role.COMPUTE, "matmul", "mm", "mv", "dot", "bmm.default")
+def _matmul(call: Call, left: Node, right: Node) -> Node:
+    b = call.b
+    width = type_of(call.real(call.analysis.variables(call.node)[0])).dtype
+    x, y = same_width(b, call.real(left, width), call.real(right, width))
+    if type_of(y).rank == 1:
+        y = reshape(b, y, (*type_of(y).shape, 1))
+    if type_of(y).rank == 2:  # one matrix for every row of the other side
+        x = reshape(b, x, (type_of(x).numel // type_of(y).shape[0], type_of(y).shape[0]))
+    rank = max(type_of(x).rank, type_of(y).rank)
+    x, y = with_rank(b, x, rank), with_rank(b, y, rank)
+    batch = tuple(map(max, type_of(x).shape[:-2], type_of(y).shape[:-2]))
+    batches = []
+    for side in (x, y):
+        matrix = type_of(side).shape[-2:]
+        batches.append(reshape(b, broadcast(b, side, batch + matrix), (math.prod(batch), *matrix)))
+    step = type_of(x).q.scale * type_of(y).q.scale if call.quantized else 0.0
+    return b.add(MatMul(quant=call.quant_for(step)), *batches)
+
+
+@spells(Role.COMPUTE, "embedding")
+def _embedding(call: Call, weight: Node, indices: Node, *training_options: Any) -> Node:
+    rows, x = call.constant(weight), call.tensor(indices)
+    if type_of(x).dtype != torch.int32:
+        raise UnsupportedError("its indices are computed", "pass them as an int64 input")
+    # Calibration sees only some rows, so the range is that of the whole table.
+    quant = call.quant and fitting_quant(rows, call.quant.dtype)
+    return call.b.add(Embedding(Value.from_real(rows, quant).data, quant), x)

@@ -1,0 +1,91 @@
+"""Means, sums, extremes and norms over any axes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import type_of
+from smidgen.ir.importing.aten import is_op
+from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.registry import Role, decomposes, spells
+from smidgen.ir.importing.spellings.arithmetic import precise
+from smidgen.ir.ops import ArgMax, Mean, ReduceMax
+from smidgen.ir.ops.reshape import reshape
+from smidgen.ir.types import Shape
+
+
+def _axes(x: Node, given: Any) -> Shape:
+    """No axes mean all of them."""
+    rank = type_of(x).rank
+    listed = [given] if isinstance(given, int) else given if isinstance(given, list) else []
+    return tuple(sorted({axis % rank for axis in listed or range(rank)}))
+
+
+@spells(Role.COMPUTE, "mean", "sum")
+def _mean(call: Call, source: Node, axes: Any, *options: Any) -> Node:
+    x = call.real(source)
+    quant = call.quant_for(type_of(x).q.scale if call.quantized else 0.0)
+    return call.b.add(Mean(_axes(x, axes), is_op(call.node, "mean"), quant=quant), x)
+
+
+@spells(Role.SHARED, "amax", "max.default")
+def _largest(call: Call, source: Node, axes: Any = None, keepdim: bool = False) -> Node:
+    x = call.real(source)
+    return call.b.add(ReduceMax(_axes(x, axes)), x)
+
+
+@spells(Role.COMPUTE, "argmax")
+def _argmax(call: Call, source: Node, axis: int | None, keepdim: bool) -> Node:
+    x = call.real(source)
+    if axis is None:
+        x = reshape(call.b, x, (type_of(x).numel,))
+    return call.b.add(ArgMax(_axes(x, axis)[0]), x)
+
+
+def _any(x: Tensor, axes: Any = None, keepdim: bool = False) -> Tensor:
+    return torch.amax(
+        x if x.dtype == torch.bool else x != 0, axes if axes is not None else [], keepdim
+    )
+
+
+decomposes("any")(_any)
+decomposes("all")(lambda x, *rest: ~_any(torch.logical_not(x), *rest))
+decomposes("amin", "min.default")(lambda x, *rest: -torch.amax(-x, *rest))
+decomposes("argmin")(lambda x, *rest: torch.argmax(-x, *rest))
+decomposes("max.dim")(lambda x, *rest: (torch.amax(x, *rest), torch.argmax(x, *rest)))
+decomposes("min.dim")(lambda x, *rest: (torch.amin(x, *rest), torch.argmin(x, *rest)))
+
+
+def _sum_of_squares(x: Tensor, axes: Any, keepdim: bool) -> Tensor:
+    """Squares span twice the bits of their roots."""
+    total: Tensor = precise(precise(x.square())[0].sum(axes, keepdim))[0]
+    return total
+
+
+@decomposes("linalg_vector_norm")
+def _norm(x: Tensor, order: float, axes: Any, keepdim: bool, dtype: Any) -> Tensor:
+    if order == 2:
+        return _sum_of_squares(x, axes, keepdim).sqrt()
+    if order == 1:
+        return x.abs().sum(axes, keepdim)
+    if order == math.inf:
+        return x.abs().amax(axes or [], keepdim)
+    raise UnsupportedError(f"it is a norm of order {order}", "use order 1, 2 or infinity")
+
+
+@decomposes("var.correction", "var.dim")
+def _variance(x: Tensor, axes: Any, correction: float | None, keepdim: bool) -> Tensor:
+    mean = x.mean(axes, keepdim=True)
+    count = x.numel() // mean.numel() - (1 if correction is None else correction)
+    return _sum_of_squares(x - mean, axes, keepdim) / count
+
+
+decomposes("var.default")(lambda x, unbiased: _variance(x, None, unbiased, keepdim=False))
+decomposes("std.default")(lambda x, unbiased: _variance(x, None, unbiased, keepdim=False).sqrt())
+decomposes("std.correction", "std.dim")(lambda *args: _variance(*args).sqrt())

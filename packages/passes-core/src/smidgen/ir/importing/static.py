@@ -1,0 +1,87 @@
+"""Making an exported graph one flat list of calls on tensors of known size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from smidgen.errors import UnsupportedError
+from smidgen.ir.importing.aten import attribute, is_op, run_graph, tensor_inputs, trace_origin
+from smidgen.ir.importing.editor import inline, replace
+
+_CHECKS = (
+    "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range",
+    "sym_constrain_range_for_size",
+)  # fmt: skip
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def flatten_graph(module: GraphModule) -> None:
+    """Drop export's guards, and inline the regions that `torch.no_grad()` leaves."""
+    for node in list(module.graph.nodes):
+        if is_op(node, *_CHECKS) or (node.op == "call_module" and node.target == "_guards_fn"):
+            module.graph.erase_node(node)
+        elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+            _, body, *args = node.args
+            region = attribute(module, body)
+            flatten_graph(region)
+            replace(node, inline(region.graph, node, args, inherit=False))
+        elif node.op in ("call_module", "call_method"):
+            raise UnsupportedError(
+                f"the graph calls '{node.target}', which is no ATen operator",
+                "give a graph from torch.export; after prepare_pt2e, call convert_pt2e first",
+                trace_origin(node),
+            )
+
+
+def has_dynamic_inputs(module: GraphModule) -> bool:
+    sizes = (size for node in tensor_inputs(module) for size in node.meta["val"].shape)
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def fix_shapes(module: GraphModule, inputs: Sequence[Tensor] | None = None) -> None:
+    """Give each node its shape for these inputs, or for the ones that it was exported with."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    like = inputs or [node.meta["val"] for node in tensor_inputs(module)]
+    numbers: dict[Node, object] = {}
+
+    def record(node: Node, result: object) -> object:
+        if isinstance(result, Tensor) and node.op == "get_attr":
+            result = mode.from_tensor(result, static_shapes=True)
+        if isinstance(result, int | float):
+            numbers[node] = result
+        node.meta["val"] = result
+        return result
+
+    with mode:
+        fakes = [torch.empty([_hint(size) for size in x.shape], dtype=x.dtype) for x in like]
+        run_graph(module, fakes, record)
+    for node, number in numbers.items():
+        for user in list(node.users):
+            substitute = {node: number}
+            user.args, user.kwargs = map_arg(
+                (user.args, user.kwargs), lambda arg, known=substitute: known.get(arg, arg)
+            )
+        module.graph.erase_node(node)
+
+
+def require_static_shapes(module: GraphModule) -> None:
+    """Refuse a result whose size or value only the data decides."""
+    for node in module.graph.nodes:
+        result = node.meta.get("val")
+        sizes = result.shape if isinstance(result, Tensor) else [result]
+        if node.op == "call_function" and any(isinstance(size, _SYMBOLIC) for size in sizes):
+            raise UnsupportedError(
+                "its size, or a Python number taken from it, depends on the data",
+                "keep shapes fixed, and do this step in the firmware",
+                trace_origin(node),
+            )
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else int(size.node.hint)

@@ -1,0 +1,19 @@
+"""Quantization for every Smidgen backend: one PT2E quantizer, and the way from a model to integers.
+
+`Quantizer` works with torchao's `prepare_pt2e`, `prepare_qat_pt2e` and `convert_pt2e`. `quantize`
+does those steps in one call, and `import_model` is what a backend's `compile` starts with.
+"""
+
+from smidgen.quantizer import _quiet  # noqa: F401 (imports torchao first, without its warnings)
+from smidgen.quantizer.config import (
+    QuantizationConfig,
+    get_symmetric_a16w8_quantization_config,
+    get_symmetric_quantization_config,
+)
+from smidgen.quantizer.frontend import Imported, import_model, quantize
+from smidgen.quantizer.quantizer import Quantizer
+
+__all__ = [
+    "Imported", "QuantizationConfig", "Quantizer", "get_symmetric_a16w8_quantization_config",
+    "get_symmetric_quantization_config", "import_model", "quantize",
+]  # fmt: skip

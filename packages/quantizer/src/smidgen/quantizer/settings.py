@@ -1,0 +1,80 @@
+"""Which configuration applies to which node."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from smidgen.errors import SmidgenError
+from smidgen.ir.importing.aten import modules_of, trace_origin
+from smidgen.ir.importing.registry import Role
+from smidgen.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
+
+NAMES_KEY = "smidgen_layer_names"
+"""In a graph's `meta`: the names that its layers had before any pass removed one."""
+
+
+class Choice(NamedTuple):
+    """A node's configuration, where None means float. The higher `priority` decides a conflict."""
+
+    config: QuantizationConfig | None
+    priority: int = 0
+
+
+SPECIFIC, BOUNDARY = 1, 2
+
+
+class Rule(NamedTuple):
+    """`set_module_name`, `set_module_type` or `set_custom_op`."""
+
+    subject: object
+    config: QuantizationConfig | None
+
+    def matches(self, node: Node) -> bool:
+        if isinstance(self.subject, str):
+            return self.subject in layer_names(node)
+        if isinstance(self.subject, type):
+            qualified = f"{self.subject.__module__}.{self.subject.__qualname__}"
+            return any(kind == qualified for _, kind in modules_of(node))
+        return node.target is self.subject
+
+
+@dataclass
+class Settings:
+    """What a quantizer's setters have said."""
+
+    default: QuantizationConfig | None = field(default_factory=get_symmetric_quantization_config)
+    rules: list[Rule] = field(default_factory=list)
+    io: Choice | None = None
+    custom: dict[object, Role] = field(default_factory=dict)
+
+    def choice(self, node: Node) -> Choice:
+        rule = next((rule for rule in reversed(self.rules) if rule.matches(node)), None)
+        return Choice(rule.config, SPECIFIC) if rule else Choice(self.default)
+
+    def require_known_names(self, module: GraphModule) -> None:
+        known = names_in(module) | module.meta.get(NAMES_KEY, set())
+        for name in (rule.subject for rule in self.rules):
+            if isinstance(name, str) and name not in known:
+                near = difflib.get_close_matches(name, sorted(known), 3, 0.5)
+                raise SmidgenError(
+                    f"set_module_name({name!r}) matches no layer of the model",
+                    f"did you mean {' or '.join(map(repr, near))}?"
+                    if near
+                    else "use a name from model.named_modules() or from the report",
+                )
+
+
+def layer_names(node: Node) -> set[str]:
+    """The node's layer and all that contain it, lists of modules included."""
+    names = {trace_origin(node).layer, *(name for name, _ in modules_of(node))}
+    paths = [name.split(".") for name in names]
+    return {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
+
+
+def names_in(module: GraphModule) -> set[str]:
+    calls = (node for node in module.graph.nodes if node.op in ("call_function", "placeholder"))
+    return {name for node in calls for name in layer_names(node)}
