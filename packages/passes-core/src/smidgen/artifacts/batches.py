@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from smidgen.errors import SmidgenError
-from smidgen.ir import Port, Signature
+from smidgen.ir import Port, Quant, Signature, TypedGraph, type_of
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,9 @@ class Batch:
         return len(self.samples) * self.step
 
 
-def split(inputs: Sequence[Tensor], signature: Signature) -> Batch:
+def split(inputs: Sequence[Tensor], graph: TypedGraph) -> Batch:
     """Cut inputs along their first axis. A short last sample repeats its last row."""
+    signature = graph.signature
     pairs = list(zip(inputs, signature.inputs, strict=True))
     if all(tensor.shape == port.shape for tensor, port in pairs):
         return Batch([list(inputs)])
@@ -54,8 +55,36 @@ def split(inputs: Sequence[Tensor], signature: Signature) -> Batch:
         raise SmidgenError("the inputs have no samples", "give at least one")
     if any(port.shape[:1] != (step,) for port in signature.outputs):
         raise _not_a_batch(inputs, signature, "an output does not start with the batch axis")
+    if step > 1 and _mixes_rows(graph):
+        raise _not_a_batch(inputs, signature, "the first axis is no batch: its rows interact")
     picks = torch.arange(rows + -rows % step).clamp(max=rows - 1).split(step)
     return Batch([[tensor[pick] for tensor in inputs] for pick in picks], rows, step)
+
+
+def _mixes_rows(graph: TypedGraph) -> bool:
+    """Whether other rows change the first or last row's result, as along a sequence's time axis."""
+    generator = torch.Generator().manual_seed(0)
+    ports = zip(graph.signature.inputs, graph.inputs, strict=True)
+    probe = [_random_input(port, type_of(node).quant, generator) for port, node in ports]
+
+    def results(inputs: Sequence[Tensor], row: int) -> list[Tensor]:
+        return [tensor[row] for tensor in graph.decode(graph.execute(graph.encode(inputs)))]
+
+    return any(
+        not torch.allclose(among_others, among_copies, atol=1e-6, equal_nan=True)
+        for row in (0, -1)
+        for among_others, among_copies in zip(
+            results(probe, row), results([x[row].expand_as(x) for x in probe], row), strict=True
+        )
+    )
+
+
+def _random_input(port: Port, quant: Quant | None, generator: torch.Generator) -> Tensor:
+    if not port.dtype.is_floating_point:
+        return torch.randint(port.limit or 2, port.shape, generator=generator).to(port.dtype)
+    return torch.empty(port.shape).uniform_(
+        *(quant.range if quant else (-1, 1)), generator=generator
+    )
 
 
 def _wrong_shape(tensor: Tensor, port: Port) -> SmidgenError:

@@ -62,7 +62,7 @@ class Build:
 
     def run_flat(self, inputs: Sequence[Tensor], on: str = "reference") -> list[Tensor]:
         """As `run`, with one tensor for each of the report's inputs and outputs."""
-        batch = batches.split(inputs, self.graph.signature)
+        batch = batches.split(inputs, self.graph)
         results = self.execute([self.graph.encode(sample) for sample in batch.samples], on)
         return batch.join([self.graph.decode(buffers) for buffers in results])
 

@@ -1,0 +1,93 @@
+"""A report's figures in words, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from smidgen.artifacts.accuracy import BEST_SNR_DB, OutputAccuracy
+from smidgen.artifacts.report import LayerReport, PortReport, Report
+
+
+class Figure(NamedTuple):
+    """A headline figure, with what it is made of or how it was found."""
+
+    label: str
+    value: str
+    remark: str = ""
+
+
+def headline_figures(report: Report) -> list[Figure]:
+    """Those of RAM, flash, speed and agreement with float that the report has."""
+    figures = []
+    arena, stack = report.arena_bytes, report.stack_bytes
+    if arena is not None and stack is not None:
+        parts = f"arena {arena:,} + stack {stack:,}"
+        figures.append(Figure("RAM", f"{arena + stack:,} bytes", parts))
+    elif arena:
+        figures.append(Figure("RAM", f"{arena:,} bytes", "arena, without the stack"))
+    if report.flash_bytes is not None:
+        figures.append(Figure("Flash", f"{report.flash_bytes:,} bytes"))
+    elif report.constant_bytes is not None:
+        figures.append(Figure("Flash", f"{report.constant_bytes:,} bytes", "constants, no code"))
+    if report.instructions is not None:
+        figures.append(Figure("Instructions", f"{report.instructions:,}", "on QEMU; not cycles"))
+    if report.npu_cycles is not None:
+        figures.append(Figure("NPU cycles", f"{report.npu_cycles:,}", "Vela's estimate"))
+    if report.cpu_operators:
+        names = ", ".join(dict.fromkeys(operator.layer for operator in report.cpu_operators))
+        figures.append(Figure("On the CPU", counted(len(report.cpu_operators), "operator"), names))
+    return [*figures, _agreement(report)]
+
+
+def _agreement(report: Report) -> Figure:
+    accuracy = report.accuracy
+    if not accuracy.outputs:
+        return Figure("Against float", "not checked")
+    worst = min(accuracy.outputs, key=lambda each: (not each.poor, each.snr_db or BEST_SNR_DB))
+    remark = counted(accuracy.samples, "sample")
+    if len(accuracy.outputs) > 1:
+        remark += f"; {worst.name} is the worst output"
+    return Figure("Against float", describe_accuracy(worst), remark)
+
+
+def describe_accuracy(output: OutputAccuracy) -> str:
+    """Such as `31.4 dB SNR, 98% agree`."""
+    parts = []
+    if output.snr_db is not None:
+        parts.append("exact" if output.snr_db >= BEST_SNR_DB else f"{output.snr_db:.1f} dB SNR")
+    if output.agreement is not None:
+        parts.append(f"{output.agreement:.0%} agree")
+    return ", ".join(parts)
+
+
+def describe_port(port: PortReport) -> str:
+    """Such as `int8[1x32x32x3] channels-last, scale 0.0078, zero point -1`."""
+    text = f"{port.dtype}[{dimensions(port.shape)}]" + (" channels-last" if port.order else "")
+    if port.scale is None:
+        return text
+    return f"{text}, scale {port.scale:.6g}, zero point {port.zero_point}"
+
+
+def layer_costs(layers: Iterable[LayerReport]) -> tuple[str, list[int]]:
+    """The best measure of cost that the layers have, and each layer's."""
+    rows = [(layer.cycles or 0, layer.instructions or 0, layer.macs) for layer in layers]
+    for index, unit in enumerate(("Cycles", "Instructions")):
+        if any(row[index] for row in rows):
+            return unit, [row[index] for row in rows]
+    return "MACs", [row[-1] for row in rows]
+
+
+def dimensions(shape: Iterable[int]) -> str:
+    """Such as `1x3x32x32`."""
+    return "x".join(map(str, shape))
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as `1 sample` or `1,000 samples`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """The user's text with control characters spelled out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,91 @@
+"""`report.html`: the geometry of its charts. The markup is in `templates/`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import jinja2
+
+from smidgen.artifacts import figures
+from smidgen.artifacts.accuracy import POOR_SNR_DB
+from smidgen.artifacts.report import BufferReport, Report
+
+_FULL_BAR_DB = 60.0
+
+
+@dataclass(frozen=True)
+class _Box:
+    """A buffer's place in the map, in percent from the left and from the bottom."""
+
+    buffer: BufferReport
+    left: float
+    width: float
+    bottom: float
+    height: float
+
+
+@dataclass(frozen=True)
+class _ArenaMap:
+    """Steps run to the right and addresses upwards. A tick is a label and its percentage."""
+
+    boxes: list[_Box]
+    step_ticks: list[tuple[int, float]]
+    byte_ticks: list[tuple[int, float]]
+    peak_step: int
+
+
+def render_page(report: Report) -> str:
+    """The whole page."""
+    unit, costs = figures.layer_costs(report.layers)
+    total = sum(costs) or 1
+    return _template().render(
+        report=report,
+        figures=figures,
+        arena=_arena_map(report) if report.buffers else None,
+        cost_unit=unit,
+        shares=[100 * cost / total for cost in costs],
+        snr={layer.layer: layer.snr_db for layer in report.accuracy.layers},
+        snr_percent=lambda snr: round(100 * min(max(snr / _FULL_BAR_DB, 0.005), 1), 1),
+        poor_snr=POOR_SNR_DB,
+    )
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("smidgen.artifacts"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["grouped"] = lambda number: "" if number is None else f"{number:,}"
+    return environment.get_template("report.html.jinja")
+
+
+def _arena_map(report: Report) -> _ArenaMap:
+    steps = max(len(report.layers), 1)
+    size = max(report.arena_bytes or 1, *(each.offset + each.size for each in report.buffers))
+    boxes, live = [], [0] * steps
+    for buffer in report.buffers:
+        # Ports live from before the first step or until after the last.
+        first, last = (min(max(at, 0), steps - 1) for at in (buffer.first_step, buffer.last_step))
+        shares = first / steps, (last + 1 - first) / steps, buffer.offset / size, buffer.size / size
+        boxes.append(_Box(buffer, *(round(100 * share, 3) for share in shares)))
+        for step in range(first, last + 1):
+            live[step] += buffer.size
+    return _ArenaMap(
+        boxes,
+        [(step, round(100 * (step + 0.5) / steps, 3)) for step in _ticks(steps, 24)],
+        [(at, round(100 * at / size, 3)) for at in [*_ticks(int(size * 0.94), 6), size]],
+        live.index(max(live)),
+    )
+
+
+def _ticks(end: int, most: int) -> range:
+    """At most `most` round numbers from 0 to below `end`."""
+    decade = 10 ** max(0, math.floor(math.log10(max(end, 1) / most)))
+    return range(0, end, next(decade * k for k in (1, 2, 5, 10) if decade * k * most >= end))
