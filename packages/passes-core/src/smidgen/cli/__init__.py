@@ -1,0 +1,39 @@
+"""The `smidgen` command. It imports torch only once it has work that needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import click
+
+from smidgen.cli.compile_command import compile_command
+from smidgen.cli.run_command import run_command
+from smidgen.cli.targets_command import targets_command
+
+__all__ = ["main"]
+
+
+@click.group(
+    commands=[compile_command, run_command, targets_command],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="smidgen-passes-core")
+def _smidgen() -> None:
+    """Compile PyTorch models for Cortex-M, Ethos-U, TOSA and VGF.
+
+    \b
+      smidgen compile model.pt2 --target cortex-m4 --calibration samples.npz -o out/
+      smidgen run out/ --input samples.npz --on qemu
+    """
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status: 0, 2 for a refusal, 1 for a wrong result."""
+    try:
+        return int(_smidgen.main(arguments, "smidgen", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        return 130

@@ -1,0 +1,69 @@
+"""`smidgen run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from smidgen.artifacts.manifest import Manifest
+from smidgen.cli.terminal import json_option, progress, verbose_option, working
+from smidgen.errors import SmidgenError
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command("run")
+@click.argument("folder", type=_PATH)
+@click.option(
+    "-i", "--input", "samples", type=_PATH, help="Samples, as for calibration.  [default: zeros]"
+)
+@click.option(
+    "--on",
+    type=click.Choice(["reference", "host", "qemu", "tosa", "vgf"]),
+    help="Where to run.  [default: reference, or qemu with --profile]",
+)
+@click.option("--profile", is_flag=True, help="Count each layer's instructions on QEMU.")
+@click.option("-o", "--output", type=_PATH, help="Save the outputs in this .npz or .npy file.")
+@json_option
+@verbose_option
+def run_command(
+    folder: Path,
+    samples: Path | None,
+    on: str | None,
+    profile: bool,
+    output: Path | None,
+    as_json: bool,
+    verbose: bool,
+) -> int:
+    """Run the build in FOLDER, and compare its results with the integer reference.
+
+    The exit status is 1 if they differ.
+    """
+    on = on or ("qemu" if profile else "reference")
+    with working(verbose):
+        from smidgen.cli.array_files import find_arrays  # noqa: PLC0415 (slow to import)
+
+        if profile and on != "qemu":
+            raise SmidgenError("--profile counts instructions on QEMU", "use it with --on qemu")
+        if output:
+            _check_output(output, samples)
+        Manifest.read(folder)
+        arrays = find_arrays(samples) if samples else None
+        progress.info("Loading the build")
+        from smidgen.cli import run_output, running  # noqa: PLC0415 (they import torch)
+
+        result = running.run_saved(folder, arrays, on, profile)
+        if output:
+            run_output.save_outputs(result, output)
+    click.echo(run_output.as_json(result) if as_json else run_output.as_text(result, output))
+    for warning in result.warnings:
+        click.echo(f"WARNING: {warning}", err=True)
+    return 1 if result.differing else 0
+
+
+def _check_output(output: Path, samples: Path | None) -> None:
+    if output.suffix not in (".npz", ".npy"):
+        raise SmidgenError(f"cannot save outputs as '{output}'", "end the name in .npz or .npy")
+    if samples and output.resolve() == samples.resolve():
+        raise SmidgenError(f"'{output}' holds the inputs", "save the outputs in another file")
