@@ -5,11 +5,11 @@ import importlib.util
 import os
 import shutil
 import sys
-import tomllib
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ci.system_tools import DEBIAN, in_ci, install_command
 
 # Tests run side by side, and child processes inherit this.
 for _variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
@@ -25,7 +25,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-DEBIAN = tomllib.loads((Path(__file__).parent / "ci/tools.toml").read_text())["debian"]
 MISSING = "missing: "
 
 
@@ -35,6 +34,16 @@ def pytest_configure(config):
         "needs(*names): programs, Python modules or $VARIABLES without which the test is skipped, "
         "or fails in CI",
     )
+    config.addinivalue_line("markers", "vulkan: set on the tests that `ci/nox -s vgf` runs")
+
+
+def needs_of(item):
+    return {name for mark in item.iter_markers("needs") for name in mark.args}
+
+
+def pytest_itemcollected(item):
+    if "$SMIDGEN_VULKAN_PREFIX" in needs_of(item):
+        item.add_marker("vulkan")
 
 
 @functools.cache
@@ -48,9 +57,8 @@ def is_present(name):
 
 
 def pytest_runtest_setup(item):
-    needed = {name for mark in item.iter_markers("needs") for name in mark.args}
-    if missing := sorted(name for name in needed if not is_present(name)):
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+    if missing := sorted(name for name in needs_of(item) if not is_present(name)):
+        stop = pytest.fail if in_ci() else pytest.skip
         stop(MISSING + " ".join(missing))
 
 
@@ -69,6 +77,6 @@ def pytest_terminal_summary(terminalreporter):
     write = terminalreporter.write_line
     write(f"{len(lacking)} tests were skipped for lack of {', '.join(names)}.", yellow=True)
     if packages := [DEBIAN[name] for name in names if name in DEBIAN]:
-        write(f"Install the programs with: sudo apt-get install {' '.join(packages)}", yellow=True)
+        write(f"Install the programs with: {install_command(packages)}", yellow=True)
     if set(names) - set(DEBIAN):
         write("ci/nox sets up the Python packages, and ci/nox -s vgf the Vulkan driver.")

@@ -1,0 +1,215 @@
+"""The checks, the demo and the benchmarks. `ci/nox` runs every check; `ci/nox -l` lists them.
+
+Most sessions share the environment `.nox/dev`, in which the packages are editable. Those that
+test an installation, or that need another torch, make their own.
+"""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+import nox
+from uv import find_uv_bin
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from ci import system_tools
+from ci.environments import CONSTRAINTS, ROOT, Environment
+from ci.isolation import SCRIPTS, IsolationError, check_alone, install_alone
+
+nox.options.default_venv_backend = "none"
+nox.options.allow_parallel = True
+
+PACKAGES = ("passes-core", "quantizer", "cortex-m-backend", "arm-backend")
+ARM_EXTRAS = "ethos-u,vgf,cortex-m"
+DIST = ROOT / "dist"
+DEV = Environment(ROOT / ".nox/dev")
+LAVAPIPE = ROOT / ".nox/lavapipe"
+
+
+def task(**settings: Any) -> Callable[[Callable[..., None]], Any]:
+    """`nox.session`, for which a failed command is a failure without a traceback."""
+
+    def register(function: Callable[..., None]) -> Any:
+        @functools.wraps(function)
+        def reporting(session: nox.Session, **parameters: Any) -> None:
+            try:
+                function(session, **parameters)
+            except subprocess.CalledProcessError as error:
+                session.error(f"{Path(error.cmd[0]).name} exited with {error.returncode}")
+            except IsolationError as error:
+                session.error(str(error))
+
+        return nox.session(**settings)(reporting)
+
+    return register
+
+
+def lacking(session: nox.Session, remedy: str) -> NoReturn:
+    """A missing tool skips a session, but fails it in CI."""
+    (session.error if system_tools.in_ci() else session.skip)(remedy)
+
+
+def need_qemu(session: nox.Session) -> None:
+    if missing := system_tools.missing_packages(system_tools.QEMU_TOOLS):
+        lacking(session, f"first run: {system_tools.install_command(missing)}")
+
+
+def editable(*names: str) -> list[str]:
+    return [f"--editable=packages/{name}" for name in names]
+
+
+def wheel_of(package: str) -> Path:
+    return next(DIST.glob(f"smidgen_{package.replace('-', '_')}-*.whl"))
+
+
+def smoke_test(environment: Environment, *jobs: str) -> None:
+    with tempfile.TemporaryDirectory() as away:
+        environment.run("python", SCRIPTS / "smoke.py", *jobs, cwd=Path(away))
+
+
+# Set-up
+
+
+@task(default=False)
+def dev(session: nox.Session) -> None:
+    """Make .nox/dev with all packages and development tools."""
+    if not DEV.path.exists():
+        DEV.create()
+    DEV.install(*editable(*PACKAGES[:-1], f"arm-backend[{ARM_EXTRAS}]"), "--group=dev")
+    # This compiles the bytecode that all sessions need, once.
+    DEV.run("python", "-c", "import smidgen.quantizer")
+
+
+@task(default=False)
+def tools(session: nox.Session) -> None:
+    """Install the cross compilers, QEMU and Chromium from Debian, as root or in CI."""
+    if missing := system_tools.install_from_debian():
+        report = session.error if system_tools.in_ci() else session.warn
+        report(f"some checks need: {system_tools.install_command(missing)}")
+
+
+# Checks, the longest first
+
+
+@task(requires=["dev", "tools"])
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments after -- go to pytest."""
+    everything = ["--numprocesses=auto", "--dist=loadfile", "--durations=10"]
+    DEV.run("pytest", "-q", "-m", "not vulkan", *(session.posargs or everything))
+
+
+@task(requires=["dev"])
+def lint(session: nox.Session) -> None:
+    """Check style, declared dependencies and the direction of imports."""
+    DEV.run("ruff", "check")
+    DEV.run("ruff", "format", "--check")
+    DEV.run("lint-imports", "--no-logo")
+    for package in PACKAGES:
+        DEV.run("deptry", "src", cwd=ROOT / "packages" / package)
+
+
+@task(requires=["dev"])
+def types(session: nox.Session) -> None:
+    """Check the packages' source with mypy in strict mode."""
+    DEV.run("mypy", *session.posargs)
+
+
+@task(requires=["dev"])
+def build(session: nox.Session) -> None:
+    """Build each package's sdist, and from that its wheel, into dist/."""
+    shutil.rmtree(DIST, ignore_errors=True)
+    for package in PACKAGES:
+        DEV.run(find_uv_bin(), "build", "--quiet", "--out-dir", DIST, f"packages/{package}")
+
+
+@task(requires=["dev", "build"])
+@nox.parametrize(
+    ("package", "extras", "jobs"),
+    [
+        nox.param("passes-core", "", [], id="passes-core"),
+        nox.param("quantizer", "", [], id="quantizer"),
+        nox.param("cortex-m-backend", "", ["cortex-m4:host"], id="cortex-m-backend"),
+        nox.param(
+            "arm-backend", "", ["tosa-int:tosa", "ethos-u55-128!ethos-u", "vgf!vgf"],
+            id="arm-backend",
+        ),
+        nox.param(
+            "arm-backend", ARM_EXTRAS, ["ethos-u55-128:tosa", "vgf:tosa"], id="arm-backend-extras"
+        ),
+    ],
+)  # fmt: skip
+def isolation(session: nox.Session, package: str, extras: str, jobs: list[str]) -> None:
+    """Install one wheel alone, import each of its modules apart, and run its README."""
+    environment = Environment(ROOT / f".nox/alone-{package}{'-extras' if extras else ''}")
+    siblings = [wheel_of(name) for name in PACKAGES if name != package]
+    install_alone(environment, wheel_of(package), siblings, extras)
+    environment.borrow_bytecode(DEV)
+    check_alone(environment, wheel_of(package), ROOT / "packages" / package)
+    if jobs:
+        smoke_test(environment, *jobs)
+
+
+@task(requires=["dev", "build"])
+def install(session: nox.Session) -> None:
+    """Install with pip from dist/ and from a git URL, and compile outside the checkout."""
+    environment = Environment(ROOT / ".nox/installed").create()
+    wheels = [wheel_of(package) for package in PACKAGES]
+    urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/{package}" for package in PACKAGES]
+    environment.install("pip", *wheels)  # uv brings the dependencies in a second, pip in minutes
+    environment.borrow_bytecode(DEV)
+    for sources in (wheels, urls):
+        environment.uv_pip("uninstall", *(f"smidgen-{package}" for package in PACKAGES))
+        environment.run("pip", "install", "--quiet", f"--constraint={CONSTRAINTS}", *sources)
+        smoke_test(environment, "cortex-m4:host", "tosa-int:tosa")
+
+
+@task(requires=["dev", "tools"])
+def docs(session: nox.Session) -> None:
+    """Build the manual strictly into site/, and run its code blocks."""
+    DEV.run("mkdocs", "build", "--strict", env={"NO_MKDOCS_2_WARNING": "1"})
+    need_qemu(session)
+    pages = session.posargs or ["README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    DEV.run("python", SCRIPTS / "run_apart.py", *pages)
+
+
+@task(requires=["dev"])
+def vgf(session: nox.Session) -> None:
+    """Install a software Vulkan driver, and run the tests that execute a VGF."""
+    if not system_tools.install_lavapipe(LAVAPIPE):
+        lacking(session, "micromamba is missing; it installs lavapipe from conda-forge")
+    variables = {"SMIDGEN_VULKAN_PREFIX": str(LAVAPIPE)}
+    DEV.run("pytest", "-q", "-m", "vulkan", *session.posargs, env=variables)
+
+
+@task(requires=["dev", "tools"])
+def bench(session: nox.Session) -> None:
+    """Measure the MLPerf Tiny models. Arguments after -- go to the benchmarks."""
+    need_qemu(session)
+    DEV.run("python", "-m", "benchmarks.cortex_m", *session.posargs)
+
+
+@task()
+def demo(session: nox.Session) -> None:
+    """Train a small CNN, compile it, and run the generated C on the test set."""
+    if not DEV.path.exists():
+        DEV.create()
+    DEV.install(*editable(*PACKAGES[:-1]), "--group=demo")
+    DEV.run("python", "examples/digits.py", *session.posargs)
+
+
+@task(requires=["dev"])
+def api(session: nox.Session) -> None:
+    """Compare the public interfaces with the git revision after --, or with the latest tag."""
+    describe = ["git", "describe", "--tags", "--abbrev=0"]
+    tag = subprocess.run(describe, capture_output=True, text=True, check=False).stdout.split()
+    if not (revision := session.posargs or tag):
+        session.skip("there is no tag yet; name a revision: ci/nox -s api -- main")
+    DEV.run("python", SCRIPTS / "compare_api.py", *revision)
