@@ -1,0 +1,87 @@
+"""What `smidgen.arm.compile` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import ClassVar
+
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.arm.partitions import Partition
+from smidgen.arm.tosa.reference_model import run_tosa
+from smidgen.artifacts.build import Build, Executor, Samples
+from smidgen.ir import Op, TypedGraph, type_of
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A partition as a saved build holds it.
+
+    Attributes:
+        positions: Those of its nodes among the graph's ops.
+        stem: The name of its files without `.tosa` or `.vgf`; None if it runs on the CPU.
+    """
+
+    positions: tuple[int, ...]
+    stem: str | None
+
+
+@dataclass(kw_only=True, eq=False)
+class ArmBuild(Build):
+    """A model compiled for TOSA, an Ethos-U or a VGF.
+
+    It runs on `reference` and on `tosa`, which is Arm's reference model, and a VGF on `vgf` too.
+    What `allow_cpu` left on the CPU runs on the reference in between.
+
+    Attributes:
+        stages: The partitions, in the order in which they run.
+    """
+
+    backend: ClassVar[str] = "arm"
+
+    stages: tuple[Stage, ...] = field(repr=False)
+
+    @property
+    def partitions(self) -> list[Partition]:
+        """The parts of `graph`, in the order in which they run."""
+        nodes = [node for node, _ in self.graph.ops(Op)]
+        return [
+            Partition.of(self.graph, (nodes[at] for at in stage.positions), stage.stem is not None)
+            for stage in self.stages
+        ]
+
+    def executors(self) -> Mapping[str, Executor]:
+        """The places where this build can run, by the name that `on` takes."""
+        places = {**super().executors(), "tosa": partial(self._run_stages, self._on_tosa)}
+        if self.report.target == "vgf":
+            places["vgf"] = partial(self._run_stages, self._on_vgf)
+        return places
+
+    def _on_tosa(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
+        return run_tosa(self.files[f"{stem}.tosa"], samples, [*map(type_of, graph.outputs)])
+
+    def _on_vgf(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
+        from smidgen.arm import vgf  # noqa: PLC0415 (only a VGF needs it)
+
+        return vgf.run_vgf(self.files[f"{stem}.vgf"], graph, samples)
+
+    def _run_stages(
+        self, run: Callable[[str, TypedGraph, Samples], list[list[Tensor]]], samples: Samples
+    ) -> list[list[Tensor]]:
+        values: list[dict[Node, Tensor]] = [
+            dict(zip(self.graph.inputs, sample, strict=True)) for sample in samples
+        ]
+        for stage, partition in zip(self.stages, self.partitions, strict=True):
+            inputs = [[known[node] for node in partition.inputs] for known in values]
+            if stage.stem is None:
+                outputs = [partition.graph.execute(buffers) for buffers in inputs]
+            else:
+                outputs = run(stage.stem, partition.graph, inputs)
+            for known, buffers in zip(values, outputs, strict=True):
+                known.update(zip(partition.outputs, buffers, strict=True))
+            if partition.graph is self.graph:
+                return outputs
+        return [[known[node] for node in self.graph.outputs] for known in values]

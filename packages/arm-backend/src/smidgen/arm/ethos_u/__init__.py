@@ -1,0 +1,1 @@
+"""Compiling TOSA for an Ethos-U with Arm's Vela."""

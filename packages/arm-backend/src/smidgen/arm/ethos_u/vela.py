@@ -1,0 +1,140 @@
+"""One run of Vela's command, in a child process, and what it wrote as a typed record."""
+
+from __future__ import annotations
+
+import csv
+import logging
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from smidgen.arm.ethos_u.configuration import read_configuration
+from smidgen.arm.specs import EthosUCompileSpec
+from smidgen.arm.tosa.program import Program
+from smidgen.arm.tosa.serialization import owner_of
+from smidgen.errors import SmidgenError
+
+_SCRATCH_REGION = 1
+
+
+class VelaError(SmidgenError):
+    """Vela failed, or wrote something that the driver could not be given."""
+
+
+@dataclass(frozen=True)
+class VelaResult:
+    """What the Ethos-U driver needs to run one partition, and Vela's estimates.
+
+    Attributes:
+        commands: The command stream, with its `COP1` header.
+        weights: The constant region, the driver's first base.
+        scratch_bytes: The size of the second base, which holds the inputs and outputs too.
+        fast_scratch_bytes: The size of the third base; 0 if the system has no separate cache.
+        input_offsets: Each input's place in the scratch region; None for an unused one.
+        output_offsets: Each output's place there. Outputs may overwrite inputs.
+        cycles: The estimate for one run.
+        sram_bytes: The most SRAM in use at a time.
+        node_cycles: The cycles of each op, by its position in the partition's graph.
+        node_sram: The most SRAM in use during each op, likewise.
+    """
+
+    commands: bytes
+    weights: bytes
+    scratch_bytes: int
+    fast_scratch_bytes: int
+    input_offsets: tuple[int | None, ...]
+    output_offsets: tuple[int, ...]
+    cycles: int
+    sram_bytes: int
+    node_cycles: Mapping[int, int]
+    node_sram: Mapping[int, int]
+
+
+def run_vela(
+    program: Program, tosa: bytes, spec: EthosUCompileSpec, flags: Sequence[str] = ()
+) -> VelaResult:
+    """Compile `tosa`, which is `program` serialized. The spec's own flags override `flags`."""
+    configuration = read_configuration(spec)
+    with tempfile.TemporaryDirectory(prefix="smidgen-vela-") as name:
+        folder = Path(name)
+        (folder / "model.tosa").write_bytes(tosa)
+        (folder / "vela.ini").write_text(configuration, encoding="utf-8")
+        command = [
+            *(sys.executable, "-P", "-m", "ethosu.vela", str(folder / "model.tosa")),
+            f"--config={folder / 'vela.ini'}",
+            f"--accelerator-config={spec.target}",
+            f"--system-config={spec.system_config}",
+            f"--memory-mode={spec.memory_mode}",
+            *flags,
+            *spec.extra_flags,
+            *("--output-format=raw", f"--output-dir={folder}", "--verbose-performance"),
+        ]
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", check=False
+        )
+        logging.getLogger("smidgen").debug("%s%s", done.stdout, done.stderr)
+        if done.returncode or not (folder / "model_vela.npz").exists():
+            raise VelaError(
+                f"Vela failed with status {done.returncode}: {_complaint(done)}",
+                "check the compile spec's settings and flags; --verbose shows all that Vela said",
+            )
+        return _read_result(folder, program)
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    """The last line of the traceback or usage message, which is the one that says what is wrong."""
+    lines = done.stderr.strip().splitlines() or done.stdout.strip().splitlines()
+    return lines[-1].strip() if lines else "it said nothing"
+
+
+def _read_result(folder: Path, program: Program) -> VelaResult:
+    read = {variable for step in program.live() for variable in step.inputs}
+    used = [variable for variable in program.inputs if variable in read]
+    with np.load(folder / "model_vela.npz") as raw:
+        if any(at != _SCRATCH_REGION for at in (*raw["input_region"], *raw["output_region"])):
+            raise VelaError(
+                "Vela put an input or output outside its scratch region",
+                "leave --separate-io-regions out of the compile spec's flags",
+            )
+        inputs, outputs = raw["input_offset"].tolist(), raw["output_offset"].tolist()
+        if (len(inputs), len(outputs)) != (len(used), len(program.outputs)):
+            raise VelaError("Vela dropped an input or an output that is in use")
+        offsets = dict(zip(used, inputs, strict=True))
+        (summary,) = _rows(next(folder.glob("model_summary_*.csv")))
+        node_cycles, node_sram = _by_node(_rows(folder / "model_per-layer.csv"))
+        return VelaResult(
+            commands=raw["cmd_data"].tobytes(),
+            weights=raw["weight_data"].tobytes(),
+            scratch_bytes=int(raw["scratch_size"]),
+            fast_scratch_bytes=int(raw["scratch_fast_size"]),
+            input_offsets=tuple(offsets.get(variable) for variable in program.inputs),
+            output_offsets=tuple(outputs),
+            cycles=round(float(summary["cycles_total"])),
+            sram_bytes=round(float(summary["sram_memory_used"]) * 1024),
+            node_cycles=node_cycles,
+            node_sram=node_sram,
+        )
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def _by_node(rows: Sequence[Mapping[str, str]]) -> tuple[dict[int, int], dict[int, int]]:
+    """Vela names an operation after its result; one of its own making goes to the next of ours."""
+    cycles: Counter[int] = Counter()
+    sram: Counter[int] = Counter()
+    owners = [owner_of(row["Name"]) for row in rows]
+    node = next((owner for owner in reversed(owners) if owner is not None), 0)
+    for row, owner in zip(reversed(rows), reversed(owners), strict=True):
+        node = node if owner is None else owner
+        cycles[node] += round(float(row["Op Cycles"]))
+        sram[node] = max(sram[node], round(float(row["Staging Usage"])))
+    return dict(cycles), dict(sram)

@@ -1,0 +1,61 @@
+"""What each target can run as one TOSA operator. The lowering rewrites whatever is beyond that."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+MAX_RANK = 6
+MAX_CONCAT = 64
+"""These two, and the defaults of `Limits`, are TOSA's level 8K."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """
+    Attributes:
+        name: The target, as messages call it.
+        integer: Whether it has TOSA's integer profile, with the int16 extension.
+        floating: Whether it has the floating-point profile.
+        kernel: The most rows and columns that a window may reach over.
+        taps: The most taps of a convolution's window.
+        stride: The longest stride of a window.
+        extent: The longest axis that may be summed over or transposed.
+        weight_sum: The largest sum of one output channel's absolute weights.
+        temporary: Rows of a softmax or a norm go in groups of about so many elements, because
+            their 32-bit temporaries would otherwise set the peak of SRAM.
+        gather: Whether it has GATHER.
+        argmax: Whether it has ARGMAX for every type and axis.
+        resize: Whether it has RESIZE for every ratio and rescale.
+        wide_matmul: Whether it has MATMUL for int16.
+    """
+
+    name: str
+    integer: bool = True
+    floating: bool = False
+    kernel: tuple[int, int] = (8192, 8192)
+    taps: int = 2**26
+    stride: int = 8192
+    extent: int = 2**31
+    weight_sum: int = 2**47
+    temporary: int = 2**31
+    gather: bool = True
+    argmax: bool = True
+    resize: bool = True
+    wide_matmul: bool = True
+
+
+TOSA_INTEGER = Limits("TOSA's integer profile")
+TOSA_FLOAT = Limits("TOSA's floating-point profile", integer=False, floating=True)
+VGF = Limits("VGF", floating=True)
+
+ETHOS_U85 = Limits(
+    "the Ethos-U85",
+    kernel=(64, 4096),
+    taps=4096,
+    extent=65536,
+    weight_sum=127 * 65536,
+    temporary=40_000,
+    resize=False,
+)
+ETHOS_U55 = replace(ETHOS_U85, name="the Ethos-U55", gather=False, argmax=False, wide_matmul=False)
+ETHOS_U65 = replace(ETHOS_U55, name="the Ethos-U65")

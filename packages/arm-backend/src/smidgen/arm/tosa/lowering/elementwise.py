@@ -1,0 +1,96 @@
+"""Arithmetic on one or two tensors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+
+from smidgen.arm.tosa.arithmetic import (
+    binary,
+    bounded,
+    clamp,
+    extremum,
+    multiply,
+    rescale,
+    saturate,
+    shift_right,
+    widen,
+)
+from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
+from smidgen.arm.tosa.program import DType, Program, Variable
+from smidgen.arm.tosa.views import check_rank
+from smidgen.ir import Rescale, ops
+
+
+def aligned(a: Operand, b: Operand) -> tuple[Variable, Variable]:
+    """The two under shapes that broadcast as their types do, with as few axes as will serve."""
+    if a.type.shape == b.type.shape:
+        shape = (a if a.variable.data is None else b).any_shape.shape
+        return a.shaped(shape), b.shaped(shape)
+    if 1 in (a.type.numel, b.type.numel):
+        first, second = (x.shaped((1,) * 4) if x.type.numel == 1 else x.any_shape for x in (a, b))
+        return first, second
+    if a.type.rank < 4 or (a.type.rank == 4 and a.type.shape[0] == b.type.shape[0] == 1):
+        return a.standard, b.standard
+    pairs = [pair for pair in zip(a.type.shape, b.type.shape, strict=True) if pair != (1, 1)]
+    runs = [list(run) for _, run in itertools.groupby(pairs, lambda p: (p[0] == 1, p[1] == 1))]
+    shapes = [
+        (1,) * (4 - len(runs)) + tuple(math.prod(pair[side] for pair in run) for run in runs)
+        for side in (0, 1)
+    ]
+    check_rank(shapes[0])
+    return a.shaped(shapes[0]), b.shaped(shapes[1])
+
+
+@lowers(ops.Add)
+def _add(p: Program, op: ops.Add, a: Operand, b: Operand) -> Variable:
+    """Whole multipliers for the inputs and a shift for the sum make one operation on any NPU."""
+    first, second = aligned(a, b)
+    if op.quant is None:
+        second = second if abs(op.alpha) == 1 else multiply(p, second, abs(op.alpha))
+        return binary(p, "SUB" if op.alpha < 0 else "ADD", first, second)
+    plan = op.plan(a.type, b.type)
+    first = rescale(p, first, Rescale(plan.a_multiplier, 0), DType.INT32, input_zero=a.zero_point)
+    by = Rescale(abs(plan.b_multiplier), 0)
+    second = rescale(p, second, by, DType.INT32, input_zero=b.zero_point)
+    total = binary(p, "SUB" if plan.b_multiplier < 0 else "ADD", first, second)
+    return saturate(p, op, total, shift_right(plan.shift), 2**31 - 1)
+
+
+@lowers(ops.Mul)
+def _mul(p: Program, op: ops.Mul, a: Operand, b: Operand) -> Variable:
+    first, second = aligned(a, b)
+    if op.quant is None:
+        return multiply(p, first, second)
+    if a.zero_point or b.zero_point:
+        first, second = widen(p, first, a.zero_point), widen(p, second, b.zero_point)
+    bound = a.type.q.span * b.type.q.span
+    return saturate(p, op, multiply(p, first, second), op.rescale(a.type, b.type), bound)
+
+
+@lowers(ops.Extremum)
+def _extremum(p: Program, op: ops.Extremum, a: Operand, b: Operand) -> Variable:
+    return extremum(p, "MAXIMUM" if op.largest else "MINIMUM", *aligned(a, b))
+
+
+@lowers(ops.Requantize)
+def _requantize(p: Program, op: ops.Requantize, x: Operand) -> Variable:
+    codes = x.any_shape
+    if x.type.quant != op.quant:
+        codes = rescale(
+            p,
+            codes,
+            op.rescale(x.type),
+            DType.of(op.q.dtype),
+            input_zero=x.zero_point,
+            output_zero=op.q.zero_point,
+            unsigned=x.type.dtype == torch.uint8,
+        )
+    return bounded(p, op, codes)
+
+
+@lowers(ops.Clamp)
+def _clamp(p: Program, op: ops.Clamp, x: Operand) -> Variable:
+    return _requantize(p, op.in_codes(), x) if op.quant else clamp(p, x.any_shape, op.low, op.high)

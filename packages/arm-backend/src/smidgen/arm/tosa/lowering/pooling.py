@@ -1,0 +1,86 @@
+"""Average and max pools, which means, sums and `amax` expand to."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from smidgen.arm.tosa import views
+from smidgen.arm.tosa.arithmetic import PROPAGATE, extremum, multiply, reduce, saturate, widen
+from smidgen.arm.tosa.lowering.convolution import Filter, accumulate, narrow_sums
+from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
+from smidgen.arm.tosa.lowering.windows import Sweep, fit
+from smidgen.arm.tosa.program import DType, Program, Variable
+from smidgen.ir import ops
+
+
+def _whole_rows(x: Operand, sweeps: tuple[Sweep, Sweep]) -> int | None:
+    """The length of the runs of neighbouring elements that the windows are, if they are such."""
+    _, height, width, depth = x.type.shape
+    rows, columns = sweeps
+    if depth == 1 and columns == Sweep(0, width, 1, 1, 1):
+        if rows == Sweep.identity(height):
+            return width
+        if rows == Sweep(0, height, 1, 1, 1):
+            return height * width
+    return None
+
+
+def _as_rows(x: Operand, length: int) -> Variable:
+    computed = x.any_shape
+    fits = computed.shape[3] == length
+    return computed if fits else x.shaped((1, 1, x.type.numel // length, length))
+
+
+@lowers(ops.AvgPool2d)
+def _average(p: Program, op: ops.AvgPool2d, x: Operand) -> Variable:
+    """A depthwise convolution of ones: TOSA's AVG_POOL2D would round before the rescale."""
+    sweeps = Sweep.both(op.window, x.type)
+    if length := _whole_rows(x, sweeps):
+        sums = reduce(p, "REDUCE_SUM", widen(p, _as_rows(x, length), x.zero_point), 3)
+    else:
+        depth = x.type.shape[3]
+        ones = np.ones((depth, *op.window.kernel, 1), np.int8)
+        kernel = Filter(ones, np.zeros(depth, np.int64), sweeps, depthwise=True)
+        sums = accumulate(p, x.standard, x.zero_point, kernel)
+    if op.quant is None:
+        return multiply(p, sums, 1 / op.divisor)
+    by, bound = op.rescale(x.type), math.prod(op.window.kernel) * x.type.q.span
+    if bound * by.multiplier >> by.shift >= 2**30:  # only 32 bits can be clamped before a rescale
+        sums = narrow_sums(p, sums)
+    return saturate(p, op, sums, by, bound)
+
+
+@lowers(ops.MaxPool2d)
+def _maximum(p: Program, op: ops.MaxPool2d, x: Operand) -> Variable:
+    sweeps = Sweep.both(op.window, x.type)
+    if length := _whole_rows(x, sweeps):
+        return reduce(p, "REDUCE_MAX", _as_rows(x, length), 3)
+    rows, columns = sweeps
+    if _fits(p, rows, 0) and _fits(p, columns, 1) and rows.taps * columns.taps <= p.limits.taps:
+        return _pool(p, x.standard, sweeps)
+    return _pool_along(p, _pool_along(p, x.standard, rows, 0), columns, 1)
+
+
+def _fits(p: Program, sweep: Sweep, axis: int) -> bool:
+    return sweep.dilation == 1 and sweep.taps <= p.limits.kernel[axis]
+
+
+def _pool_along(p: Program, x: Variable, sweep: Sweep, axis: int) -> Variable:
+    """A pool along one axis. A dilated or long one is the larger of its halves."""
+    if _fits(p, sweep, axis):
+        other = Sweep.identity(x.shape[2 - axis])
+        return _pool(p, x, (other, sweep) if axis else (sweep, other))
+    halves = views.pieces(sweep.taps, (sweep.taps + 1) // 2)
+    return extremum(p, "MAXIMUM", *(_pool_along(p, x, sweep.part(taps), axis) for taps in halves))
+
+
+def _pool(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep]) -> Variable:
+    lowest = -math.inf if x.dtype is DType.FP32 else np.iinfo(x.dtype.numpy).min
+    x, padding, strides = fit(p, x, sweeps, lowest)
+    shape = (x.shape[0], sweeps[0].outputs, sweeps[1].outputs, x.shape[3])
+    kernel = [sweep.taps for sweep in sweeps]
+    if kernel == strides == [1, 1]:
+        return x
+    return p.emit("MAX_POOL2D", [x], shape, x.dtype, kernel, strides, padding, PROPAGATE)

@@ -1,0 +1,106 @@
+"""Bilinear resizing: TOSA's RESIZE where the target has it, and weighted sums elsewhere."""
+
+from __future__ import annotations
+
+import numpy as np
+from tosa_tools import tosa_serializer as ts
+
+from smidgen.arm.tosa import views
+from smidgen.arm.tosa.arithmetic import binary, multiply, saturate, widen
+from smidgen.arm.tosa.lowering.convolution import Filter, accumulate, narrow_sums
+from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
+from smidgen.arm.tosa.lowering.windows import Sweep
+from smidgen.arm.tosa.program import DType, Program, Variable, constant, shape_constant
+from smidgen.ir import ops
+
+
+@lowers(ops.ResizeBilinear)
+def _resize(p: Program, op: ops.ResizeBilinear, x: Operand) -> Variable:
+    axes = list(zip((op.rows, op.columns), x.type.shape[1:3], strict=True))
+    unit = op.rows.unit * op.columns.unit
+    if p.limits.resize and all(_is_native(*axis) for axis in axes):
+        sums = _native(p, op, x)
+        if op.quant is None:
+            return sums
+    elif op.quant and all(_is_whole_factor(*axis) for axis in axes) and unit <= 127:
+        return _by_phases(p, op, x)
+    else:
+        sums = _by_taps(p, op, x)
+        if op.quant is None:
+            return multiply(p, sums, 1 / unit)
+    return saturate(p, op, sums, op.rescale(x.type), unit * x.type.q.span)
+
+
+def _border(axis: ops.Sampling, extent: int) -> int:
+    return (axis.size - 1) * axis.step + axis.offset - (extent - 1) * axis.unit
+
+
+def _is_native(axis: ops.Sampling, extent: int) -> bool:
+    """TOSA's conditions on RESIZE."""
+    return (
+        max(axis.size, extent) < 16384
+        and axis.unit <= min(2048, 256 * axis.step)
+        and axis.step < 16 * axis.unit
+        and -axis.unit <= axis.offset < 16 * axis.unit
+        and -16 * axis.unit <= _border(axis, extent) < axis.unit
+    )
+
+
+def _native(p: Program, op: ops.ResizeBilinear, x: Operand) -> Variable:
+    rows, columns, source = op.rows, op.columns, x.standard
+    batch, height, width, depth = source.shape
+    inputs = [
+        source,
+        shape_constant([rows.unit, rows.step, columns.unit, columns.step]),
+        shape_constant([rows.offset, columns.offset]),
+        shape_constant([_border(rows, height), _border(columns, width)]),
+    ]
+    dtype = {DType.INT8: DType.INT32, DType.INT16: DType.INT48}.get(source.dtype, DType.FP32)
+    shape = batch, rows.size, columns.size, depth
+    sums = narrow_sums(p, p.emit("RESIZE", inputs, shape, dtype, ts.ResizeMode.BILINEAR))
+    return binary(p, "SUB", sums, x.zero_point * rows.unit * columns.unit) if x.zero_point else sums
+
+
+def _is_whole_factor(axis: ops.Sampling, extent: int) -> bool:
+    return axis.size * axis.step == extent * axis.unit and (
+        axis.size % extent == 0 and -axis.unit <= axis.offset <= 0
+    )
+
+
+def _by_phases(p: Program, op: ops.ResizeBilinear, x: Operand) -> Variable:
+    """With a whole factor, outputs one factor apart have equal weights: a 2x2 convolution."""
+    batch, height, width, depth = x.type.shape
+    edged = x.standard
+    for axis, extent in ((1, height), (2, width)):
+        edged = views.take(p, edged, axis, [0, *range(extent), extent - 1])
+    bound = op.rows.unit * op.columns.unit * x.type.q.span
+    lines = []
+    for rows, row_weights in _phases(op.rows, height):
+        pixels = []
+        for columns, column_weights in _phases(op.columns, width):
+            weights = np.tile(np.outer(row_weights, column_weights)[..., None], (depth, 1, 1, 1))
+            kernel = Filter(weights, np.zeros(depth, np.int64), (rows, columns), depthwise=True)
+            sums = accumulate(p, edged, x.zero_point, kernel)
+            pixels.append(saturate(p, op, sums, op.rescale(x.type), bound))
+        lines.append(
+            p.reshape(views.concat(p, pixels, 3), (1, batch * height, op.columns.size, depth))
+        )
+    return views.concat(p, lines, 2)
+
+
+def _phases(axis: ops.Sampling, extent: int) -> list[tuple[Sweep, tuple[int, int]]]:
+    """Each phase's sweep over the input with its edges repeated, and its two weights."""
+    places = (divmod(i * axis.step + axis.offset, axis.unit) for i in range(axis.size // extent))
+    return [(Sweep(at + 1, 2, 1, extent, 1), (axis.unit - part, part)) for at, part in places]
+
+
+def _by_taps(p: Program, op: ops.ResizeBilinear, x: Operand) -> Variable:
+    sums, zero_point = x.standard, x.zero_point
+    for axis, sampling in ((1, op.rows), (2, op.columns)):
+        before, after, weight = sampling.taps(sums.shape[axis])
+        shape, terms = views.with_extent((1,) * 4, axis, sampling.size), []
+        for picks, weights in ((before, sampling.unit - weight), (after, weight)):
+            seen = widen(p, views.take(p, sums, axis, picks.tolist()), zero_point)
+            terms.append(multiply(p, seen, constant(weights.reshape(shape).numpy(), seen.dtype)))
+        sums, zero_point = binary(p, "ADD", *terms), 0
+    return sums

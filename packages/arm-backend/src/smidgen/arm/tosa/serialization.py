@@ -1,0 +1,69 @@
+"""Writing a `Program` as a TOSA 1.0 file."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+
+import numpy as np
+from tosa_tools import tosa_serializer as ts
+
+from smidgen.arm.tosa.program import DType, Program, Variable
+
+
+def serialize(program: Program) -> bytes:
+    """The flatbuffer. Equal constants are stored once, and the same program gives the same bytes."""
+    file = _File()
+    for index, variable in enumerate(program.inputs):
+        file.block.addInput(file.declare(variable, f"input_{index}"))
+    for count, step in enumerate(program.live()):
+        inputs = [file.name_of(variable) for variable in step.inputs]
+        outputs = [
+            file.declare(variable, f"node{step.owner}_{step.operator.lower()}_{count}_{index}")
+            for index, variable in enumerate(step.outputs)
+        ]
+        file.add(step.operator, inputs, outputs, *step.attributes)
+    for variable in program.outputs:
+        file.block.addOutput(file.name_of(variable))
+    return bytes(file.serializer.serialize())
+
+
+def owner_of(tensor_name: str) -> int | None:
+    """The `Instruction.owner` behind a tensor of ours, or one that Vela named after it."""
+    found = re.search(r"node(\d+)_", tensor_name)
+    return int(found[1]) if found else None
+
+
+class _File:
+    def __init__(self) -> None:
+        self.serializer = ts.TosaSerializer(
+            targetMajor=1, targetMinor=0, targetPatch=0, targetDraft=False
+        )
+        self.block = self.serializer.currRegion.currBasicBlock
+        self._names: dict[Variable, str] = {}
+        self._constants: dict[object, str] = {}
+
+    def declare(self, variable: Variable, name: str) -> str:
+        self.block.addTensor(name, variable.shape, getattr(ts.DType, variable.dtype.name))
+        self._names[variable] = name
+        return name
+
+    def add(self, operator: str, inputs: list[str], outputs: list[str], *values: object) -> None:
+        code, attributes = getattr(ts.Op, operator), ts.TosaSerializerAttribute()
+        attributes.setAttribute(code, *values)
+        self.block.addOperator(code, inputs, outputs, attributes)
+
+    def name_of(self, variable: Variable) -> str:
+        if variable.data is None:
+            return self._names[variable]
+        key = variable.dtype, variable.shape, hashlib.sha256(variable.data).digest()
+        if key not in self._constants:
+            name = self._constants[key] = f"constant_{len(self._constants)}"
+            if variable.dtype is DType.SHAPE:
+                self.block.addShape(name, variable.numel, variable.data)
+                self.add("CONST_SHAPE", [], [name])
+            else:
+                dtype = getattr(ts.DType, variable.dtype.name)
+                self.block.addTensor(name, variable.shape, dtype, np.ravel(variable.data))
+                self.add("CONST", [], [name])
+        return self._constants[key]

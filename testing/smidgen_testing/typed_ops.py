@@ -1,0 +1,299 @@
+"""Small typed graphs of every op, at and past the limits of TOSA and the NPUs.
+
+Each case adds its inputs and ops to a builder and returns its outputs, so that many cases can
+share one graph, and with it one run of a tool.
+"""
+
+import math
+
+import torch
+
+from smidgen.ir import BOOLEAN, Builder, Quant, TensorType, ops, type_of
+from smidgen.ir.ops import Sampling, Step, Weights, Window
+from smidgen.ir.ops.table import FUNCTIONS
+
+
+class Maker:
+    """A builder that makes up quantizations and weights for one dtype."""
+
+    def __init__(self, dtype, seed=0):
+        self.b, self.dtype = Builder(), dtype
+        self.random = torch.Generator().manual_seed(seed)
+        self.inputs = 0
+
+    def uniform(self, low, high):
+        return low + (high - low) * float(torch.rand((), generator=self.random))
+
+    def quant(self, reach=3.0):
+        if self.dtype == torch.float32:
+            return None
+        low, high = -reach * self.uniform(0.3, 1), reach * self.uniform(0.3, 1)
+        return Quant.covering(low, high, self.dtype)
+
+    def input(self, stored):
+        self.inputs += 1
+        return self.b.input(f"x{self.inputs}", stored)
+
+    def x(self, *shape, quant=None):
+        return self.input(TensorType.of(shape, quant or self.quant()))
+
+    def mask(self, *shape):
+        quant = None if self.dtype == torch.float32 else BOOLEAN
+        return self.b.input(f"mask{len(self.b.graph.nodes)}", TensorType.of(shape, quant))
+
+    def add(self, op, *inputs):
+        return self.b.add(op, *inputs)
+
+    def weights(self, x, *shape, bias=1.0):
+        real = torch.randn(shape, generator=self.random) / math.sqrt(math.prod(shape[1:]))
+        biases = bias * torch.randn(shape[0], generator=self.random)
+        return Weights.of(real, biases, type_of(x).quant)
+
+    def conv(self, x, channels, *window, groups=1, bias=1.0, reach=3.0):
+        window = Window(*window)
+        depth = type_of(x).shape[3] // groups
+        weights = self.weights(x, channels, *window.kernel, depth, bias=bias)
+        return self.add(ops.Conv2d(weights, window, groups, quant=self.quant(reach)), x)
+
+    def linear(self, x, channels, bounds=None, quant=None):
+        weights = self.weights(x, channels, type_of(x).shape[-1])
+        quant = quant or self.quant()
+        return self.add(ops.Linear(weights, quant=quant, bounds=quant and bounds), x)
+
+    def average(self, x, *window):
+        window = Window(*window)
+        return self.add(ops.AvgPool2d(window, math.prod(window.kernel), quant=self.quant(1)), x)
+
+    def maximum(self, x, *window):
+        return self.add(ops.MaxPool2d(Window(*window)), x)
+
+    def constant(self, *shape):
+        real, quant = torch.randn(shape, generator=self.random), self.quant()
+        return self.add(ops.Constant(quant.quantize(real) if quant else real, quant))
+
+    def finish(self, outputs):
+        return self.b.finish(*outputs)
+
+
+def random_buffers(graph, count, seed=0):
+    """Samples over each input's whole range; the last two of three or more are its extremes."""
+    random = torch.Generator().manual_seed(seed)
+
+    def buffer(node, index):
+        stored = type_of(node)
+        if stored.dtype == torch.int32 or node.name.startswith("mask"):
+            limit = 2 if node.name.startswith("mask") else 7
+            return torch.randint(limit, stored.shape, generator=random).to(stored.dtype)
+        if stored.quant is None:
+            return torch.randn(stored.shape, generator=random)
+        low, high = stored.q.limits
+        if count > 2 and index >= count - 2:
+            return torch.full(stored.shape, (low, high)[index % 2], dtype=stored.dtype)
+        return torch.randint(low, high + 1, stored.shape, generator=random).to(stored.dtype)
+
+    return [[buffer(node, index) for node in graph.inputs] for index in range(count)]
+
+
+def convolutions(m):
+    yield m.conv(m.x(1, 8, 7, 3), 5, (3, 3), (1, 1), (1, 1, 1, 1))
+    yield m.conv(m.x(1, 8, 8, 1), 1, (3, 3), (2, 2))  # input is left over
+    yield m.conv(m.x(1, 8, 8, 2), 4, (3, 3), (2, 2), (1, 1, 1, 1))  # padding is left over
+    yield m.conv(m.x(2, 6, 5, 4), 6, (3, 2), groups=2)
+    yield m.conv(m.x(1, 6, 6, 5), 5, (3, 3), (2, 1), (1, 1, 0, 2), groups=5)
+    yield m.conv(m.x(1, 6, 6, 3), 6, (2, 3), groups=3)
+    yield m.conv(m.x(1, 16, 17, 3), 4, (4, 5), (4, 5), (1, 0, 2, 2))
+    yield m.conv(m.x(1, 12, 14, 4), 4, (3, 3), (1, 1), (3, 3, 8, 0), (3, 4))
+    yield m.conv(m.x(1, 13, 14, 4), 4, (3, 2), (4, 2), (3, 3, 2, 0), (3, 5), groups=4)
+    yield m.conv(m.x(1, 3, 3, 2), 3, (1, 1), (1, 2), (2, 1, 3, 3))  # windows of padding alone
+    yield m.conv(m.x(1, 1, 1, 2), 3, (1, 1), (3, 3), (1, 2, 1, 2))  # and no others
+    yield m.conv(m.x(1, 80, 2, 2), 3, (70, 1), (3, 1), (5, 5, 0, 0))
+    yield m.conv(m.x(1, 90, 1, 2), 2, (3, 1), (1, 1), (80, 0, 0, 0), (40, 1))
+    yield m.conv(m.x(1, 1, 200, 1), 4, (1, 80), (1, 16))
+    yield m.conv(m.x(1, 1, 18000, 1), 1, (1, 2), (1, 9000), (0, 0, 1, 1))
+    yield m.conv(m.x(1, 4, 4, 8), 6, (3, 3), bias=1e6)
+    if m.dtype == torch.int8:  # accumulators past the range of TOSA's RESCALE
+        yield m.conv(m.x(1, 4, 4, 64), 6, (3, 3), reach=1e-7)
+
+
+def linear_layers(m):
+    yield m.linear(m.x(10), 5)
+    yield m.linear(m.x(3, 17), 1, bounds=(-20, 90))
+    yield m.linear(m.x(2, 3, 2, 6, 10), 5)
+    yield m.linear(m.linear(m.x(1, 6, 10), 12), 3)
+    if m.dtype != torch.float32:
+        other = torch.int8 if m.dtype == torch.int16 else torch.int16
+        yield m.linear(m.x(2, 9), 4, quant=Quant.covering(-2, 3, other))
+
+
+def pools(m):
+    yield m.average(m.x(1, 25, 5, 3), (25, 5), (25, 5))
+    yield m.average(m.x(2, 7, 7, 2), (3, 3), (2, 2), (1, 2, 1, 2))
+    yield m.average(m.x(1, 12, 12, 2), (4, 4), (4, 4))
+    yield m.average(m.x(1, 70, 70, 2), (70, 70))
+    yield m.maximum(m.x(1, 12, 12, 1), (3, 3), (2, 2), (1, 1, 1, 1))
+    yield m.maximum(m.x(2, 11, 10, 3), (5, 4), (5, 4))
+    yield m.maximum(m.x(1, 9, 9, 3), (3, 2), (2, 1), (1, 1, 1, 1), (2, 3))
+    yield m.maximum(m.x(1, 300, 2, 2), (290, 1), (4, 1))
+    yield m.add(ops.AdaptivePool2d((3, 2), quant=m.quant()), m.x(1, 7, 8, 4))
+    yield m.add(ops.AdaptivePool2d((2, 3), average=False), m.x(1, 5, 5, 2))
+    for axes in ((1,), (2,), (0, 2), (1, 2)):
+        yield m.add(ops.Mean(axes, quant=m.quant(1)), m.x(3, 4, 5))
+        yield m.add(ops.ReduceMax(axes), m.x(3, 4, 5))
+
+
+def long_reductions(m):
+    count = 60_000 if m.dtype == torch.int16 else 102_400
+    yield m.add(ops.Mean((1,), quant=m.quant()), m.x(1, count))
+    yield m.add(ops.ReduceMax((1,)), m.x(1, 70_000))
+    yield m.add(ops.Mean((0,), average=False, quant=m.quant(500)), m.x(9000, 2))
+    yield m.add(ops.Permute((1, 0)), m.x(2, 70_000))
+    yield m.add(ops.Add(quant=m.quant()), m.x(70_000), m.x(1))
+
+
+def arithmetic(m):
+    shapes = [
+        ((8,), (8,)),
+        ((1, 4, 3, 3), (1, 1, 3, 1)),
+        ((2, 1, 3), (1, 5, 1)),
+        ((1, 1), (3, 4)),
+        ((2, 3, 1, 4, 2), (2, 1, 5, 4, 2)),
+    ]
+    for index, (first, second) in enumerate(shapes):
+        alpha = (1.0, -1.0, 2.5, -1e-7, 1.0)[index]
+        yield m.add(ops.Add(alpha, quant=m.quant()), m.x(*first), m.x(*second))
+        yield m.add(ops.Mul(quant=m.quant()), m.x(*first), m.x(*second))
+        quant = m.quant()
+        yield m.add(ops.Extremum(index % 2 == 0), *(m.x(*s, quant=quant) for s in (first, second)))
+    x = m.x(3, 5)
+    yield m.add(ops.Mul(quant=m.quant()), x, x)
+    yield m.add(ops.Add(quant=m.quant()), m.constant(1, 5), x)
+    yield m.add(ops.Mul(quant=m.quant(1e-4)), x, m.constant(3, 5))
+    yield m.add(ops.Clamp(0.0, 1.5, m.quant()), x)
+    yield m.add(ops.Clamp(0.0, math.inf, type_of(x).quant), x)
+    yield m.add(ops.Hardswish(m.quant()), x)
+    if m.dtype != torch.float32:
+        yield m.add(ops.Requantize(quant=Quant(0.02, 5)), x)
+        yield m.add(ops.Requantize(quant=Quant(1e-4, 0, torch.int16)), x)
+        yield m.add(ops.Relabel(m.quant()), x)
+        camera = m.input(TensorType.of((2, 6), Quant(0.01, 200, torch.uint8)))
+        yield m.add(ops.Requantize(quant=Quant(0.01, 72)), camera)
+
+
+_ARGUMENTS = {
+    "affine": [(2.0, -1.0)],
+    "clamp": [(-1.0, math.inf)],
+    "elu": [(1.5, 1.1, 0.7)],
+    "exponential": [(2.5,)],
+    "leaky_relu": [(0.1,), (1.5,)],
+    "pow": [(2,), (3,), (-2,), (0,), (1.5,)],
+    "softplus": [(), (2.0, 1.0)],
+    "step": [(0.0, -1.0, 0.5, 1.0)],
+}
+_POSITIVE = {"log", "log10", "log1p", "log2", "pow", "reciprocal", "rsqrt", "sqrt"}
+
+
+def functions(m):
+    x = m.x(3, 40)
+    for name in FUNCTIONS if m.dtype == torch.float32 else ("sigmoid", "gelu", "step", "log"):
+        for arguments in _ARGUMENTS.get(name, [()]):
+            signed = name not in _POSITIVE or (name == "pow" and arguments[0] in (2, 3))
+            domain = () if signed else (Step("abs"), Step("affine", (1.0, 0.1)))
+            yield m.add(ops.Table((*domain, Step(name, arguments)), m.quant()), x)
+
+
+def movement(m):
+    for shape, order in (
+        ((1, 3, 4, 5), (0, 2, 3, 1)),
+        ((1, 4, 4, 4), (0, 3, 2, 1)),
+        ((2, 3, 4, 5), (3, 1, 0, 2)),
+        ((3, 5), (1, 0)),
+        ((1, 6, 1), (1, 2, 0)),
+        ((1, 3, 3, 2, 2, 4), (0, 1, 3, 2, 4, 5)),
+        ((2, 3, 2, 3, 2, 3), (5, 3, 1, 0, 2, 4)),
+        ((2, 1, 3, 2, 2, 2, 3), (0, 1, 4, 5, 2, 3, 6)),
+    ):
+        yield m.add(ops.Permute(order), m.x(*shape))
+    yield m.add(ops.Reshape((6, 2)), m.x(3, 4))
+    quant = m.quant()
+    x = m.x(2, 7, 5, quant=quant)
+    for axis in range(3):
+        yield m.add(ops.Concat(axis), x, m.x(2, 7, 5, quant=quant), x)
+    yield m.add(ops.Concat(0), *[m.x(1, 2, quant=quant)] * 70)
+    yield m.add(ops.Slice((1, 2, 0), (1, 3, 4), (1, 1, 1)), x)
+    yield m.add(ops.Slice((0, 0, 1), (2, 3, 2), (1, 3, 3)), x)
+    yield m.add(ops.Slice((1, 0, 1, 0, 1), (1, 2, 1, 3, 2), (1, 2, 1, 1, 2)), m.x(2, 3, 2, 3, 4))
+    yield m.add(ops.Pad(((0, 1), (2, 0), (1, 1)), 0.5), x)
+    yield m.add(ops.Pad(((1, 0), (0, 0), (0, 2), (1, 1), (0, 1))), m.x(2, 2, 2, 2, 2))
+    image = m.x(1, 4, 5, 3)
+    yield m.add(ops.Take((None, (0, 0, 1, 1, 2, 2, 3, 3), (2, 1, 0, 1, 2, 3, 4, 3), None)), image)
+    yield m.add(ops.Take(((0,) * 35, (3, 2, 1, 0), None, (2, 1, 0))), image)
+    yield m.add(ops.Take((None, (0, 1, 2, 3) * 2, (0, 0, 0, 4, 2), (0, 0, 1, 1, 2, 2))), image)
+    yield m.add(ops.Take(((1, 0), None, None)), x)
+
+
+def ports(m):
+    x, _unused = m.x(2, 3), m.x(4)
+    y = m.add(ops.Clamp(0.0, 1.0, m.quant()), x)
+    yield from (y, x, y, m.constant(3), m.add(ops.Reshape((6,)), y))
+
+
+def rows(m):
+    probability = None if m.dtype == torch.float32 else Quant.covering(0, 1, m.dtype)
+    for shape in ((1, 10), (2, 3, 2, 7), (3, 1), (2, 150, 150)):
+        yield m.add(ops.Softmax(quant=probability), m.x(*shape))
+    yield m.add(ops.Softmax(quant=probability), m.x(2, 9, quant=m.quant(200)))
+    yield m.add(ops.Softmax(quant=probability), m.x(2, 6, 3), m.mask(1, 6, 3))
+    yield m.add(ops.Softmax(quant=probability), m.x(2, 2, 3, 2, 4), m.mask(2, 1, 3, 1, 4))
+    for shape in ((1, 10), (2, 3, 40)):
+        yield m.add(ops.LogSoftmax(quant=m.quant(8)), m.x(*shape))
+        for center in (True, False):
+            yield m.add(ops.Normalize(1e-5, center, quant=m.quant()), m.x(*shape))
+    yield m.add(ops.Normalize(1e-5, quant=m.quant()), m.x(250, 192))
+
+
+def indices(m):
+    yield m.add(ops.ArgMax(1), m.x(2, 10))
+    yield m.add(ops.ArgMax(1), m.x(1, 1000))
+    yield m.add(ops.ArgMax(0), m.x(5, 3, 2))
+    yield m.add(ops.ArgMax(0), m.x(1, 3))
+    real, quant = torch.randn(7, 5, generator=m.random), m.quant()
+    embedding = ops.Embedding(quant.quantize(real) if quant else real, quant)
+    yield m.add(embedding, m.input(TensorType((2, 4), torch.int32)))
+
+
+def products(m):
+    yield m.add(ops.MatMul(quant=m.quant(20)), m.x(2, 5, 7), m.x(2, 7, 3))
+    yield m.add(ops.MatMul(quant=m.quant(20)), m.x(1, 1, 20), m.constant(1, 20, 1))
+
+
+def resizing(m):
+    double, triple = Sampling(8, 2, -1, 4), Sampling(15, 2, -2, 6)
+    corners, smaller = Sampling(7, 3, 0, 6), Sampling(3, 10, 2, 6)
+    for rows, columns in ((double, triple), (corners, smaller), (Sampling(4, 1, 0, 1), triple)):
+        yield m.add(ops.ResizeBilinear(rows, columns, quant=m.quant()), m.x(2, 4, 5, 3))
+    yield m.add(
+        ops.ResizeBilinear(double, Sampling(1, 40, 19, 2), quant=m.quant()), m.x(1, 4, 20, 2)
+    )
+
+
+def loops(m):
+    sequence, state = m.x(4, 1, 3), m.x(1, 1, 5)
+    cell = Maker(m.dtype)
+    step, before = cell.input(type_of(sequence).with_shape((1, 1, 3))), cell.input(type_of(state))
+    total = cell.add(ops.Add(quant=cell.quant()), cell.linear(step, 5), cell.linear(before, 5))
+    body = cell.finish([cell.add(ops.Table((Step("tanh"),), type_of(state).quant), total)])
+    for reverse in (False, True):
+        scan = m.add(ops.Scan(body, reverse), sequence, state)
+        yield from (m.add(ops.Item(index), scan) for index in (0, 1))
+
+
+FAMILIES = (
+    convolutions, linear_layers, pools, long_reductions, arithmetic, functions, movement, ports,
+    rows, indices, products, resizing, loops,
+)  # fmt: skip
+
+
+def graph_of(families, dtype, seed=0):
+    """One graph with all the cases of these families side by side."""
+    m = Maker(dtype, seed)
+    return m.finish([node for family in families for node in family(m)])
