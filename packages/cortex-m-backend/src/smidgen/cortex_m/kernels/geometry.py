@@ -199,5 +199,17 @@ def overlap_lead(first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffer
     """
     needed = first_reads.flip(0).cummin(0).values.flip(0)[starts]
     written = torch.cat([starts[1:], torch.tensor([len(first_reads)])]) * unit_bytes
+    return steps_lead(needed, written, buffered=buffered)
+
+
+def steps_lead(first_reads: Tensor, written: Tensor, *, buffered: bool) -> int:
+    """Like `overlap_lead` for steps that may overlap each other or span rows.
+
+    Args:
+        first_reads: Per step, the lowest input byte that it reads.
+        written: Per step, the end of the output bytes that it writes.
+        buffered: Whether a step finishes reading before it writes.
+    """
+    needed = first_reads.flip(0).cummin(0).values.flip(0)
     gaps = written[:-1] - needed[1:] if buffered else written - needed
     return max(0, int(gaps.max())) if len(gaps) else 0
