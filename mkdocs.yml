@@ -1,0 +1,64 @@
+site_name: Smidgen
+site_description: An ahead-of-time compiler from PyTorch to Cortex-M, Ethos-U, TOSA and VGF
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.superfences
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths:
+            - packages/passes-core/src
+            - packages/quantizer/src
+            - packages/cortex-m-backend/src
+            - packages/arm-backend/src
+          options:
+            allow_inspection: false
+            docstring_options: { warn_missing_types: false }
+            members_order: source
+            merge_init_into_class: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - index.md
+  - getting-started.md
+  - Using it:
+      - command.md
+      - quantization.md
+      - operators.md
+      - integration.md
+      - from-executorch.md
+  - Targets:
+      - cortex-m.md
+      - ethos-u.md
+      - vgf.md
+      - benchmarks.md
+  - Extending it:
+      - passes.md
+      - custom-ops.md
+      - architecture.md
+      - releasing.md
+  - API reference:
+      - api/cortex-m.md
+      - api/arm.md
+      - api/quantizer.md
+      - api/passes.md
+      - api/artifacts.md
+      - api/ir.md
