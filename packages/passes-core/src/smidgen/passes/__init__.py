@@ -11,6 +11,10 @@ from smidgen.passes.batch_norm import FoldBatchNormPass
 from smidgen.passes.constant_channels import RemoveConstantChannelsPass
 from smidgen.passes.constants import FoldConstantsPass
 from smidgen.passes.hardswish import ClampHardswishPass, DecomposeHardswishPass
+from smidgen.passes.layout.cascade import FuseCascadedTransposeOrPermuteOps
+from smidgen.passes.layout.postpone import PostponePermuteOpBelowSqueezeOrUnsqueezeLikeView
+from smidgen.passes.layout.regions import RemovePermutesAroundElementwiseOps
+from smidgen.passes.layout.simplify import SimplifyLayoutPass
 from smidgen.passes.manager import PassManager
 from smidgen.passes.means import DecomposeMeanPass
 from smidgen.passes.padding import FoldPadIntoConvPass
@@ -18,7 +22,9 @@ from smidgen.passes.pipelines import annotation_passes, layout_passes
 
 __all__ = [
     "ActivationFusionPass", "ClampHardswishPass", "DecomposeHardswishPass", "DecomposeMeanPass",
-    "FoldBatchNormPass", "FoldConstantsPass", "FoldPadIntoConvPass", "PassManager",
-    "QuantizedClampActivationPass", "RemoveConstantChannelsPass", "TypedPass", "annotation_passes",
-    "layout_passes",
+    "FoldBatchNormPass", "FoldConstantsPass", "FoldPadIntoConvPass",
+    "FuseCascadedTransposeOrPermuteOps", "PassManager",
+    "PostponePermuteOpBelowSqueezeOrUnsqueezeLikeView", "QuantizedClampActivationPass",
+    "RemoveConstantChannelsPass", "RemovePermutesAroundElementwiseOps", "SimplifyLayoutPass",
+    "TypedPass", "annotation_passes", "layout_passes",
 ]  # fmt: skip

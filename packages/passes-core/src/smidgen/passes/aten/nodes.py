@@ -50,11 +50,12 @@ def set_argument(node: Node, name: str, value: Any) -> None:
     node.kwargs = {key: arg for key, arg in node.kwargs.items() if key not in leading}
 
 
-def call_before(anchor: Node, target: Any, *args: Any) -> Node:
-    """Add a call just before `anchor`, as part of the same layer."""
+def call_before(anchor: Node, target: Any, *args: Any, like: Node | None = None) -> Node:
+    """Add a call just before `anchor`, as part of its layer or of `like`'s."""
     with anchor.graph.inserting_before(anchor):
         node = anchor.graph.call_function(target, args)
-    node.meta.update({key: anchor.meta[key] for key in _PROVENANCE if key in anchor.meta})
+    meta = (like or anchor).meta
+    node.meta.update({key: meta[key] for key in _PROVENANCE if key in meta})
     return node
 
 
