@@ -9,8 +9,8 @@ from pathlib import Path
 def validate_tosa(tosa, profiles="pro_int"):
     """Assert that `tosa-opt` finds the file valid for TOSA 1.0 at level 8K."""
     tools = Path(sys.executable).parent
-    extensions = "int16" if "pro_int" in profiles else "none"
-    target = f"specification_version=1.0 profiles={profiles} extensions={extensions} level=8k"
+    extensions = " extensions=int16" if "pro_int" in profiles else ""
+    target = f"specification_version=1.0 profiles={profiles}{extensions} level=8k"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "m.tosa").write_bytes(tosa)
         for command in (

@@ -52,6 +52,7 @@ ETHOS_U85 = Limits(
     "the Ethos-U85",
     kernel=(64, 4096),
     taps=4096,
+    stride=3,
     extent=65536,
     weight_sum=127 * 65536,
     temporary=40_000,

@@ -12,6 +12,7 @@ from smidgen.arm.ethos_u.vela import VelaError, VelaResult, run_vela
 from smidgen.arm.partitioners import Partitioning
 from smidgen.arm.partitions import Partition
 from smidgen.arm.specs import EthosUCompileSpec
+from smidgen.arm.tosa.lowering import lower
 from smidgen.errors import UnsupportedError
 from smidgen.ir import Builder, Quant, TensorType, TypedGraph, op_of, ops, origin_of
 
@@ -50,7 +51,7 @@ def _within_budget(delegate: Delegate, spec: EthosUCompileSpec, budget: int | No
         attempts += [[f"--arena-cache-size={budget}"], ["--optimise=Size"]]
     results = []
     for flags in attempts:
-        results.append(run_vela(delegate.program, delegate.tosa, spec, flags))
+        results.append(run_vela(delegate.program, spec, flags))
         if budget is None or _ram(results[-1]) <= budget:
             break
     return min(results, key=_ram)
@@ -79,9 +80,8 @@ def _culprit(graph: TypedGraph, partition: Partition, spec: EthosUCompileSpec) -
 
 
 def _fails(partition: Partition, spec: EthosUCompileSpec) -> bool:
-    delegate = Delegate.of(partition, spec.limits)
     try:
-        run_vela(delegate.program, delegate.tosa, spec)
+        run_vela(lower(partition.graph, spec.limits), spec)
     except VelaError:
         return True
     return False

@@ -17,7 +17,7 @@ import numpy as np
 from smidgen.arm.ethos_u.configuration import read_configuration
 from smidgen.arm.specs import EthosUCompileSpec
 from smidgen.arm.tosa.program import Program
-from smidgen.arm.tosa.serialization import owner_of
+from smidgen.arm.tosa.serialization import owner_of, serialize
 from smidgen.errors import SmidgenError
 
 _SCRATCH_REGION = 1
@@ -56,14 +56,12 @@ class VelaResult:
     node_sram: Mapping[int, int]
 
 
-def run_vela(
-    program: Program, tosa: bytes, spec: EthosUCompileSpec, flags: Sequence[str] = ()
-) -> VelaResult:
-    """Compile `tosa`, which is `program` serialized. The spec's own flags override `flags`."""
+def run_vela(program: Program, spec: EthosUCompileSpec, flags: Sequence[str] = ()) -> VelaResult:
+    """Compile a program. The spec's own flags override `flags`."""
     configuration = read_configuration(spec)
     with tempfile.TemporaryDirectory(prefix="smidgen-vela-") as name:
         folder = Path(name)
-        (folder / "model.tosa").write_bytes(tosa)
+        (folder / "model.tosa").write_bytes(serialize(program, strict=False))
         (folder / "vela.ini").write_text(configuration, encoding="utf-8")
         command = [
             *(sys.executable, "-P", "-m", "ethosu.vela", str(folder / "model.tosa")),

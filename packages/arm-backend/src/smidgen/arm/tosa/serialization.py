@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import hashlib
 import re
+from dataclasses import replace
 
 import numpy as np
 from tosa_tools import tosa_serializer as ts
 
-from smidgen.arm.tosa.program import DType, Program, Variable
+from smidgen.arm.tosa.arithmetic import UNIT, rescale, widen
+from smidgen.arm.tosa.program import DType, Instruction, Program, Variable
+from smidgen.arm.tosa.views import concat
 
 
-def serialize(program: Program) -> bytes:
-    """The flatbuffer. Equal constants are stored once, and the same program gives the same bytes."""
+def serialize(program: Program, *, strict: bool = True) -> bytes:
+    """The flatbuffer. Equal constants are stored once, and a program always gives the same bytes.
+
+    Args:
+        strict: `tosa-opt` takes no int16 CONCAT for TOSA 1.0, so concatenate in int32 instead.
+            Vela does take it, and needs half the memory for it.
+    """
+    steps = _with_wide_concats(program) if strict else program.live()
     file = _File()
     for index, variable in enumerate(program.inputs):
         file.block.addInput(file.declare(variable, f"input_{index}"))
-    for count, step in enumerate(program.live()):
+    for count, step in enumerate(steps):
         inputs = [file.name_of(variable) for variable in step.inputs]
         outputs = [
             file.declare(variable, f"node{step.owner}_{step.operator.lower()}_{count}_{index}")
@@ -26,6 +35,23 @@ def serialize(program: Program) -> bytes:
     for variable in program.outputs:
         file.block.addOutput(file.name_of(variable))
     return bytes(file.serializer.serialize())
+
+
+def _is_int16_concat(step: Instruction) -> bool:
+    return step.operator == "CONCAT" and step.outputs[0].dtype is DType.INT16
+
+
+def _with_wide_concats(program: Program) -> list[Instruction]:
+    p = Program(program.limits)
+    for step in program.live():
+        if _is_int16_concat(step):
+            p.owner = step.owner
+            joined = concat(p, [widen(p, part) for part in step.inputs], *step.attributes)
+            rescale(p, joined, UNIT, DType.INT16)
+            p.instructions[-1] = replace(p.instructions[-1], outputs=step.outputs)
+        else:
+            p.instructions.append(step)
+    return p.instructions
 
 
 def owner_of(tensor_name: str) -> int | None:

@@ -12,7 +12,7 @@ from tosa_tools import tosa_serializer as ts
 from smidgen.arm.tosa import views
 from smidgen.arm.tosa.arithmetic import UNIT, binary, rescale, saturate
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
-from smidgen.arm.tosa.lowering.windows import Sweep, fit
+from smidgen.arm.tosa.lowering.windows import Sweep, fit, one_window_a_row, patches, strides_fit
 from smidgen.arm.tosa.program import DType, Program, Variable, constant
 from smidgen.errors import UnsupportedError
 from smidgen.ir import ops
@@ -37,10 +37,19 @@ class Filter:
 
 
 def accumulate(p: Program, x: Variable, zero_point: int, kernel: Filter) -> Variable:
-    """The accumulators of a convolution over NHWC `x`.
+    """The accumulators of a convolution over NHWC `x`, under a shape with the channels last.
 
     One that is too large for the target is the sum of its halves, in 32 bits.
     """
+    if not strides_fit(p, kernel.sweeps):
+        unfolded, channels = patches(p, x, kernel.sweeps, zero_point), len(kernel.bias)
+        if kernel.depthwise:
+            x, sweeps = one_window_a_row(p, unfolded, x.shape[3])
+            weights = kernel.weights.reshape(channels, 1, -1, 1)
+        else:
+            x, sweeps = unfolded, pointwise(unfolded)
+            weights = kernel.weights.reshape(channels, 1, 1, -1)
+        kernel = replace(kernel, weights=weights, sweeps=sweeps)
     axis = _axis_to_split(p, kernel)
     if axis is None:
         return _convolve(p, x, zero_point, kernel)

@@ -10,7 +10,7 @@ from smidgen.arm.tosa import views
 from smidgen.arm.tosa.arithmetic import PROPAGATE, extremum, multiply, reduce, saturate, widen
 from smidgen.arm.tosa.lowering.convolution import Filter, accumulate, narrow_sums
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
-from smidgen.arm.tosa.lowering.windows import Sweep, fit
+from smidgen.arm.tosa.lowering.windows import Sweep, fit, one_window_a_row, patches, strides_fit
 from smidgen.arm.tosa.program import DType, Program, Variable
 from smidgen.ir import ops
 
@@ -57,10 +57,18 @@ def _maximum(p: Program, op: ops.MaxPool2d, x: Operand) -> Variable:
     sweeps = Sweep.both(op.window, x.type)
     if length := _whole_rows(x, sweeps):
         return reduce(p, "REDUCE_MAX", _as_rows(x, length), 3)
+    source = x.standard
+    if not strides_fit(p, sweeps):
+        unfolded = patches(p, source, sweeps, _lowest(source))
+        source, sweeps = one_window_a_row(p, unfolded, source.shape[3])
     rows, columns = sweeps
     if _fits(p, rows, 0) and _fits(p, columns, 1) and rows.taps * columns.taps <= p.limits.taps:
-        return _pool(p, x.standard, sweeps)
-    return _pool_along(p, _pool_along(p, x.standard, rows, 0), columns, 1)
+        return _pool(p, source, sweeps)
+    return _pool_along(p, _pool_along(p, source, rows, 0), columns, 1)
+
+
+def _lowest(x: Variable) -> float:
+    return -math.inf if x.dtype is DType.FP32 else np.iinfo(x.dtype.numpy).min
 
 
 def _fits(p: Program, sweep: Sweep, axis: int) -> bool:
@@ -77,8 +85,7 @@ def _pool_along(p: Program, x: Variable, sweep: Sweep, axis: int) -> Variable:
 
 
 def _pool(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep]) -> Variable:
-    lowest = -math.inf if x.dtype is DType.FP32 else np.iinfo(x.dtype.numpy).min
-    x, padding, strides = fit(p, x, sweeps, lowest)
+    x, padding, strides = fit(p, x, sweeps, _lowest(x))
     shape = (x.shape[0], sweeps[0].outputs, sweeps[1].outputs, x.shape[3])
     kernel = [sweep.taps for sweep in sweeps]
     if kernel == strides == [1, 1]:

@@ -74,11 +74,52 @@ def fit(
     if not all(parts.values()):  # every tap is in the padding
         shape = (x.shape[0], *(sweep.stop - sweep.start for sweep in sweeps), x.shape[3])
         return constant(np.full(shape, fill), x.dtype), [0, 0, 0, 0], strides
-    x = views.pad(p, views.crop(p, x, parts), explicit, fill)
-    for axis, sweep in enumerate(sweeps, 1):
-        if sweep.stride > p.limits.stride:
-            x = views.pad(p, x, {axis: (padding[2 * axis - 2], padding[2 * axis - 1])}, fill)
-            firsts = range(0, sweep.outputs * sweep.stride, sweep.stride)
-            x = views.take(p, x, axis, [at + k for at in firsts for k in range(sweep.reach)])
-            padding[2 * axis - 2 : 2 * axis], strides[axis - 1] = (0, 0), sweep.reach
-    return x, padding, strides
+    return views.pad(p, views.crop(p, x, parts), explicit, fill), padding, strides
+
+
+def strides_fit(p: Program, sweeps: tuple[Sweep, Sweep]) -> bool:
+    """Whether the target can step that far. If not, work on `patches`."""
+    return all(sweep.stride <= p.limits.stride for sweep in sweeps)
+
+
+def patches(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep], fill: float) -> Variable:
+    """Each window's elements in one row: `(1, batch * height, width, taps * channels)`.
+
+    Where the windows tile the input, as a patch embedding's do, that is one copy of it.
+    """
+    rows, columns = sweeps
+    x = _unfold(p, _unfold(p, x, 2, columns, fill), 1, rows, fill)
+    lines, depth = x.shape[0] * rows.outputs, x.shape[3]
+    x = p.reshape(x, (1, lines, rows.taps * columns.outputs, columns.taps * depth))
+    if columns.outputs == 1:
+        return p.reshape(x, (1, lines, 1, x.numel // lines))
+    taps = views.pieces(x.shape[2], columns.outputs)
+    return views.concat(p, [views.crop(p, x, {2: tap}) for tap in taps], 3)
+
+
+def _unfold(p: Program, x: Variable, axis: int, sweep: Sweep, fill: float) -> Variable:
+    """`x` with the taps of one window after those of another along `axis`."""
+    shape = views.with_extent(x.shape, axis, sweep.outputs * sweep.taps)
+    stride = sweep.stride if sweep.outputs > 1 else sweep.reach
+    blocks = sweep.outputs + (sweep.reach - 1) // stride
+    amounts = max(-sweep.start, 0), max(sweep.start + blocks * stride - x.shape[axis], 0)
+    first = max(sweep.start, 0)
+    x = views.pad(p, x, {axis: amounts}, fill)
+    x = views.crop(p, x, {axis: range(first, first + blocks * stride)})
+    _, before, _, after = views.around(x.shape, axis)
+    x = p.reshape(x, (1, before, blocks, stride * after))
+    # Neighbouring taps in the same block of one stride move together.
+    run = stride if sweep.dilation == 1 else 1
+    parts = []
+    for tap in range(0, sweep.taps, run):
+        block, phase = divmod(tap * sweep.dilation, stride)
+        within = range(phase * after, (phase + min(run, sweep.taps - tap)) * after)
+        parts.append(views.crop(p, x, {2: range(block, block + sweep.outputs), 3: within}))
+    return p.reshape(views.concat(p, parts, 3), shape)
+
+
+def one_window_a_row(p: Program, unfolded: Variable, depth: int) -> tuple[Variable, tuple[Sweep, Sweep]]:
+    """`patches` and their sweeps for an op that keeps its channels apart."""
+    _, height, width, length = unfolded.shape
+    sweeps = Sweep.identity(height * width), Sweep(0, length // depth, 1, 1, 1)
+    return p.reshape(unfolded, (1, height * width, length // depth, depth)), sweeps
