@@ -2,16 +2,18 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 
 from smidgen.errors import SmidgenError
-from smidgen.firmware import Buffer, Interface, model_name, run_on_host
+from smidgen.firmware import Buffer, Interface, model_name, render_sources, run_on_host
 from smidgen.firmware.cores import CORES
 from smidgen.ir import Quant
 from smidgen_testing.firmware import (
+    SAMPLES,
     STRICT,
     byte_model,
     copying_model,
@@ -225,6 +227,17 @@ def test_the_wrong_core_is_an_error_that_names_the_right_target(target, cpu, adv
         flags = f"-mthumb -mcpu=cortex-{cpu}".split()
         printed = shell(GCC, *flags, "-c", source, cwd=tmp_path, check=False)
         assert re.search(f'#error "toy was compiled for cortex-{target}, .*{advice}', printed)
+
+
+@pytest.mark.needs(GCC)
+def test_sources_with_a_branch_for_a_pc_build_there_and_still_guard_the_core(tmp_path):
+    interface = replace(toy_model(core="cortex-m55")[1], layers=())
+    body = "*(int8_t *)toy_output_0(arena) = TOY_ON_DEVICE + 5;"
+    files = render_sources(interface, "", body, assembly="vdup.8 q0, r0", desktop=True)
+    assert run_on_host(files, interface, SAMPLES).outputs[0][0][0, 0] == 5
+    write_files(tmp_path, files)
+    printed = shell(GCC, *CORES["cortex-m4"].flags, "-c", "toy.c", cwd=tmp_path, check=False)
+    assert "#error" in printed
 
 
 @pytest.mark.needs(GCC)

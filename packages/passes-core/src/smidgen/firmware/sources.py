@@ -13,7 +13,13 @@ from smidgen.firmware.rendering import render
 
 
 def render_sources(
-    interface: Interface, definitions: str, body: str, *, assembly: str = "", notes: str = ""
+    interface: Interface,
+    definitions: str,
+    body: str,
+    *,
+    assembly: str = "",
+    notes: str = "",
+    desktop: bool = False,
 ) -> dict[str, bytes]:
     """The flat folder of a build, by file name.
 
@@ -23,6 +29,8 @@ def render_sources(
         body: The statements of `<name>_run`, whose parameter is `void *arena`.
         assembly: The routines of `<name>_kernels.S`; without any there is no such file.
         notes: C for the header: what this backend adds to the interface.
+        desktop: The C has a branch for a PC, where `<NAME>_ON_DEVICE` is 0 and the assembly is
+            left out.
     """
     name = interface.name
     values = {
@@ -32,6 +40,7 @@ def render_sources(
         "definitions": definitions.strip("\n"),
         "body": indent(dedent(body).strip("\n"), "    "),
         "notes": notes.strip("\n"),
+        "desktop": desktop,
         "axes": _axes,
         "limits": _limits,
         "float_literal": _float_literal,
