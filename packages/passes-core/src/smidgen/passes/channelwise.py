@@ -1,0 +1,74 @@
+"""Which ops treat each channel by itself, and how they change when channels go."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from smidgen.ir import Op, TensorType, operands, ops, type_of
+
+_SPATIAL = (ops.AdaptivePool2d, ops.AvgPool2d, ops.MaxPool2d, ops.ResizeBilinear)
+
+
+def is_dense(node: Node) -> bool:
+    """Whether the node is a layer that can lose input and output channels independently."""
+    op = node.target
+    return isinstance(op, ops.Linear) or (isinstance(op, ops.Conv2d) and op.groups == 1)
+
+
+def channel_sources(node: Node) -> list[Tensor] | None:
+    """Per operand, the channel of it that each of the node's channels is computed from.
+
+    An entry is -1 where that operand plays no part, and the tensor is empty for an operand whose
+    one channel is broadcast. None means that the node mixes channels or fixes their number.
+    """
+    op, inputs = node.target, [type_of(x) for x in operands(node)]
+    if not isinstance(op, Op) or not all(isinstance(x, TensorType) and x.quant for x in inputs):
+        return None
+    last, own = type_of(node).rank - 1, torch.arange(type_of(node).shape[-1])
+    counts = [x.shape[-1] for x in inputs]
+    if isinstance(op, ops.Concat) and op.axis == last:
+        starts = [sum(counts[:i]) for i in range(len(counts))]
+        spans = zip(starts, counts, strict=True)
+        return [(own - start).where((own >= start) & (own < start + n), -1) for start, n in spans]
+    if isinstance(op, ops.Reshape):  # a flatten repeats the channels
+        return None if len(own) % counts[0] else [own % counts[0]]
+    if isinstance(op, ops.Conv2d):
+        return [own // (len(own) // op.groups)] if op.depthwise else None
+    if op.elementwise or _leaves_last_axis(op, last, counts):
+        return [own if count == len(own) else own[:0] for count in counts]
+    return None
+
+
+def _leaves_last_axis(op: Op, last: int, counts: list[int]) -> bool:
+    match op:
+        case ops.Mean(axes=axes) | ops.ReduceMax(axes=axes):
+            return last not in axes
+        case ops.Pad():
+            return op.amounts[last] == (0, 0)
+        case ops.Permute():
+            return op.order[last] == last
+        case ops.Slice():
+            return op.sizes[last] == counts[0]
+        case ops.Take():
+            return op.indices[last] is None
+    return isinstance(op, (*_SPATIAL, ops.Concat, ops.Constant))
+
+
+def narrowed(op: Op, kept: Tensor) -> Op:
+    """An op with channel sources, for only the `kept` of its channels."""
+    count = int(kept.sum())
+    match op:
+        case ops.Conv2d():
+            groups = count * op.groups // len(kept)
+            return replace(op, weights=op.weights.channels(kept), groups=groups)
+        case ops.Constant():
+            return replace(op, data=op.data[..., kept].contiguous())
+        case ops.Reshape():
+            return ops.Reshape((*op.shape[:-1], count))
+        case ops.Slice():
+            return replace(op, sizes=(*op.sizes[:-1], count))
+    return op
