@@ -1,7 +1,7 @@
 """The checks, the demo and the benchmarks. `ci/nox` runs every check; `ci/nox -l` lists them.
 
 Most sessions share the environment `.nox/dev`, in which the packages are editable. Those that
-test an installation, or that need another torch, make their own.
+test an installation, or need less or another torch, make their own.
 """
 
 from __future__ import annotations
@@ -81,8 +81,7 @@ def smoke_test(environment: Environment, *jobs: str) -> None:
 @task(default=False)
 def dev(session: nox.Session) -> None:
     """Make .nox/dev with all packages and development tools."""
-    if not DEV.path.exists():
-        DEV.create()
+    DEV.ensure()
     DEV.install(*editable(*PACKAGES[:-1], f"arm-backend[{ARM_EXTRAS}]"), "--group=dev")
     # This compiles the bytecode that all sessions need, once.
     DEV.run("python", "-c", "import smidgen.quantizer")
@@ -199,10 +198,9 @@ def bench(session: nox.Session) -> None:
 @task()
 def demo(session: nox.Session) -> None:
     """Train a small CNN, compile it, and run the generated C on the test set."""
-    if not DEV.path.exists():
-        DEV.create()
-    DEV.install(*editable(*PACKAGES[:-1]), "--group=demo")
-    DEV.run("python", "examples/digits.py", *session.posargs)
+    environment = Environment(ROOT / ".nox/demo").ensure()
+    environment.install(*editable(*PACKAGES[:-1]), "--group=demo")
+    environment.run("python", "examples/digits.py", *session.posargs)
 
 
 @task(requires=["dev"])

@@ -29,6 +29,10 @@ class Environment:
         self.run(find_uv_bin(), "venv", "--quiet", "--python", sys.executable, self.path)
         return self
 
+    def ensure(self) -> Environment:
+        """Make it unless it is there."""
+        return self if (self.path / "bin/python").exists() else self.create()
+
     def install(self, *arguments: str | Path, pinned: bool = True) -> None:
         """`uv pip install`, with the checks' pinned versions unless told otherwise."""
         # uv reads none of pip's settings, and a CPU build of torch is usually found this way.
