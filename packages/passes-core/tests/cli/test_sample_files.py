@@ -119,6 +119,11 @@ def test_several_inputs_go_by_shape(tmp_path):
     assert np.array_equal(a, A[3:4]) and np.array_equal(h, STATE[3])
 
 
+def test_an_input_with_one_sample_serves_every_run(tmp_path):
+    a, b = zip(*read(npz(tmp_path, a=A, b=B[0]), *TWINS), strict=True)
+    assert np.array_equal(torch.cat(a), A) and np.array_equal(torch.cat(b), B[[0] * 12])
+
+
 def test_indices_must_be_whole(tmp_path):
     tokens = Port("tokens", (1, 2), torch.int64)
     assert read(npy(tmp_path, [[3.0, 4.0]]), tokens)[0][0].tolist() == [[3, 4]]

@@ -94,7 +94,7 @@ class LayerReport:
 
         assert isinstance(node.target, Op)
         results = types_of(node)
-        known = {
+        known: dict[str, Any] = {
             "layer": origin_of(node).layer,
             "operator": node.target.__name__,
             "shape": results[0].shape,

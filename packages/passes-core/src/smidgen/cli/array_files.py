@@ -111,9 +111,10 @@ def _arrays_in(path: Path, name: str) -> list[StoredArray]:
 
 
 def _read_header(stream: IO[bytes], size: int) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    major, _ = npy.read_magic(stream)
-    read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-    shape, _, dtype = read(stream)
+    if npy.read_magic(stream) == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(stream)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(stream)
     needed, present = math.prod(shape) * dtype.itemsize, size - stream.tell()
     if not dtype.hasobject and not 0 <= needed <= present:
         raise ValueError(f"an array of shape {shape} needs {needed:,} bytes and has {present:,}")

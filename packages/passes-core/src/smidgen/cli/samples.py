@@ -26,13 +26,15 @@ def read_samples(files: ArrayFiles, ports: Sequence[Port]) -> list[tuple[Tensor,
     """
     matched = match_arrays(files, ports)
     counts = [_count(files, arrays, port) for arrays, port in zip(matched, ports, strict=True)]
-    if len(set(counts)) > 1:
+    if len(set(counts) - {1}) > 1:
         each = ", ".join(f"{n:,} for '{p.name}'" for n, p in zip(counts, ports, strict=True))
         raise SmidgenError(
             f"'{files.path}' has different numbers of samples: {each}", "save as many of each"
         )
     columns = [_read(arrays, port) for arrays, port in zip(matched, ports, strict=True)]
-    return list(zip(*columns, strict=True))
+    # An input with one sample, such as a fixed mask, serves every run.
+    filled = ([*column] * (max(counts) // len(column)) for column in columns)
+    return list(zip(*filled, strict=True))
 
 
 def _count(files: ArrayFiles, arrays: Sequence[StoredArray], port: Port) -> int:
