@@ -417,7 +417,15 @@ RECURRENT = {
     "gru cell": case(lambda: nn.GRUCell(4, 6), (2, 4), (2, 6)),
 }
 
-CASES = {
-    **LAYOUT, **ACTIVATIONS, **POOLS, **WEIGHTED, **ARITHMETIC, **MOVEMENT, **NORMS, **ATTENTION,
-    **RECURRENT,
-}  # fmt: skip
+FAMILIES = {
+    "layout": LAYOUT,
+    "activations": ACTIVATIONS,
+    "pools": POOLS,
+    "weighted": WEIGHTED,
+    "arithmetic": ARITHMETIC,
+    "movement": MOVEMENT,
+    "norms": NORMS,
+    "attention": ATTENTION,
+    "recurrent": RECURRENT,
+}
+CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}

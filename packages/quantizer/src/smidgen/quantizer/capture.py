@@ -25,7 +25,7 @@ from smidgen.ir.importing.ports import structures
 from smidgen.ir.importing.qdq import is_converted
 from smidgen.ir.importing.static import has_dynamic_inputs
 from smidgen.ir.signature import Port, Signature
-from smidgen.quantizer.settings import NAMES_KEY, names_in
+from smidgen.quantizer.settings import remember_names
 
 MOST_NODES = 50_000
 MOST_ELEMENTS = 2**26
@@ -158,7 +158,7 @@ def _canonical(
             and all(isinstance(n, int) for n in shape_of(node))
         ):
             _require_few_elements(shape_of(node), str(trace_origin(node)))
-    copy.meta[NAMES_KEY] = names_in(copy)
+    remember_names(copy)
     captured = Captured(canonicalize(copy, keep), converted, example)
     if dynamic:
         sizes = ", ".join(f"{port.name} {port.shape}" for port in captured.ports)

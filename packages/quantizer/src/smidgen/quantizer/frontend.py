@@ -34,7 +34,7 @@ from smidgen.quantizer.plan import make_plan
 from smidgen.quantizer.quantizer import Quantizer, overloads_of
 from smidgen.quantizer.safe_folding import make_torchao_folding_safe
 from smidgen.quantizer.samples import samples_of
-from smidgen.quantizer.settings import NAMES_KEY, Rule, Settings
+from smidgen.quantizer.settings import Rule, Settings
 
 _log = logging.getLogger("smidgen")
 
@@ -193,9 +193,7 @@ def import_model(
         captured.notes.append("The model is quantized already, so the quantizer was not used.")
     if not captured.converted:
         prepare = prepare or (quantizer if quantizer and ours else Quantizer()).prepare_graph
-        names = captured.module.meta[NAMES_KEY]
         captured.module = canonicalize(prepare(captured.module), settings.custom)
-        captured.module.meta[NAMES_KEY] = names
     module = captured.module
     require_supported(Analysis(module, settings.custom), options)
     if calibrates:
@@ -266,9 +264,7 @@ def _through_pt2e(
     captured: Captured, quantizer: Any, samples: Iterable[Sequence[Tensor]]
 ) -> GraphModule:
     make_torchao_folding_safe()
-    module = copy.deepcopy(captured.module)
-    module.meta[NAMES_KEY] = captured.module.meta[NAMES_KEY]
-    prepared = prepare_pt2e(module, quantizer)
+    prepared = prepare_pt2e(copy.deepcopy(captured.module), quantizer)
     for sample in samples:
         run_graph(prepared, sample)
     converted: GraphModule = convert_pt2e(prepared)

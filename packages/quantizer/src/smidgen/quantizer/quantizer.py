@@ -16,7 +16,7 @@ from smidgen.passes import PassManager, annotation_passes
 from smidgen.quantizer.config import QuantizationConfig
 from smidgen.quantizer.plan import make_plan
 from smidgen.quantizer.safe_folding import make_torchao_folding_safe
-from smidgen.quantizer.settings import BOUNDARY, NAMES_KEY, Choice, Rule, Settings, names_in
+from smidgen.quantizer.settings import BOUNDARY, Choice, Rule, Settings, remember_names
 
 
 class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
@@ -83,11 +83,9 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Called by PT2E: run the passes, and rewrite the graph in operators that we know."""
-        names = names_in(model) | model.meta.get(NAMES_KEY, set())
+        remember_names(model)
         model = self.prepare_graph(canonicalize(model, self.settings.custom))
-        model = canonicalize(model, self.settings.custom)
-        model.meta[NAMES_KEY] = names
-        return model
+        return canonicalize(model, self.settings.custom)
 
     def annotate(self, model: GraphModule) -> GraphModule:
         """Called by PT2E: say where the observers go."""

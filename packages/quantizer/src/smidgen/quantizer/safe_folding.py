@@ -14,7 +14,7 @@ from functools import cache, wraps
 import torch
 from torch.fx import GraphModule, Node
 
-from smidgen.ir.importing.aten import is_op
+from smidgen.ir.importing.aten import is_op, named_arguments
 
 
 @cache
@@ -49,4 +49,6 @@ def _can_fold_into(layer: Node) -> bool:
     parameters = [arg for arg in layer.args[1:3] if isinstance(arg, Node)]
     private = all(arg.op == "get_attr" and len(arg.users) == 1 for arg in parameters)
     over_rows = is_op(layer, "linear") and layer.meta["val"].dim() != 2
-    return len(layer.users) == 1 and private and not over_rows
+    transposed = is_op(layer, "conv_transpose1d", "conv_transpose2d")
+    grouped = transposed and named_arguments(layer)["groups"] > 1  # torchao raises on these
+    return len(layer.users) == 1 and private and not (over_rows or grouped)

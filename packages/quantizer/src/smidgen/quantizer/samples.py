@@ -49,11 +49,11 @@ def _is_array(value: Any) -> bool:
 
 
 def _items(calibration: Any, inputs: int) -> Iterable[Any]:
-    all_at_once = isinstance(calibration, tuple) and len(calibration) == inputs > 1
     if _is_array(calibration) or isinstance(calibration, Mapping):
         return [calibration]
-    if all_at_once and all(map(_is_array, calibration)):
-        return [calibration]
+    if isinstance(calibration, tuple) and all(map(_is_array, calibration)):
+        if inputs > 1 or len({x.ndim for x in calibration}) > 1:  # inputs, or inputs and labels
+            return [calibration]
     if isinstance(calibration, str | bytes) or not (
         isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
     ):

@@ -9,12 +9,12 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from smidgen.errors import SmidgenError
-from smidgen.ir.importing.aten import modules_of, trace_origin
-from smidgen.ir.importing.registry import Role
+from smidgen.ir.importing.aten import is_op, modules_of, trace_origin
+from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
 from smidgen.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 
-NAMES_KEY = "smidgen_layer_names"
-"""In a graph's `meta`: the names that its layers had before any pass removed one."""
+_NAMES_KEY = "smidgen_layer_names"
+_NORM_KEY = "smidgen_norm_modules"
 
 
 class Choice(NamedTuple):
@@ -38,7 +38,7 @@ class Rule(NamedTuple):
             return self.subject in layer_names(node)
         if isinstance(self.subject, type):
             qualified = f"{self.subject.__module__}.{self.subject.__qualname__}"
-            return any(kind == qualified for _, kind in modules_of(node))
+            return any(kind == qualified for _, kind in _modules(node))
         return node.target is self.subject
 
 
@@ -56,7 +56,7 @@ class Settings:
         return Choice(rule.config, SPECIFIC) if rule else Choice(self.default)
 
     def require_known_names(self, module: GraphModule) -> None:
-        known = names_in(module) | module.meta.get(NAMES_KEY, set())
+        known = _names_in(module)
         for name in (rule.subject for rule in self.rules):
             if isinstance(name, str) and name not in known:
                 near = difflib.get_close_matches(name, sorted(known), 3, 0.5)
@@ -70,11 +70,26 @@ class Settings:
 
 def layer_names(node: Node) -> set[str]:
     """The node's layer and all that contain it, lists of modules included."""
-    names = {trace_origin(node).layer, *(name for name, _ in modules_of(node))}
+    names = {trace_origin(node).layer, *(name for name, _ in _modules(node))}
     paths = [name.split(".") for name in names]
     return {".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)}
 
 
-def names_in(module: GraphModule) -> set[str]:
+def remember_names(module: GraphModule) -> None:
+    """Keep the names of layers that passes will remove valid; a BatchNorm's means its layer."""
+    for node in module.graph.nodes:
+        if is_op(node, "batch_norm") and len(node.all_input_nodes[0].users) == 1:
+            layer = node.all_input_nodes[0]
+            if (spelling := lookup(SPELLINGS, layer)) and spelling.role is Role.WEIGHTED:
+                layer.meta[_NORM_KEY] = modules_of(node)
+    module.graph.output_node().meta[_NAMES_KEY] = _names_in(module)
+
+
+def _modules(node: Node) -> list[tuple[str, str]]:
+    return [*modules_of(node), *node.meta.get(_NORM_KEY, ())]
+
+
+def _names_in(module: GraphModule) -> set[str]:
     calls = (node for node in module.graph.nodes if node.op in ("call_function", "placeholder"))
-    return {name for node in calls for name in layer_names(node)}
+    remembered = module.graph.output_node().meta.get(_NAMES_KEY, ())
+    return {*remembered, *(name for node in calls for name in layer_names(node))}

@@ -16,9 +16,14 @@ from smidgen.ir.ops.window import Window
 from smidgen.ir.types import TensorType, Value
 
 
+def sum_fits(x: TensorType, count: int) -> bool:
+    """Whether 32 bits hold any sum of `count` elements."""
+    return x.quant is None or count * x.q.span < 2**31
+
+
 def check_sum_fits(x: TensorType, count: int) -> None:
     """Refuse a sum of `count` elements that 32 bits might not hold."""
-    if x.quant and count * x.q.span >= 2**31:
+    if not sum_fits(x, count):
         raise UnsupportedError(
             f"its 32-bit accumulator could overflow: it sums {count:,} values",
             "reduce in two steps, for example over one axis at a time",

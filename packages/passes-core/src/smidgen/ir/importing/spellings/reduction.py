@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from smidgen.ir.importing.aten import is_op
 from smidgen.ir.importing.call import Call
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.arithmetic import precise
-from smidgen.ir.ops import ArgMax, Mean, ReduceMax
+from smidgen.ir.ops import ArgMax, Mean, ReduceMax, Relabel
+from smidgen.ir.ops.pool import sum_fits
 from smidgen.ir.ops.reshape import reshape
 from smidgen.ir.types import Shape
 
@@ -30,8 +32,20 @@ def _axes(x: Node, given: Any) -> Shape:
 @spells(Role.COMPUTE, "mean", "sum")
 def _mean(call: Call, source: Node, axes: Any, *options: Any) -> Node:
     x = call.real(source)
+    stored, average, remaining = type_of(x), is_op(call.node, "mean"), list(_axes(x, axes))
+    # What 32 bits cannot sum at once is averaged an axis at a time.
+    while stored.quant and len(remaining) > 1 and not sum_fits(stored, _count(x, remaining)):
+        axis = remaining.pop()
+        x = call.b.add(Mean((axis,), quant=type_of(x).quant), x)
+        if not average:
+            scale = type_of(x).q.scale * stored.shape[axis]
+            x = call.b.add(Relabel(replace(stored.quant, scale=scale)), x)
     quant = call.quant_for(type_of(x).q.scale if call.quantized else 0.0)
-    return call.b.add(Mean(_axes(x, axes), is_op(call.node, "mean"), quant=quant), x)
+    return call.b.add(Mean(tuple(remaining), average, quant=quant), x)
+
+
+def _count(x: Node, axes: list[int]) -> int:
+    return math.prod(type_of(x).shape[axis] for axis in axes)
 
 
 @spells(Role.SHARED, "amax", "max.default")

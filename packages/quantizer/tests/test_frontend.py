@@ -1,0 +1,173 @@
+"""Models as people bring them: what imports, what is refused, and what the check says."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from smidgen.artifacts.accuracy import AccuracyWarning
+from smidgen.ir import Quant, SmidgenError, ops, type_of
+from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
+from smidgen_testing.models import Model, draw, eager, of, snr_db, trained
+
+
+def check(model, samples, **options):
+    """The imported graph, and its ratio to eager PyTorch."""
+    graph = import_model(model, samples[0], calibration=samples, **options).graph
+    return graph, snr_db([eager(model, x) for x in samples], [graph(*x) for x in samples])
+
+
+def test_the_model_and_the_samples_are_not_changed():
+    model = trained(nn.Sequential(nn.ReLU(inplace=True), nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)))
+    samples = draw([(1, 2, 3, 3)], 2)
+    program = torch.export.export(model, (samples[0][0].clone(),))
+    before = copy.deepcopy((model.state_dict(), program.state_dict, samples, str(program.graph)))
+    for source in (model, program, program.module()):
+        import_model(source, samples[0], calibration=samples)
+    torch.testing.assert_close((model.state_dict(), program.state_dict, samples), before[:3])
+    assert str(program.graph) == before[3]
+
+
+def test_dynamic_shapes_take_the_examples_sizes():
+    model = Model(lambda m, x: m.fc(x.view(x.shape[0], -1)), fc=nn.Linear(6, 3))
+    program = torch.export.export(
+        model, (torch.randn(4, 2, 3),), dynamic_shapes=(({0: torch.export.Dim("n")},),)
+    )
+    samples = draw([(1, 2, 3)], 8)
+    graph = import_model(program, samples[0], calibration=samples).graph
+    assert type_of(graph.outputs[0]).shape == (1, 3)
+    assert "Dynamic shapes" in graph.notes[0]
+    assert snr_db([eager(model, x) for x in samples], [graph(*x) for x in samples]) > 30
+
+
+def test_keywords_numbers_and_strides():
+    class Scaled(nn.Module):
+        def forward(self, x, factor, *, y):
+            return x * factor - y
+
+    x, y = torch.randn(2, 1, 3, 2, 2)
+    graph = import_model(
+        torch.export.export(Scaled(), (x, 3), {"y": y}), calibration=[(x, y)]
+    ).graph
+    found = graph(x.contiguous(memory_format=torch.channels_last), 3, y=y)
+    assert snr_db([x * 3 - y], [found]) > 30
+
+
+def test_a_chain_of_functions_is_one_table_and_a_factor_is_free():
+    graph, _ = check(of(lambda x: (x.abs() + 1).log().clamp(max=1).neg()), draw([(32,)], 2))
+    assert [type(op) for _, op in graph.ops(object) if callable(op)] == [ops.Table]
+    graph, _ = check(of(lambda x: x / 8), draw([(32,)], 2))
+    assert not graph.ops(ops.Table)
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias", "signal"),
+    [(0.0, 1.0, 1.0), (1e-6, 1e6, 1.0), (1.0, 1.0, 0.0), (1e-9, 0.0, 1e-6), (1e6, 0.0, 1e6)],
+)
+def test_extreme_parameters_and_signals(weight, bias, signal):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 4, bias=False))
+    model[0].weight.data *= weight
+    model[0].bias.data *= bias
+    assert check(model, draw([lambda: torch.randn(2, 8) * signal], 4))[1] > 28
+
+
+def test_a_difference_finer_than_its_inputs_is_loud():
+    x = torch.randn(4, 8)
+    imported = import_model(of(torch.sub), (x, x), calibration=[(x, x + 1e-6)])
+    with pytest.warns(AccuracyWarning):
+        assert imported.check(imported.graph).poor
+    assert imported.graph(x, x).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "given", "expected"),
+    [
+        (1, 0, None, Quant(1.0, 0, torch.uint8)),
+        (1 / 255, 0, None, Quant(1 / 255, 0, torch.uint8)),
+        (1 / 64, -2, (-2, 127 / 64), Quant(1 / 64, 128, torch.uint8)),
+    ],
+)
+def test_camera_bytes_are_taken_as_they_are(scale, offset, given, expected):
+    pixels = torch.randint(20, 200, (1, 3, 4, 4), dtype=torch.uint8)
+    x = pixels * scale + float(offset)
+    graph, ratio = check(nn.Conv2d(3, 4, 3), [(x,)], input_dtype="uint8", input_range=given)
+    assert type_of(graph.inputs[0]).quant == expected
+    assert torch.equal(graph.encode([x])[0], pixels)
+    assert ratio > 30
+
+
+def counting(m, x):
+    m.count.add_(1)
+    return x + m.count
+
+
+X = torch.randn(2, 4)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Sequential(nn.BatchNorm1d(4)), {}, r"layer '0'.*training mode"),
+        (nn.Sequential(nn.Dropout()), {}, "training mode"),
+        (Model(counting, count=torch.zeros(1)), {}, "keeps no state"),
+        (of(lambda x: x.sort()[0].cumsum(1)), {}, r"aten.sort.*cumsum(.|\n)*\.py:\d+"),
+        (of(lambda x: x + torch.rand(4)), {}, "rand"),
+        (of(lambda x: x[x > 0]), {}, "depends on the data"),
+        (of(lambda x: x if x.sum() > 0 else -x), {}, "cannot trace"),
+        (of(lambda x: x.long() // 2), {}, "int64|floor_divide"),
+        (of(lambda x: F.conv1d(x[None], x[None])), {}, "depend on the model's input"),
+        (of(torch.log), {}, "NaN or infinite"),
+        (of(lambda x: x.expand(2**13, 2**13, 2, 4) + 1), {}, "above the limit"),
+        (nn.Linear(4, 4).state_dict(), {}, "OrderedDict"),
+        (nn.ReLU(), {"calibration": None}, "needs calibration"),
+        (nn.ReLU(), {"input_dtype": "uint8"}, "input_range"),
+        (nn.ReLU(), {"input_dtype": "uint8", "input_range": (0, 1)}, "outside the input range"),
+        (nn.ReLU(), {"input_dtype": "float16"}, "int8 or uint8"),
+    ],
+)
+def test_refusals_name_the_cause(model, options, message):
+    with pytest.raises(SmidgenError, match=message):
+        import_model(model, (X,), **{"calibration": X, **options})
+
+
+def test_an_accumulator_never_overflows_silently():
+    model = nn.Linear(70_000, 1)
+    nn.init.ones_(model.weight)
+    with pytest.raises(SmidgenError, match="could overflow"):
+        check(model, draw([lambda: torch.rand(1, 70_000)], 1))
+
+
+def with_outlier():
+    """One channel of the second layer is a thousand times the others, and nothing reads it."""
+    layers = [nn.Linear(16, 16) for _ in range(4)]
+    layers[1].bias.data[0] = 300
+    layers[2].weight.data[:, 0] = 0
+    for layer in layers[2:]:
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+
+
+def test_the_check_names_a_planted_outlier_and_its_advice_works():
+    model, samples = with_outlier(), draw([(4, 16)], 8)
+    imported = import_model(model, samples[0], calibration=samples)
+    with pytest.warns(AccuracyWarning, match="'2'"):
+        accuracy = imported.check(imported.graph)
+    assert accuracy.culprits == ("2",)
+    ratios = {layer.layer: layer.snr_db for layer in accuracy.layers}
+    assert ratios["0"] > 35 > 10 > ratios["4"]
+    quantizer, config = Quantizer(), get_symmetric_a16w8_quantization_config
+    exec(accuracy.advice.splitlines()[-1], {"quantizer": quantizer, config.__name__: config})
+    assert check(model, samples, quantizer=quantizer)[1] > 28
+
+
+def test_the_check_sees_a_broken_pass():
+    model, samples = nn.Sequential(nn.Linear(8, 8), nn.Tanh()), draw([(4, 8)], 4)
+    imported = import_model(model, samples[0], calibration=samples)
+    (good,) = imported.check(imported.graph).outputs
+    ((node, table),) = imported.graph.ops(ops.Table)
+    node.target = ops.Table((ops.Step("abs"),), table.quant)
+    with pytest.warns(AccuracyWarning, match="A pass changed"):
+        (bad,) = imported.check(imported.graph).outputs
+    assert good.snr_db > 35 > 5 > bad.snr_db
