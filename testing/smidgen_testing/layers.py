@@ -1,6 +1,8 @@
 """Seeded factories of single typed layers, for testing and measuring kernels.
 
 ```python
+from smidgen_testing.kernel_rig import check_layers
+
 make = LayerFactory(seed=0)
 check_layers([make.conv((1, 5, 7, 3), 8, 3, padding=1), make.add((2, 9))], "cortex-m4")
 ```

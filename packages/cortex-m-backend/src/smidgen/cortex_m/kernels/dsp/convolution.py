@@ -1,0 +1,226 @@
+"""Convolutions of any geometry, and linear layers over several rows.
+
+A tile of output pixels is widened once into scratch and then multiplied by every output channel.
+Tiles run on across the ends of rows. Where the pixels do not divide into tiles, the first tile
+counts for fewer, and the second overwrites what the first computed in excess.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
+from smidgen.cortex_m.kernels.dsp import tile as tiles
+from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler
+from smidgen.cortex_m.kernels.dsp.pairs import Pairing
+from smidgen.cortex_m.kernels.dsp.patch import SLOT, Patch
+from smidgen.cortex_m.kernels.dsp.tile import MAX_PIXELS, Tile, TileFrame
+from smidgen.cortex_m.kernels.dsp.walk import SOURCE, Walk, Windows
+from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
+from smidgen.cortex_m.kernels.kernel import (
+    Argument,
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Loop,
+    Optimize,
+    Output,
+    Scratch,
+)
+from smidgen.cortex_m.kernels.weights import Channels
+
+_TILE_COST = {1: 7.6, 2: 13.6, 3: 18.7}
+"""Cortex-M4 cycles and instructions, averaged, for a tile of so many pixels and two words."""
+
+_UNROLL = {"speed": (18, 12), "size": (1, 1)}
+"""The words in one turn of multiplying, and of widening. Loops stay within a 1 KB flash cache."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """All that the routine depends on. It computes one group of one image."""
+
+    windows: Windows
+    patch: Patch
+    tile: Tile
+
+    @property
+    def pixels(self) -> int:
+        return self.windows.geometry.pixels
+
+    @property
+    def first_tile(self) -> int:
+        """The pixels that the first tile counts for."""
+        return (self.pixels - 1) % self.tile.pixels + 1
+
+    @property
+    def abreast(self) -> bool:
+        shape = self.windows.geometry
+        return shape.pointwise and MAX_PIXELS * shape.input_pixel_bytes <= MAX_OFFSET
+
+
+def convolution(
+    shape: Geometry, channels: Channels, groups: int, optimize: Optimize
+) -> Kernel | None:
+    pairing = Pairing.of(channels, shape.output_width)
+    if pairing is None:
+        return None
+    shape = _simplified(shape)
+    plan = _plan(replace(shape, batch=1), groups, pairing, optimize)
+    per_group, order = len(channels) // groups, plan.patch.order()
+    streams = [
+        torch.cat([pairing.addends(channels.zero_point), pairing.pack(group, order, 2)])
+        for group in (
+            channels.pick(slice(g * per_group, (g + 1) * per_group)) for g in range(groups)
+        )
+    ]
+    stream = Data.of(torch.stack(streams), "weights")
+    padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
+
+    def call(source: Input, target: Output, weights: Data) -> Call:
+        arguments: tuple[Argument, ...] = source, target, weights, Scratch()
+        return Call(_routine(plan), (*arguments, padding) if shape.padded else arguments)
+
+    image, result = shape.input_image_bytes, shape.output_image_bytes
+    if groups == 1:
+        loops = [Loop(shape.batch, (call(Input(stride=image), Output(stride=result), stream),))]
+    else:
+        stream = replace(stream, stride=4 * len(streams[0]))
+        source = Input(stride=plan.windows.cell_bytes)
+        target = Output(stride=per_group * shape.output_width)
+        loops = [
+            Loop(
+                groups,
+                (
+                    call(
+                        replace(source, offset=n * image),
+                        replace(target, offset=n * result),
+                        stream,
+                    ),
+                ),
+            )
+            for n in range(shape.batch)
+        ]
+    return Kernel(
+        f"dsp {'pointwise' if shape.taps == 1 else 'convolution'}",
+        tuple(loops),
+        plan.patch.nbytes + plan.windows.scratch_bytes,
+        (_lead(shape, plan) if groups == 1 else None,),
+        plan.windows.overread,
+    )
+
+
+def _simplified(shape: Geometry) -> Geometry:
+    """The same layer with longer rows, which makes for longer runs and fewer calls."""
+    if shape.pointwise:
+        return replace(shape, batch=1, rows=Axis(1, 1), columns=Axis(shape.pixels, shape.pixels))
+    if shape.columns.extent == shape.columns.size == 1 == shape.columns.kernel:
+        return replace(shape, rows=shape.columns, columns=shape.rows)
+    return shape
+
+
+def _plan(shape: Geometry, groups: int, pairing: Pairing, optimize: Optimize) -> _Plan:
+    fitting = range(1, min(MAX_PIXELS, shape.pixels) + 1)
+    pixels = min(fitting, key=lambda size: -(-shape.pixels // size) * _TILE_COST[size])
+    multiplied, widened = _UNROLL[optimize]
+    windows = Windows(shape, shape.input_pixel_bytes // groups)
+    patch = Patch.of(windows, pixels, widened)
+    per_group = shape.channels // groups
+    tile = Tile(pixels, patch.words, per_group, shape.output_pixel_bytes, pairing, multiplied)
+    return _Plan(windows, patch, tile)
+
+
+def _lead(shape: Geometry, plan: _Plan) -> int:
+    size = plan.tile.pixels
+    starts = torch.arange(plan.first_tile - size, plan.pixels, size).clamp(min=0)
+    starts = (torch.arange(shape.batch)[:, None] * plan.pixels + starts).flatten()
+    needed = shape.first_reads().flip(0).cummin(0).values.flip(0)[starts]
+    return steps_lead(needed, (starts + size) * shape.output_pixel_bytes, buffered=True)
+
+
+@lru_cache(maxsize=256)
+def _routine(plan: _Plan) -> Routine:
+    """`(input, output, stream, scratch[, padding])`; the stream starts with the addends."""
+    shape, tile = plan.windows.geometry, plan.tile
+    asm = DspAssembler(
+        "pointwise" if shape.taps == 1 else "convolution",
+        f"{shape.rows.kernel}x{shape.columns.kernel} convolution from {shape.depth} to "
+        f"{shape.channels} channels over {plan.pixels} pixels, {tile.pixels} at a time",
+    )
+    frame = TileFrame(asm)
+    output, stream, counted, tiles_left = asm.local(), asm.local(), asm.local(), asm.local()
+    source = _Abreast(asm, plan) if plan.abreast else _Windowed(asm, plan)
+
+    asm.read(R2, [R4, R5])
+    asm.strd(R4, R5, frame.addends)
+    asm.strd(R1, R2, output)
+    tile.prepare(asm, frame, R3, R4)
+    source.start()
+    asm.set_local(counted, plan.first_tile, R4)
+    with asm.loop(tiles_left, -(-plan.pixels // tile.pixels), spare=R4):
+        asm.comment("widen the tile's inputs")
+        asm.ldr(SLOT, frame.patch)
+        source.widen(counted)
+        asm.comment("multiply them by two channels at a time")
+        asm.ldrd(tiles.OUTPUT, tiles.STREAM, output)
+        asm.ldr(tiles.PATCH, frame.patch)
+        _advance(asm, plan, output, tiles.OUTPUT, counted, shape.output_pixel_bytes)
+        if plan.first_tile < tile.pixels:
+            asm.set_local(counted, tile.pixels, R4)
+        tile.emit(asm, frame)
+    return asm.finish()
+
+
+def _advance(
+    asm: DspAssembler, plan: _Plan, local: Mem, current: Reg, counted: Mem, pixel_bytes: int
+) -> None:
+    """Store in `local` the address that is one tile on from `current`."""
+    if plan.first_tile == plan.tile.pixels:
+        asm.add_constant(R4, current, plan.tile.pixels * pixel_bytes)
+    else:
+        asm.ldr(R4, counted)
+        asm.constant(R5, pixel_bytes)
+        asm.mla(R4, R4, R5, current)
+    asm.str_(R4, local)
+
+
+class _Abreast:
+    """The input of a pointwise layer, whose pixels are evenly spaced."""
+
+    def __init__(self, asm: DspAssembler, plan: _Plan) -> None:
+        self._asm, self._plan, self._next = asm, plan, asm.local()
+
+    def start(self) -> None:
+        self._asm.str_(R0, self._next)
+
+    def widen(self, counted: Mem) -> None:
+        pixel_bytes = self._plan.windows.geometry.input_pixel_bytes
+        self._asm.ldr(SOURCE, self._next)
+        _advance(self._asm, self._plan, self._next, SOURCE, counted, pixel_bytes)
+        self._plan.patch.widen_abreast(self._asm, pixel_bytes)
+
+
+class _Windowed:
+    """The input of any other layer, one window at a time."""
+
+    def __init__(self, asm: DspAssembler, plan: _Plan) -> None:
+        self._asm, self._patch, self._walk = asm, plan.patch, Walk(asm, plan.windows)
+
+    def start(self) -> None:
+        self._asm.add_constant(R3, R3, self._patch.nbytes)
+        self._walk.start(R0, R3)
+        self._walk.suspend()
+
+    def widen(self, counted: Mem) -> None:
+        pixels_left = R12.named("pixels left")
+        self._walk.resume()
+        self._asm.ldr(pixels_left, counted)
+        with self._asm.loop(pixels_left):
+            self._walk.locate()
+            self._patch.widen_window(self._asm)
+            self._walk.advance()
+        self._walk.suspend()

@@ -1,0 +1,139 @@
+"""The DSP extension's instructions, and the idioms that all of this family's routines use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
+from smidgen.cortex_m.assembler.encoding import is_modified_immediate
+
+MAX_OFFSET = 4095
+"""The largest offset that a load or a store can hold."""
+
+_MAX_POST_STEP = 255
+
+
+def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
+    """Several registers with one role; 14 is lr."""
+    return tuple(Reg(number, role) for number in numbers)
+
+
+class DspAssembler(Thumb2Assembler):
+    """Armv7E-M without an FPU."""
+
+    sxtb16 = Opcode[Reg, Reg | Shifted]()
+    sxtab = Opcode[Reg, Reg, Reg | Shifted]()
+    sxtab16 = Opcode[Reg, Reg, Reg | Shifted]()
+    pkhbt = Opcode[Reg, Reg, Reg | Shifted]()
+    pkhtb = Opcode[Reg, Reg, Shifted]()
+    smlad = Opcode[Reg, Reg, Reg, Reg]()
+    smlabb = Opcode[Reg, Reg, Reg, Reg]()
+    smlabt = Opcode[Reg, Reg, Reg, Reg]()
+    smulbb = Opcode[Reg, Reg, Reg]()
+    smultt = Opcode[Reg, Reg, Reg]()
+    smulwt = Opcode[Reg, Reg, Reg]()
+    smmla = Opcode[Reg, Reg, Reg, Reg]()
+    smmlar = Opcode[Reg, Reg, Reg, Reg]()
+    ssub8 = Opcode[Reg, Reg, Reg]()
+    sel = Opcode[Reg, Reg, Reg]()
+
+    def widen(self, even: Reg, odd: Reg, word: Reg) -> None:
+        """Sign-extend bytes 0 and 2 into `even`, which may be `word`, and 1 and 3 into `odd`."""
+        self.sxtb16(odd, word.ror(8))
+        self.sxtb16(even, word)
+
+    def pick_bytes(self, best: Reg, other: Reg, spare: Reg, *, largest: bool) -> None:
+        """Keep in each byte of `best` the larger, or the smaller, of it and `other`'s."""
+        self.ssub8(spare, best, other)
+        self.sel(best, *((best, other) if largest else (other, best)))
+
+    def compare(self, register: Reg, value: int, spare: Reg) -> None:
+        """Set the flags by `register - value`."""
+        if is_modified_immediate(value):
+            self.cmp(register, value & 0xFFFFFFFF)
+        else:
+            self.constant(spare, value)
+            self.cmp(register, spare)
+
+    def set_local(self, local: Mem, value: int, spare: Reg) -> None:
+        self.constant(spare, value)
+        self.str_(spare, local)
+
+    def add_to_local(self, local: Mem, value: int, spare: Reg) -> None:
+        """Leaves the sum in `spare` too."""
+        self.ldr(spare, local)
+        self.add_constant(spare, spare, value)
+        self.str_(spare, local)
+
+    def read(self, pointer: Reg, words: Sequence[Reg], *, aligned: bool = True) -> None:
+        """Load consecutive words and move `pointer` past them."""
+        if aligned and len(words) > 1:
+            self.ldm(pointer.updated, words)
+        else:
+            for word in words:
+                self.ldr(word, pointer.post(4))
+
+    def write(self, pointer: Reg, words: Sequence[Reg], *, aligned: bool = True) -> None:
+        """Store consecutive words and move `pointer` past them."""
+        if aligned and len(words) > 1:
+            self.stm(pointer.updated, words)
+        else:
+            for word in words:
+                self.str_(word, pointer.post(4))
+
+    def repeat(self, count: int, unroll: int, counter: Reg, step: Callable[[int], None]) -> None:
+        """Emit `step(n)` for `count` items in all: a loop of `unroll` each, then the rest."""
+        turns, rest = divmod(count, unroll)
+        if turns:
+            with self.loop(counter, turns):
+                step(unroll)
+        if rest:
+            step(rest)
+
+    @contextmanager
+    def covering(
+        self, remaining: Reg, total: int, step: int, back_up: Callable[[int], None]
+    ) -> Iterator[None]:
+        """Run the block for `step` of `total` items at a time, without code for a shorter tail.
+
+        The last turn overlaps the one before: `back_up(items)` emits what moves the pointers back.
+        The block may borrow `remaining` if it restores it.
+        """
+        self.constant(remaining, total - step)
+        top = self.place(remaining.role.replace(" ", "_"))
+        yield
+        if total == step:
+            return
+        self.subs(remaining, remaining, step)
+        self.branch(top, "ge")
+        if total % step:
+            self.adds(remaining, remaining, step)
+            with self.skip_if("eq"):
+                self.constant(remaining, 0)
+                back_up(step - total % step)
+                self.branch(top)
+
+
+class Cursor:
+    """Reaches any distance from a pointer, and moves the pointer only when an offset cannot."""
+
+    def __init__(self, asm: DspAssembler, pointer: Reg) -> None:
+        self._asm, self._pointer, self._position = asm, pointer, 0
+
+    def at(self, offset: int, *, then: int | None = None) -> Mem:
+        """The address `offset` bytes from the pointer's start.
+
+        Args:
+            then: Where the pointer should end up, so that this access may take it there.
+        """
+        if not 0 <= offset - self._position <= MAX_OFFSET:
+            self.move_to(offset)
+        if then is not None and offset == self._position and abs(then - offset) <= _MAX_POST_STEP:
+            self._position = then
+            return self._pointer.post(then - offset)
+        return self._pointer[offset - self._position]
+
+    def move_to(self, offset: int) -> None:
+        self._asm.add_constant(self._pointer, self._pointer, offset - self._position)
+        self._position = offset

@@ -1,0 +1,106 @@
+"""Two output channels whose weights share a word, which halves the work of unpacking them.
+
+Each halfword of a weight word is `256 * high + low`, for the weights of two channels. `smlad` on
+the word as it stands sums `256 * high channel + low channel`; `smlad` after one `sxtb16` in place
+sums the low channel. One subtraction at the end leaves the high channel times 256, and rescaling
+absorbs that factor. So four weights cost one register and one extra instruction.
+
+That needs the high channel's sum to fit 24 bits. Other layers unpack both channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import Reg
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
+from smidgen.cortex_m.kernels.dsp.scaling import Scaling
+from smidgen.cortex_m.kernels.weights import Channels, wrap32
+
+
+class Pair(NamedTuple):
+    """A register for each of two neighbouring channels."""
+
+    low: Reg
+    high: Reg
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """How a layer's channels are multiplied and rescaled two at a time.
+
+    Attributes:
+        mixed: Whether the high accumulator holds `256 * high + low`, as described above.
+    """
+
+    mixed: bool
+    scaling: Scaling
+
+    @classmethod
+    def of(cls, channels: Channels, output_width: int) -> Pairing | None:
+        peak = int(channels.peaks.max())
+        scaling = Scaling.of(channels.rescales, peak, output_width)
+        # A high weight of -128 has no room for the borrow of a negative low weight.
+        mixed = peak < 2**23 and int(channels.values.min()) > -128
+        return scaling and cls(mixed, scaling)
+
+    @property
+    def _extra_bits(self) -> int:
+        return 8 if self.mixed else 0
+
+    def addends(self, zero_point: int) -> Tensor:
+        """The words for `finish`'s `addends`."""
+        words = [self.scaling.addend(zero_point, bits) for bits in (0, self._extra_bits)]
+        return wrap32(torch.tensor(words))
+
+    def pack(self, channels: Channels, order: Tensor, step: int) -> Tensor:
+        """The stream of words for `step` channels at a time: biases, weights, multipliers.
+
+        Args:
+            order: For each halfword of widened input, the index of its weight, or -1 for none.
+            step: An even number. The last step overlaps the one before, as in `covering`.
+        """
+        starts = torch.arange(0, len(channels), step).clamp(max=max(0, len(channels) - step))
+        picks = (starts[:, None] + torch.arange(step)).clamp(max=len(channels) - 1)
+        low, high = picks[:, 0::2], picks[:, 1::2]
+        weights = (channels.values.flatten(1)[:, order] * (order >= 0)).short()
+        halves = weights[high] * 256 + (weights[low] if self.mixed else weights[low] & 0xFF)
+        words = halves.contiguous().view(torch.int32).transpose(1, 2)
+        biases = channels.bias[picks]
+        if self.mixed:
+            biases[:, 1::2] = 256 * biases[:, 1::2] + biases[:, 0::2]
+        multipliers = torch.tensor([self.scaling.multiplier(r) for r in channels.rescales])
+        return torch.cat([wrap32(biases), words.flatten(1), multipliers[picks].int()], 1).flatten()
+
+    def multiply(
+        self,
+        asm: DspAssembler,
+        weights: Reg,
+        inputs: Sequence[Reg],
+        sums: Sequence[Pair],
+        spare: Reg,
+        start: Pair | None = None,
+    ) -> None:
+        """Add one weight word times each pixel's word of `inputs` to its `sums`, or to `start`.
+
+        `spare` is untouched if the pair is `mixed`.
+        """
+        if not self.mixed:
+            asm.sxtb16(spare, weights.ror(8))
+        for word, pair in zip(inputs, sums, strict=True):
+            asm.smlad(pair.high, word, weights if self.mixed else spare, (start or pair).high)
+        asm.sxtb16(weights, weights)
+        for word, pair in zip(inputs, sums, strict=True):
+            asm.smlad(pair.low, word, weights, (start or pair).low)
+
+    def finish(self, asm: DspAssembler, sums: Pair, multipliers: Pair, addends: Pair) -> None:
+        """Turn both sums into output codes."""
+        if self.mixed:
+            asm.sub(sums.high, sums.high, sums.low)
+        self.scaling.apply(asm, sums.low, multipliers.low, addends.low)
+        self.scaling.apply(asm, sums.high, multipliers.high, addends.high, self._extra_bits)

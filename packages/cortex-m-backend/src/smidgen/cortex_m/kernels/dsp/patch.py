@@ -1,0 +1,185 @@
+"""Widens windows to int16, into the patch that a tile multiplies.
+
+A window is some runs of neighbouring elements. `sxtb16` takes a word's even or odd bytes, so the
+elements arrive out of order; the weights are packed in that same order instead of mending it.
+
+    r0  source    r1-r6  words    r7, r8  the walk's steps    r9  patch    lr  a counter
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import LR, R1, R2, R3, R4, R5, R6, R9
+from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, TAP_STEP, Windows
+
+SLOT = R9.named("patch")
+_WORDS = R1.named("word"), R2.named("word"), R3.named("word"), R4.named("word")
+_ODD, _ROW_START, _COUNTER = R5.named("odd bytes"), R6.named("row start"), LR.named("words left")
+_ABREAST = registers("word", 1, 2, 3, 4, 5, 6)
+
+_UNROLLED_ELEMENTS = 80
+"""Small windows, as of a first layer, are widened without loops or fillers."""
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The layout of the widened windows of `pixels` output pixels.
+
+    Attributes:
+        rows: Of a window.
+        runs: In each row.
+        length: The elements of a run.
+        width: The bytes of an input element.
+        unroll: The most words that one turn of a loop widens.
+    """
+
+    rows: int
+    runs: int
+    length: int
+    width: int
+    aligned: bool
+    pixels: int
+    unroll: int
+
+    @classmethod
+    def of(cls, windows: Windows, pixels: int, unroll: int) -> Patch:
+        shape = windows.geometry
+        runs = 1 if windows.dense else shape.columns.kernel
+        length = shape.columns.kernel // runs * windows.cell_bytes // shape.input_width
+        return cls(
+            shape.rows.kernel, runs, length, shape.input_width, windows.aligned, pixels, unroll
+        )
+
+    @property
+    def _per_word(self) -> int:
+        return 4 // self.width
+
+    @property
+    def _run_words(self) -> int:
+        return self.length // self._per_word
+
+    @property
+    def _rest(self) -> int:
+        """The elements of a run after its last whole word."""
+        return self.length % self._per_word
+
+    @property
+    def _unrolled(self) -> bool:
+        count = self.rows * self.runs
+        small = count * self.length <= _UNROLLED_ELEMENTS and self.unroll > 1
+        return small and count > 1
+
+    def order(self) -> Tensor:
+        """For each halfword of a pixel's patch, its element of the window, or -1 for a filler."""
+        runs = torch.arange(self.rows * self.runs * self.length).view(-1, self.length)
+        whole, rest = runs.split([self.length - self._rest, self._rest], 1)
+        if self.width == 1:
+            whole = whole.unflatten(1, (self._run_words, 2, 2)).transpose(2, 3).flatten(1)
+        if self._unrolled:
+            whole, rest = whole.flatten()[None], rest.flatten()[None]
+        filler = torch.full((len(rest), rest.shape[1] % 2), -1)
+        return torch.cat([whole, rest, filler], 1).flatten()
+
+    @property
+    def words(self) -> int:
+        """Of one pixel."""
+        count = self.rows * self.runs
+        return -(-count * self.length // 2) if self._unrolled else count * -(-self.length // 2)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.words * self.pixels
+
+    def _offset(self, half: int, pixel: int = 0) -> int:
+        """Where a halfword of a pixel lies."""
+        return 4 * (half // 2 * self.pixels + pixel) + 2 * (half % 2)
+
+    def widen_window(self, asm: DspAssembler) -> None:
+        """Widen the window that a walk has located into `SLOT`, and move that to the next pixel."""
+        if self._unrolled:
+            self._widen_unrolled(asm)
+            asm.add_constant(SLOT, SLOT, 4)
+            return
+        with asm.loop(asm.local(), self.rows, spare=_ODD):
+            if self.rows > 1 and self.runs > 1:
+                asm.mov(_ROW_START, SOURCE)
+            with asm.loop(asm.local(), self.runs, spare=_ODD):
+                self._widen_run(asm)
+                if self.runs > 1:
+                    asm.add(SOURCE, SOURCE, TAP_STEP)
+            if self.rows > 1:
+                asm.add(SOURCE, _ROW_START if self.runs > 1 else SOURCE, ROW_STEP)
+        asm.add_constant(SLOT, SLOT, 4 - self.nbytes)
+
+    def _widen_unrolled(self, asm: DspAssembler) -> None:
+        whole = self._run_words * self._per_word
+        for index in range(self.rows * self.runs):
+            if index % self.runs:
+                asm.add(SOURCE, SOURCE, TAP_STEP)
+            elif index:
+                asm.add(SOURCE, _ROW_START if self.runs > 1 else SOURCE, ROW_STEP)
+            if index % self.runs == 0 and self.rows > 1 and self.runs > 1:
+                asm.mov(_ROW_START, SOURCE)
+            self._widen_words(asm, self._run_words, index * whole)
+            first_half = self.rows * self.runs * whole + index * self._rest
+            self._widen_rest(asm, 4 * self._run_words, first_half)
+
+    def _widen_run(self, asm: DspAssembler) -> None:
+        """Leaves `SOURCE` where it was and `SLOT` after the run."""
+        turns = self._run_words // self.unroll if self._run_words >= 2 * self.unroll else 0
+        if turns:
+            with asm.loop(_COUNTER, turns):
+                self._widen_words(asm, self.unroll, 0)
+                asm.add_constant(SOURCE, SOURCE, 4 * self.unroll)
+                asm.add_constant(SLOT, SLOT, self._offset(self.unroll * self._per_word))
+        words = self._run_words - turns * self.unroll
+        halves = words * self._per_word
+        self._widen_words(asm, words, 0)
+        self._widen_rest(asm, 4 * words, halves)
+        asm.add_constant(SOURCE, SOURCE, -4 * turns * self.unroll)
+        asm.add_constant(SLOT, SLOT, self._offset(halves + self._rest + self._rest % 2))
+
+    def _widen_words(self, asm: DspAssembler, count: int, half: int) -> None:
+        for done in range(0, count, len(_WORDS)):
+            words = _WORDS[: count - done]
+            if self.aligned and done == 0 and len(words) > 1:
+                asm.ldm(SOURCE, words)
+            else:
+                for index, word in enumerate(words, done):
+                    asm.ldr(word, SOURCE[4 * index])
+            for index, word in enumerate(words, done):
+                first = half + index * self._per_word
+                if self.width == 1:
+                    asm.widen(word, _ODD, word)
+                    asm.str_(_ODD, SLOT[self._offset(first + 2)])
+                asm.str_(word, SLOT[self._offset(first)])
+
+    def _widen_rest(self, asm: DspAssembler, offset: int, half: int, pixel: int = 0) -> None:
+        load = asm.ldrsb if self.width == 1 else asm.ldrh
+        for index in range(self._rest):
+            load(_WORDS[index], SOURCE[offset + index * self.width])
+        for index in range(self._rest):
+            asm.strh(_WORDS[index], SLOT[self._offset(half + index, pixel)])
+
+    def widen_abreast(self, asm: DspAssembler, pixel_bytes: int) -> None:
+        """Widen all pixels of a pointwise layer at once, which lets one `stm` store them."""
+        evens, odds = _ABREAST[: self.pixels], _ABREAST[self.pixels : 2 * self.pixels]
+
+        def widen(words: int) -> None:
+            for _ in range(words):
+                source = Cursor(asm, SOURCE)
+                for pixel, word in reversed(list(enumerate(evens))):
+                    asm.ldr(word, source.at(pixel * pixel_bytes, then=None if pixel else 4))
+                if self.width == 1:
+                    for word, odd in zip(evens, odds, strict=True):
+                        asm.widen(word, odd, word)
+                asm.write(SLOT, [*evens, *odds] if self.width == 1 else evens)
+
+        asm.repeat(self._run_words, -(-self.unroll // 3), _COUNTER, widen)
+        for pixel in range(self.pixels):
+            self._widen_rest(asm, pixel * pixel_bytes, 0, pixel)

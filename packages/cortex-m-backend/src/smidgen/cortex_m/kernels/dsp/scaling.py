@@ -1,0 +1,78 @@
+"""From a 32-bit accumulator to a saturated output, usually in two instructions.
+
+A rescale's multiplier has 15 bits, so in a 32-bit word it has 16 bits of play. That absorbs the
+differences between the channels' shifts, and leaves one shift for the layer, which `ssat` does:
+
+    smmla  sum, sum, multiplier, addend     the addend holds the zero point and the rounding
+    ssat   sum, #8, sum, asr #shift
+
+Layers whose shifts lie further apart keep each channel's shift in the multiplier's low byte.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from smidgen.cortex_m.assembler import Mem, Reg
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
+from smidgen.ir import Rescale
+
+_LEAST_OWN_SHIFT = 17
+"""`smulwt` drops 16 bits, and one more is kept for the rounding."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """How a layer's accumulators are rescaled. It says nothing of the layer's numbers.
+
+    Attributes:
+        shift: What all channels shift by after the multiply; None if each has a shift of its own.
+        boost: What accumulators are shifted left by first, so that no shift is too small.
+        width: The bytes of an output.
+    """
+
+    shift: int | None
+    boost: int = 0
+    width: int = 1
+
+    @classmethod
+    def of(cls, rescales: Sequence[Rescale], peak: int, width: int = 1) -> Scaling | None:
+        """The cheapest exact form for accumulators up to `peak` in magnitude, if there is one."""
+        least, most = min(r.shift for r in rescales), max(r.shift for r in rescales)
+        shift = max(0, most - 32)
+        boost = 0 if least >= 16 + shift else max(0, _LEAST_OWN_SHIFT - least)
+        if peak << boost >= 2**31:
+            return None
+        return cls(shift if least >= 16 + shift else None, boost, width)
+
+    def multiplier(self, rescale: Rescale) -> int:
+        """The word that `apply` needs for one channel."""
+        if self.shift is None:
+            return rescale.multiplier << 16 | rescale.shift + self.boost - _LEAST_OWN_SHIFT
+        return rescale.multiplier << (32 + self.shift - rescale.shift)
+
+    def addend(self, zero_point: int, extra_bits: int = 0) -> int:
+        """The word that `apply` needs for all channels."""
+        shift = 1 if self.shift is None else self.shift + extra_bits
+        return (zero_point << shift) + (1 << shift >> 1)
+
+    def apply(
+        self, asm: DspAssembler, total: Reg, multiplier: Reg, addend: Reg, extra_bits: int = 0
+    ) -> None:
+        """Turn `total`, which holds an accumulator times `2**extra_bits`, into an output code."""
+        if self.shift is None:
+            if self.boost != extra_bits:
+                distance = self.boost - extra_bits
+                (asm.lsl if distance > 0 else asm.asr)(total, total, abs(distance))
+            asm.smulwt(total, total, multiplier)
+            asm.asr(total, total, multiplier)
+            asm.add(total, total, addend)
+            shift = 1
+        else:
+            shift = self.shift + extra_bits
+            (asm.smmla if shift else asm.smmlar)(total, total, multiplier, addend)
+        asm.ssat(total, 8 * self.width, total.asr(shift))
+
+    def store(self, asm: DspAssembler, code: Reg, address: Mem) -> None:
+        (asm.strb if self.width == 1 else asm.strh)(code, address)
