@@ -16,6 +16,8 @@ class Limits:
         name: The target, as messages call it.
         integer: Whether it has TOSA's integer profile, with the int16 extension.
         floating: Whether it has the floating-point profile.
+        npu: Whether it computes a block of output positions at a time, so that an operator with
+            one output position leaves most of it idle.
         kernel: The most rows and columns that a window may reach over.
         taps: The most taps of a convolution's window.
         stride: The longest stride of a window.
@@ -32,6 +34,7 @@ class Limits:
     name: str
     integer: bool = True
     floating: bool = False
+    npu: bool = False
     kernel: tuple[int, int] = (8192, 8192)
     taps: int = 2**26
     stride: int = 8192
@@ -50,6 +53,7 @@ VGF = Limits("VGF", floating=True)
 
 ETHOS_U85 = Limits(
     "the Ethos-U85",
+    npu=True,
     kernel=(64, 4096),
     taps=4096,
     stride=3,

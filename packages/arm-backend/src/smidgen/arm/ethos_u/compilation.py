@@ -17,6 +17,9 @@ from smidgen.errors import UnsupportedError
 from smidgen.ir import Builder, Quant, TensorType, TypedGraph, op_of, ops, origin_of
 
 
+_GAPS_WORTH_A_RUN = 1.02
+
+
 def compile_partitions(
     partitioning: Partitioning, spec: EthosUCompileSpec, ram_budget: int | None, allow_cpu: bool
 ) -> tuple[Partitioning, list[Delegate]]:
@@ -46,15 +49,21 @@ def compile_partitions(
 
 def _within_budget(delegate: Delegate, spec: EthosUCompileSpec, budget: int | None) -> VelaResult:
     """The fastest schedule that fits, or else the smallest. To Vela a size is only a hint."""
-    attempts: list[list[str]] = [[]]
-    if budget is not None:
-        attempts += [[f"--arena-cache-size={budget}"], ["--optimise=Size"]]
-    results = []
-    for flags in attempts:
-        results.append(run_vela(delegate.program, spec, flags))
-        if budget is None or _ram(results[-1]) <= budget:
-            break
-    return min(results, key=_ram)
+    best = _well_packed(delegate, spec)
+    for flag in (f"--arena-cache-size={budget}", "--optimise=Size"):
+        if budget is not None and _ram(best) > budget:
+            best = min(best, run_vela(delegate.program, spec, [flag]), key=_ram)
+    return best
+
+
+def _well_packed(delegate: Delegate, spec: EthosUCompileSpec) -> VelaResult:
+    """Vela's allocator settles for gaps between tensors unless it is told that less would do."""
+    first = run_vela(delegate.program, spec)
+    peak = max(first.node_sram.values(), default=0)
+    if first.fast_scratch_bytes or not 0 < _GAPS_WORTH_A_RUN * peak < first.sram_bytes:
+        return first
+    second = run_vela(delegate.program, spec, [f"--arena-cache-size={peak}"])
+    return min(first, second, key=_ram) if second.cycles <= first.cycles else first
 
 
 def _ram(result: VelaResult) -> int:

@@ -160,6 +160,11 @@ def look_up(p: Program, table: Tensor, codes: Variable) -> Variable:
     return rescale(p, fine, shift_right(TABLE_FRACTION_BITS), DType.INT16)
 
 
+def look_up_wide(p: Program, table: Tensor, codes: Variable) -> Variable:
+    """`look_up` in int32. Vela would fold a `widen` into the table, and need three on a U55."""
+    return p.emit("CAST", [look_up(p, table, codes)], codes.shape, DType.INT32)
+
+
 def _broadcast(a: Variable | float, b: Variable | float) -> tuple[list[Variable], tuple[int, ...]]:
     like = a if isinstance(a, Variable) else b
     assert isinstance(like, Variable)

@@ -34,11 +34,15 @@ class Operand:
 
     That tensor has whatever shape its producer found best. Vela copies a tensor that is read
     under two shapes, so a lowering asks for a shape only if it needs one.
+
+    Attributes:
+        position: How many instructions there were once it was computed.
     """
 
     type: TensorType
     variable: Variable
     program: Program
+    position: int = 0
 
     def shaped(self, shape: Sequence[int]) -> Variable:
         """The elements under `shape`."""
@@ -141,7 +145,7 @@ def _lower_node(p: Program, node: Node, inputs: Sequence[Operand]) -> Lowered:
         raise UnsupportedError(f"{op.__name__} has no lowering to TOSA")
     result = lowering(p, op, *inputs)
     if isinstance(result, Variable):
-        return Operand(type_of(node), result, p)
+        return Operand(type_of(node), result, p, len(p.instructions))
     return tuple(Operand(*pair, p) for pair in zip(types_of(node), result, strict=True))
 
 

@@ -55,6 +55,10 @@ def _add(p: Program, op: ops.Add, a: Operand, b: Operand) -> Variable:
     first = rescale(p, first, Rescale(plan.a_multiplier, 0), DType.INT32, input_zero=a.zero_point)
     by = Rescale(abs(plan.b_multiplier), 0)
     second = rescale(p, second, by, DType.INT32, input_zero=b.zero_point)
+    if plan.b_multiplier >= 0 and a.position < b.position:
+        # Vela computes the second input first. In the model's own order a residual branch runs
+        # before its shortcut, and its weights load while the layer before it is busy.
+        first, second = second, first
     total = binary(p, "SUB" if plan.b_multiplier < 0 else "ADD", first, second)
     return saturate(p, op, total, shift_right(plan.shift), 2**31 - 1)
 

@@ -6,7 +6,7 @@ import math
 
 from smidgen.arm.tosa.arithmetic import (
     binary,
-    look_up,
+    look_up_wide,
     multiply,
     reduce,
     rescale,
@@ -39,7 +39,7 @@ def _normalize(p: Program, op: ops.Normalize, x: Operand) -> Variable:
         zeros = binary(p, "SUB", unary(p, "CLZ", energy), 2)
         half_shift = binary(p, "ARITHMETIC_RIGHT_SHIFT", zeros, 1)  # it rounds: (clz - 1) >> 1
         shifted = binary(p, "LOGICAL_LEFT_SHIFT", energy, multiply(p, half_shift, 2))
-        inverse = widen(p, look_up(p, RSQRT, table_index(p, shifted, 15, 32768)))
+        inverse = look_up_wide(p, RSQRT, table_index(p, shifted, 15, 32768))
         # Shifting the row's factor left gives every row the same shift to the right.
         result = multiply(p, deviation, binary(p, "LOGICAL_LEFT_SHIFT", inverse, half_shift), 15)
         # No square exceeds the energy.

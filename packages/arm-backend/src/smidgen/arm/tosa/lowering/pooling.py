@@ -7,7 +7,15 @@ import math
 import numpy as np
 
 from smidgen.arm.tosa import views
-from smidgen.arm.tosa.arithmetic import PROPAGATE, extremum, multiply, reduce, saturate, widen
+from smidgen.arm.tosa.arithmetic import (
+    PROPAGATE,
+    binary,
+    extremum,
+    multiply,
+    reduce,
+    saturate,
+    widen,
+)
 from smidgen.arm.tosa.lowering.convolution import Filter, accumulate, narrow_sums
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
 from smidgen.arm.tosa.lowering.windows import Sweep, fit, one_window_a_row, patches, strides_fit
@@ -39,17 +47,48 @@ def _average(p: Program, op: ops.AvgPool2d, x: Operand) -> Variable:
     sweeps = Sweep.both(op.window, x.type)
     if length := _whole_rows(x, sweeps):
         sums = reduce(p, "REDUCE_SUM", widen(p, _as_rows(x, length), x.zero_point), 3)
+    elif p.limits.npu and _is_large_and_global(x, op.window):
+        sums = _sum_in_two_steps(p, x)
     else:
-        depth = x.type.shape[3]
-        ones = np.ones((depth, *op.window.kernel, 1), np.int8)
-        kernel = Filter(ones, np.zeros(depth, np.int64), sweeps, depthwise=True)
-        sums = accumulate(p, x.standard, x.zero_point, kernel)
+        sums = _window_sums(p, x.standard, x.zero_point, sweeps)
     if op.quant is None:
         return multiply(p, sums, 1 / op.divisor)
     by, bound = op.rescale(x.type), math.prod(op.window.kernel) * x.type.q.span
     if bound * by.multiplier >> by.shift >= 2**30:  # only 32 bits can be clamped before a rescale
         sums = narrow_sums(p, sums)
     return saturate(p, op, sums, by, bound)
+
+
+def _window_sums(p: Program, x: Variable, zero_point: int, sweeps: tuple[Sweep, Sweep]) -> Variable:
+    ones = np.ones((x.shape[3], sweeps[0].taps, sweeps[1].taps, 1), np.int8)
+    kernel = Filter(ones, np.zeros(x.shape[3], np.int64), sweeps, depthwise=True)
+    return accumulate(p, x, zero_point, kernel)
+
+
+def _is_large_and_global(x: Operand, window: ops.Window) -> bool:
+    whole = window.kernel == x.type.shape[1:3] and not any(window.padding)
+    return whole and math.prod(window.kernel) >= 32
+
+
+def _sum_in_two_steps(p: Program, x: Operand) -> Variable:
+    """Sum the columns side by side, which fills the NPU, and then add halves until one is left."""
+    batch, height, width, depth = x.type.shape
+    if 1 in (height, width):
+        count = height * width
+        width = max(factor for factor in range(1, 9) if count % factor == 0)
+        height = count // width
+    sweeps = Sweep(0, height, 1, 1, 1), Sweep.identity(width)
+    sums = _window_sums(p, x.shaped((batch, height, width, depth)), x.zero_point, sweeps)
+    sums, left_over = narrow_sums(p, sums), []
+    while width > 1:
+        if width % 2:
+            left_over.append(views.crop(p, sums, {2: range(width - 1, width)}))
+        width //= 2
+        halves = (views.crop(p, sums, {2: range(at, at + width)}) for at in (0, width))
+        sums = binary(p, "ADD", *halves)
+    for column in left_over:
+        sums = binary(p, "ADD", sums, column)
+    return sums
 
 
 @lowers(ops.MaxPool2d)

@@ -9,6 +9,7 @@ from smidgen.arm.tosa.arithmetic import (
     binary,
     extremum,
     look_up,
+    look_up_wide,
     multiply,
     reduce,
     rescale,
@@ -45,7 +46,7 @@ def _softmax(p: Program, op: ops.Softmax, x: Operand, keep: Operand | None = Non
             total = binary(p, "MAXIMUM", _sum(p, widen(p, powers)), _ONE)
         fraction, spare = _normalized(p, total)
         # Shifting the row's factor left gives every row the same shift to the right.
-        factor = binary(p, "LOGICAL_LEFT_SHIFT", widen(p, look_up(p, RECIPROCAL, fraction)), spare)
+        factor = binary(p, "LOGICAL_LEFT_SHIFT", look_up_wide(p, RECIPROCAL, fraction), spare)
         probability = multiply(p, widen(p, powers), factor, 45 - PROBABILITY_BITS)
         return saturate(p, op, probability, op.rescale(), 2 << PROBABILITY_BITS)
 
@@ -64,7 +65,7 @@ def _log_softmax(p: Program, op: ops.LogSoftmax, x: Operand) -> Variable:
         drops = _drops(p, codes)
         fraction, spare = _normalized(p, _sum(p, widen(p, _powers(p, drops, exponential))))
         whole = multiply(p, binary(p, "SUB", 15, spare), LOG_TWO)
-        log = binary(p, "ADD", widen(p, look_up(p, LOGARITHM, fraction)), whole)
+        log = binary(p, "ADD", look_up_wide(p, LOGARITHM, fraction), whole)
         log = rescale(p, log, of_log, DType.INT32, bound=17 * LOG_TWO)
         difference = binary(p, "SUB", rescale(p, drops, of_drop, DType.INT32), log)
         return saturate(p, op, difference, shift_right(shift), 2**31 - 1)

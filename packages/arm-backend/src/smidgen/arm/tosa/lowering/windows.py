@@ -118,7 +118,9 @@ def _unfold(p: Program, x: Variable, axis: int, sweep: Sweep, fill: float) -> Va
     return p.reshape(views.concat(p, parts, 3), shape)
 
 
-def one_window_a_row(p: Program, unfolded: Variable, depth: int) -> tuple[Variable, tuple[Sweep, Sweep]]:
+def one_window_a_row(
+    p: Program, unfolded: Variable, depth: int
+) -> tuple[Variable, tuple[Sweep, Sweep]]:
     """`patches` and their sweeps for an op that keeps its channels apart."""
     _, height, width, length = unfolded.shape
     sweeps = Sweep.identity(height * width), Sweep(0, length // depth, 1, 1, 1)
