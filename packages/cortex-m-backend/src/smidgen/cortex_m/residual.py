@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.fx import Node
 
-from smidgen.ir import Op, TensorType, Value
+from smidgen.ir import Builder, Composite, TensorType, Value
 from smidgen.ir.op import require
 from smidgen.ir.ops import Add, Conv2d
 from smidgen.ir.ops.arithmetic import AddPlan
 
 
 @dataclass(frozen=True, eq=False)
-class ResidualConv(Op):
+class ResidualConv(Composite):
     """`add(conv(x), residual)`, or `add(residual, conv(x))` unless `conv_first`.
 
     It gives the bits of the two ops: the convolution still rounds and saturates to its own
@@ -37,7 +38,12 @@ class ResidualConv(Op):
         swapped = self.add.plan(residual, self.conv.infer(x))
         return AddPlan(swapped.b_multiplier, swapped.a_multiplier, swapped.shift)
 
-    def compute(self, x: Value, residual: Value) -> Tensor:
+    def expand(self, b: Builder, x: Node, residual: Node) -> Node:
+        convolved = b.add(self.conv, x)
+        pair = (convolved, residual) if self.conv_first else (residual, convolved)
+        return b.add(self.add, *pair)
+
+    def compute(self, x: Value, residual: Value) -> Tensor:  # type: ignore[override]
         convolved = self.conv(x)
         pair = (convolved, residual) if self.conv_first else (residual, convolved)
         return self.add.compute(*pair)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 
+from smidgen.firmware import cores
+
 
 class Isa(IntEnum):
     """The kernel families. A core runs its own and all lower ones."""
@@ -28,17 +30,16 @@ class Target:
     thumb2: bool
 
 
+_FAMILIES = {cores.Isa.SCALAR: Isa.ARMV6M, cores.Isa.DSP: Isa.DSP, cores.Isa.HELIUM: Isa.HELIUM}
+
 TARGETS = {
-    target.name: target
-    for target in (
-        Target("cortex-m0", Isa.ARMV6M, thumb2=False),
-        Target("cortex-m0plus", Isa.ARMV6M, thumb2=False),
-        Target("cortex-m23", Isa.ARMV6M, thumb2=False),
-        Target("cortex-m3", Isa.ARMV6M, thumb2=True),
-        Target("cortex-m4", Isa.DSP, thumb2=True),
-        Target("cortex-m7", Isa.DSP, thumb2=True),
-        Target("cortex-m33", Isa.DSP, thumb2=True),
-        Target("cortex-m55", Isa.HELIUM, thumb2=True),
-        Target("cortex-m85", Isa.HELIUM, thumb2=True),
-    )
+    name: Target(name, _FAMILIES[core.isa], thumb2=core.unaligned)
+    for name, core in cores.CORES.items()
 }
+
+DEFAULT_TARGET = "cortex-m55"
+
+
+def find_target(name: str | Target) -> Target:
+    """The target of that name. A refusal suggests the nearest."""
+    return name if isinstance(name, Target) else TARGETS[cores.find_core(name).name]

@@ -42,6 +42,8 @@ class Layer:
     Attributes:
         constants: Per input, its data if it is a constant. `Input` reaches it in flash, unless
             the kernel prefers to pack it into `Data` of its own.
+        spare_bytes: Scratch that it can have without raising the model's peak. A layer is first
+            asked with 0, and again with more if its kernel took any scratch.
     """
 
     op: Op
@@ -50,6 +52,7 @@ class Layer:
     target: Target
     optimize: Optimize = "speed"
     constants: tuple[Tensor | None, ...] = ()
+    spare_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ class Call:
     """One call under the standard calling convention, with any number of arguments.
 
     Attributes:
-        checked: The function returns an int, and anything but 0 ends the run with that status.
+        checked: The function returns an int, and a negative one ends the run with that status.
     """
 
     function: Routine | CFunction
@@ -175,6 +178,7 @@ class Kernel:
             forbids any overlap. The lead covers all of the kernel's calls.
         overread: How many bytes, at most 15, it may read past the end of a buffer or a `Data`.
         alignment: Of its inputs, outputs and scratch in the arena; at most 32.
+        in_place: Whatever `leads` says, the output may start exactly where the first input does.
     """
 
     name: str
@@ -183,3 +187,22 @@ class Kernel:
     leads: tuple[int | None, ...] = ()
     overread: int = 0
     alignment: int = 4
+    in_place: bool = False
+
+    @property
+    def flat_calls(self) -> list[Call]:
+        """Its calls, with those in loops."""
+        groups = (item.calls if isinstance(item, Loop) else [item] for item in self.calls)
+        return [call for group in groups for call in group]
+
+
+@dataclass(frozen=True, eq=False)
+class SelfCompiling(Op):
+    """An op that brings its own kernel, such as a partition that an NPU runs.
+
+    It is planned into the arena like any other. With several results, `Layer.output` is the first.
+    """
+
+    def kernel(self, layer: Layer) -> Kernel:
+        """The kernel for every core, and for a PC."""
+        raise NotImplementedError

@@ -1,0 +1,13 @@
+"""The arena: which steps run in what order, and where each of their tensors lives.
+
+`lowering` turns a graph into `program`'s steps over buffers, `ordering` orders the steps for the
+lowest peak, `placement` gives the buffers addresses, and `checker` proves the result.
+"""
+
+from smidgen.cortex_m.arena.planner import plan_graph, plan_like, spare_scratch
+from smidgen.cortex_m.arena.program import Buffer, Place, Plan, Program, Step, View
+
+__all__ = [
+    "Buffer", "Place", "Plan", "Program", "Step", "View", "plan_graph", "plan_like",
+    "spare_scratch",
+]  # fmt: skip

@@ -1,0 +1,90 @@
+"""Proves a plan by acting it out, byte by byte.
+
+It knows nothing of lifetimes or of how the plan was found: it only remembers whose data each byte
+holds, and applies the kernel contract to the addresses that the generated code will use.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from smidgen.cortex_m.arena.program import Buffer, Plan, Step, View
+from smidgen.ir import SmidgenError, blaming, origin_of
+
+_GARBAGE = -1
+
+
+class PlanError(SmidgenError):
+    """The planner made a plan that would corrupt a tensor."""
+
+
+def check_plan(plan: Plan) -> None:
+    """Raise a `PlanError` unless every step and every output finds its data intact."""
+    arena = _Arena(plan)
+    for view in plan.program.inputs:
+        arena.write(view)
+    for view in plan.program.inputs:
+        arena.read(view)
+    for step in plan.program.steps:
+        with blaming(origin_of(step.node)):
+            _check_operands(plan, step)
+            for view in step.reads:
+                arena.read(view)
+            if step.scratch:
+                arena.spoil(View.of(step.scratch))
+            for view in step.outputs:
+                arena.write(view)
+    for view in plan.program.outputs:
+        arena.read(view)
+
+
+class _Arena:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.owners = np.full(plan.size, _GARBAGE, np.int32)
+        self.numbers: dict[Buffer, int] = {}
+
+    def write(self, view: View) -> None:
+        self.owners[self._bytes(view)] = self.numbers.setdefault(view.buffer, len(self.numbers))
+
+    def spoil(self, view: View) -> None:
+        self.owners[self._bytes(view)] = _GARBAGE
+
+    def read(self, view: View) -> None:
+        intact = (self.owners[self._bytes(view)] == self.numbers.get(view.buffer)).all()
+        _require(intact, f"the result of '{view.buffer.name}' is overwritten before it is read")
+
+    def _bytes(self, view: View) -> slice:
+        start = self.plan.address(view)
+        _require(0 <= start <= len(self.owners) - view.size, "a tensor leaves the arena")
+        return slice(start, start + view.size)
+
+
+def _check_operands(plan: Plan, step: Step) -> None:
+    def apart(a: View, b: View) -> bool:
+        distance = plan.address(b) - plan.address(a)
+        return distance >= a.size or -distance >= b.size
+
+    kernel = step.kernel
+    scratch = [View.of(step.scratch)] if step.scratch else []
+    _require(sum(view.size for view in scratch) >= kernel.scratch_bytes, "its scratch is too small")
+    written = [*step.outputs, *scratch]
+    for view in (*step.reads, *written):
+        _require(plan.address(view) % kernel.alignment == 0, "an operand is misaligned")
+        end = plan.address(view) + view.size + kernel.overread
+        _require(end <= plan.size, "it would read past the arena")
+    for index, view in enumerate(written):
+        _require(all(apart(view, other) for other in written[:index]), "its results overlap")
+        for operand, source in enumerate(step.inputs):
+            if not isinstance(source, View) or step.role == "move" or apart(view, source):
+                continue
+            ahead = plan.address(source) - plan.address(view)
+            lead = dict(enumerate(kernel.leads)).get(operand)
+            in_place = kernel.in_place and operand == 0 and ahead == 0
+            safe = index == 0 and (in_place or (lead is not None and ahead >= lead))
+            _require(safe, "it would overwrite input that it has yet to read")
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise PlanError(f"the arena plan is unsafe: {problem}", "report this fault in Smidgen")

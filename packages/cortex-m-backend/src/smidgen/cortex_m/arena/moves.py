@@ -1,0 +1,46 @@
+"""Moves that lift a tensor back to the top of the arena, where a chain of overlaps has sunk.
+
+Without them a long chain of equal tensors needs room for two, however small its leads are.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from smidgen.cortex_m.arena.placement import Packing
+from smidgen.cortex_m.arena.program import Buffer, Plan, Program, Step, View
+from smidgen.cortex_m.kernels.move import move_kernel
+
+
+def plan_with_moves(program: Program, capacity: int) -> Plan | None:
+    """A plan in `capacity` bytes, each of whose moves comes as late as it can."""
+    writes = Counter(view.buffer for step in program.steps for view in step.outputs)
+    sinking = (output for (output, _), overlap in program.overlaps.items() if overlap.gap)
+    sunk = {output for output in sinking if writes[output] == 1}
+    offered, twins = _with_moves(program, sunk)
+    found = Packing(offered).within(capacity) if twins else None
+    if found is None:
+        return None
+    moved = {buffer for buffer, twin in twins.items() if found[buffer] != found[twin]}
+    needed, kept = _with_moves(program, moved)
+    return Plan(needed, found | {twin: found[twins[buffer]] for buffer, twin in kept.items()})
+
+
+def _with_moves(program: Program, buffers: set[Buffer]) -> tuple[Program, dict[Buffer, Buffer]]:
+    """The program with each of `buffers` moved to a twin as soon as it is written."""
+    twins: dict[Buffer, Buffer] = {}
+
+    def current(view: View) -> View:
+        return replace(view, buffer=twins.get(view.buffer, view.buffer))
+
+    steps = []
+    for step in program.steps:
+        inputs = tuple(current(x) if isinstance(x, View) else x for x in step.inputs)
+        steps.append(replace(step, inputs=inputs))
+        result = step.outputs[0]
+        if result.buffer in buffers and result == View.of(result.buffer):
+            twins[result.buffer] = replace(result.buffer)
+            kernel = move_kernel(result.size)
+            steps.append(Step(step.node, kernel, (result,), (current(result),), role="move"))
+    return Program(tuple(steps), program.inputs, tuple(map(current, program.outputs))), twins

@@ -1,0 +1,151 @@
+"""Gives each buffer an address.
+
+Two buffers that are live together keep their distance: the lower one starts at least a *gap*
+below the other. The gap is the lower one's size, or the kernel's lead if it is an output that may
+run into its input:
+
+    |<- lead ->|---------- input ----------|
+    |------------ output ------------|
+
+Leads make a chain of layers drift downwards, so the chain must start high, and jump back up where
+its tensors are small. First-fit cannot see that. It gives the first answer here, which a search
+then improves: for a given arena size, place the buffers in order of time against either end of a
+free range, and backtrack when one does not fit.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from smidgen.cortex_m.arena.program import WORD, Buffer, Overlap, Program, round_up
+
+Addresses: TypeAlias = dict[Buffer, int]
+
+_TOLERANCE = 512
+"""The search stops within this fraction of the smallest size that it could reach."""
+
+
+class Packing:
+    """The placement problem of one program. Buffers are numbered in order of birth."""
+
+    def __init__(self, program: Program) -> None:
+        self.floor = program.peak
+        self.buffers = list(program.lifetimes)
+        self.lifetimes = list(program.lifetimes.values())
+        self.sizes = [round_up(buffer.size, WORD) for buffer in self.buffers]
+        numbers = {buffer: number for number, buffer in enumerate(self.buffers)}
+        overlaps = {(numbers[a], numbers[b]): each for (a, b), each in program.overlaps.items()}
+        self.origins = {
+            numbers[step.outputs[0].buffer]: numbers[step.reads[0].buffer]
+            for step in program.steps
+            if step.role == "move"
+        }
+        """For a buffer that a move fills, the one that it is moved from."""
+        # Per buffer: (neighbour, the gap if this one is lower, the gap if the neighbour is).
+        self.neighbours: list[list[tuple[int, int, int]]] = [[] for _ in self.buffers]
+        live: list[tuple[int, int]] = []
+        for new, (first, last) in enumerate(self.lifetimes):
+            while live and live[0][0] < first:
+                heapq.heappop(live)
+            for _, old in live:
+                if self.origins.get(new) == old:
+                    continue
+                gap, exact = overlaps.get((new, old), Overlap(self.sizes[new], exact=False))
+                # Two rules that each bar one side leave the same address free.
+                rules = [(gap, 0), (0, self.sizes[old])] if exact else [(gap, self.sizes[old])]
+                for below, above in rules:
+                    self.neighbours[new].append((old, below, above))
+                    self.neighbours[old].append((new, above, below))
+            heapq.heappush(live, (last, new))
+
+    def quick(self) -> Addresses:
+        """A placement without a search."""
+        return self._addresses(self._best_first_fit())
+
+    def smallest(self) -> Addresses:
+        """The best placement found, in time linear in the pairs of buffers live together."""
+        numbers = range(len(self.buffers))
+        best = self._best_first_fit()
+        low = trial = round_up(self.floor, WORD)
+        while self._height(best) - low > low // _TOLERANCE:
+            if found := self._search(trial, forwards=True) or self._search(trial, forwards=False):
+                settled = self._first_fit(sorted(numbers, key=found.__getitem__))
+                best = min(settled, found, key=self._height)
+            else:
+                low = trial + WORD
+            trial = (low + self._height(best)) // (2 * WORD) * WORD
+        return self._addresses(best)
+
+    def within(self, capacity: int) -> Addresses | None:
+        """A placement in `capacity` bytes that leaves moved buffers where they are if it can."""
+        found = self._search(capacity // WORD * WORD, forwards=True)
+        return self._addresses(found) if found else None
+
+    def _addresses(self, placed: dict[int, int]) -> Addresses:
+        return {buffer: placed[number] for number, buffer in enumerate(self.buffers)}
+
+    def _height(self, placed: dict[int, int]) -> int:
+        return max(address + self.sizes[number] for number, address in placed.items())
+
+    def _free(self, number: int, placed: dict[int, int], top: int) -> Iterator[tuple[int, int]]:
+        """The ranges of addresses up to `top`, ends included, at which a buffer can start."""
+        alignment = self.buffers[number].alignment
+        barred = sorted(
+            (placed[other] - below, placed[other] + above)
+            for other, below, above in self.neighbours[number]
+            if other in placed
+        )
+        low = 0
+        for last_free, next_free in (*barred, (top, top)):
+            high = min(last_free, top) // alignment * alignment
+            if low <= high:
+                yield low, high
+            low = max(low, round_up(next_free, alignment))
+
+    def _best_first_fit(self) -> dict[int, int]:
+        numbers = range(len(self.buffers))
+        by_size = sorted(numbers, key=lambda number: -self.sizes[number])
+        return min(map(self._first_fit, (by_size, numbers[::-1])), key=self._height)
+
+    def _first_fit(self, order: Sequence[int]) -> dict[int, int]:
+        placed: dict[int, int] = {}
+        for number in order:
+            placed[number] = next(self._free(number, placed, 1 << 62))[0]
+        return placed
+
+    def _options(self, number: int, placed: dict[int, int], capacity: int) -> list[int]:
+        """The addresses worth trying, lowest first, and last of all where it already is."""
+        ranges = list(self._free(number, placed, capacity - self.sizes[number]))
+        options = [address for ends in ranges for address in ends]
+        stay = placed.get(self.origins.get(number, -1), -1)
+        if any(low <= stay <= high for low, high in ranges):
+            options = [*(address for address in options if address != stay), stay]
+        return list(dict.fromkeys(options))
+
+    def _search(self, capacity: int, *, forwards: bool) -> dict[int, int] | None:
+        """Depth first. Forwards a buffer goes as high as it can, and backwards as low."""
+        order = list(range(len(self.buffers)))
+        if not forwards:
+            order.sort(key=lambda number: (-self.lifetimes[number][1], number))
+        # Only the buffers that are still live bear on what follows, so they identify a dead end.
+        dead_ends: set[tuple[int, ...]] = set()
+        placed: dict[int, int] = {}
+        stack: list[tuple[tuple[int, ...], list[int]]] = []
+        effort = 10_000 + 8 * sum(2 + len(neighbours) for neighbours in self.neighbours)
+        while len(placed) < len(order):
+            number = order[len(placed)]
+            others = [other for other, _, _ in self.neighbours[number]]
+            others.append(self.origins.get(number, -1))
+            state = (number, *(placed[other] for other in others if other in placed))
+            options = [] if state in dead_ends else self._options(number, placed, capacity)
+            stack.append((state, options if forwards else options[::-1]))
+            effort -= len(state)
+            while stack and not stack[-1][1]:
+                dead_ends.add(stack.pop()[0])
+                placed.pop(order[len(stack)], None)
+            if not stack or effort < 0:
+                return None
+            placed[order[len(stack) - 1]] = stack[-1][1].pop()
+        return placed

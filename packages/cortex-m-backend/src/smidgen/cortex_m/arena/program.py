@@ -1,0 +1,195 @@
+"""A model as steps over buffers, before and after the buffers have addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+from torch.fx import Node
+
+from smidgen.cortex_m.kernels.kernel import Data, Input, Kernel, Output
+
+WORD = 4
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A run of arena bytes that is placed as a whole. `name` is the layer that it belongs to."""
+
+    name: str
+    size: int
+    alignment: int = WORD
+
+
+@dataclass(frozen=True)
+class View:
+    """A tensor's bytes within a buffer."""
+
+    buffer: Buffer
+    offset: int
+    size: int
+
+    @classmethod
+    def of(cls, buffer: Buffer) -> View:
+        return cls(buffer, 0, buffer.size)
+
+
+Place: TypeAlias = View | Data | Input | Output
+"""Where a tensor is: in the arena, in flash or, in a loop's body, in an operand of the loop."""
+
+
+class Overlap(NamedTuple):
+    """An output may start `gap` or more below its input or, if `exact`, at the same address."""
+
+    gap: int
+    exact: bool
+
+    def shared_bytes(self, output: Buffer, source: Buffer) -> int:
+        """The most that the two can have in common."""
+        return min(output.size - (0 if self.exact else self.gap), source.size)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One kernel run on placed operands.
+
+    Attributes:
+        node: The node whose value it writes.
+        role: `layer` computes that value, and `copy` and `move` only carry it. The input and the
+            output of a move may overlap in any way.
+        body: For a `Scan`, the plan of its body, whose arena is the step's scratch.
+    """
+
+    node: Node
+    kernel: Kernel
+    inputs: tuple[Place, ...]
+    outputs: tuple[View, ...]
+    scratch: Buffer | None = None
+    role: Literal["layer", "copy", "move"] = "layer"
+    body: Plan | None = None
+
+    @property
+    def with_body(self) -> list[Step]:
+        """The steps of its body, if it is a loop, and then itself."""
+        inner = self.body.program.steps if self.body else ()
+        return [*(step for each in inner for step in each.with_body), self]
+
+    @property
+    def reads(self) -> list[View]:
+        return [place for place in self.inputs if isinstance(place, View)]
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Each buffer that it touches, once."""
+        touched = [view.buffer for view in (*self.reads, *self.outputs)]
+        return tuple(dict.fromkeys([*touched, *filter(None, [self.scratch])]))
+
+    @cached_property
+    def overlaps(self) -> dict[Buffer, Overlap]:
+        """How the output's buffer may overlap those of the inputs.
+
+        That also needs the input's buffer to die here and the output's to be born here.
+        """
+        if len(self.outputs) != 1:
+            return {}
+        output, whole = self.outputs[0], round_up(self.outputs[0].buffer.size, WORD)
+        found: dict[Buffer, Overlap] = {}
+        for index, place in enumerate(self.inputs):
+            if isinstance(place, View):
+                lead = self.kernel.leads[index] if index < len(self.kernel.leads) else None
+                gap = whole if lead is None else max(lead + output.offset - place.offset, 0)
+                gap = min(round_up(gap, WORD), whole)
+                exact = self.kernel.in_place and index == 0 and output.offset == place.offset
+                other = found.get(place.buffer, Overlap(gap, exact))
+                found[place.buffer] = Overlap(max(gap, other.gap), exact and other.exact)
+        return {buffer: each for buffer, each in found.items() if each != (whole, False)}
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps in order. Inputs are written before the first; outputs are read after the last."""
+
+    steps: tuple[Step, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @cached_property
+    def lifetimes(self) -> dict[Buffer, tuple[int, int]]:
+        """The first and last step of each buffer, in order of birth.
+
+        Inputs are born at step -1, and outputs die at `len(steps)`.
+        """
+        lifetimes: dict[Buffer, tuple[int, int]] = {}
+        for time, buffer in self._touches():
+            lifetimes[buffer] = lifetimes.get(buffer, (time,))[0], time
+        return lifetimes
+
+    def _touches(self) -> Iterator[tuple[int, Buffer]]:
+        yield from ((-1, view.buffer) for view in self.inputs)
+        for time, step in enumerate(self.steps):
+            yield from ((time, buffer) for buffer in step.buffers)
+        yield from ((len(self.steps), view.buffer) for view in self.outputs)
+
+    @cached_property
+    def overlaps(self) -> dict[tuple[Buffer, Buffer], Overlap]:
+        """The pairs `(output, input)` that may overlap."""
+        return {
+            (step.outputs[0].buffer, source): overlap
+            for time, step in enumerate(self.steps)
+            for source, overlap in step.overlaps.items()
+            if self.lifetimes[source][1] == time == self.lifetimes[step.outputs[0].buffer][0]
+        }
+
+    @cached_property
+    def demand(self) -> list[int]:
+        """Per step, the bytes that it would need if it alone decided every address."""
+        change = [0] * (len(self.steps) + 2)
+        for buffer, (first, last) in self.lifetimes.items():
+            change[max(first, 0)] += buffer.size
+            change[last + 1] -= buffer.size
+        saved = [0] * len(self.steps)
+        for (output, source), overlap in self.overlaps.items():
+            time = self.lifetimes[output][0]
+            saved[time] = max(saved[time], overlap.shared_bytes(output, source))
+        demand, live = [], 0
+        for time in range(len(self.steps)):
+            live += change[time]
+            demand.append(live - saved[time])
+        return demand
+
+    @property
+    def peak(self) -> int:
+        """The highest demand, counting the inputs alone and the outputs alone too."""
+        ports = ({view.buffer for view in views} for views in (self.inputs, self.outputs))
+        return max([*self.demand, *(sum(buffer.size for buffer in group) for group in ports)])
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A program with an address for each buffer."""
+
+    program: Program
+    addresses: Mapping[Buffer, int]
+
+    def address(self, view: View) -> int:
+        return self.addresses[view.buffer] + view.offset
+
+    @cached_property
+    def size(self) -> int:
+        """The arena's bytes, with room for what kernels read past their operands."""
+        ends = [self.addresses[buffer] + buffer.size for buffer in self.program.lifetimes]
+        for step in self.program.steps:
+            scratch = [View.of(step.scratch)] if step.scratch else []
+            views = *step.reads, *step.outputs, *scratch
+            ends += [self.address(view) + view.size + step.kernel.overread for view in views]
+        return round_up(max(ends), WORD)
+
+    @property
+    def alignment(self) -> int:
+        return max(buffer.alignment for buffer in self.program.lifetimes)

@@ -1,0 +1,14 @@
+"""The backend's entry point for the `smidgen` command. Importing it does not import torch."""
+
+from __future__ import annotations
+
+from smidgen import cortex_m
+from smidgen.artifacts import Backend
+from smidgen.firmware.cores import CORES
+
+BACKEND = Backend(
+    targets={name: core.description for name, core in CORES.items()},
+    options=frozenset({"optimize"}),
+    compile=lambda *args, **options: cortex_m.compile(*args, **options),  # noqa: PLW0108 (lazy)
+    build_type=lambda: cortex_m.CortexMBuild,
+)

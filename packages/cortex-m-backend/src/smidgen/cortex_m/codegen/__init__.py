@@ -1,0 +1,1 @@
+"""Writes a planned model as C and assembly."""

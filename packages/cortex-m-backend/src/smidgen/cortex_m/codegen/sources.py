@@ -1,0 +1,157 @@
+"""A plan as the files of a build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from smidgen.cortex_m.arena import Place, Plan, Step, View
+from smidgen.cortex_m.codegen.writer import Operands, Pointer, SourceWriter
+from smidgen.cortex_m.kernels.kernel import Data
+from smidgen.firmware import Interface, c_comment, render_sources
+from smidgen.ir import Op, origin_of, types_of
+
+_LARGEST_LOCAL_ARRAY = 256 << 10
+"""Well inside the stack of any thread on a PC."""
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A step as the report and the trace list it.
+
+    Attributes:
+        address: Of its result in the arena.
+        runs: How often it runs, which is more than once in a loop.
+        time: The index of the step, or of the outermost loop around it, in the program.
+    """
+
+    step: Step
+    address: int
+    runs: int
+    time: int
+
+
+def listed_steps(plan: Plan) -> list[Listed]:
+    """The steps that leave a layer's result, with a loop's body before the loop."""
+
+    def walk(inner: Plan, step: Step, base: int, runs: int, time: int) -> Iterator[Listed]:
+        if step.body and step.scratch:
+            start, turns = base + inner.addresses[step.scratch], types_of(step.node)[0].shape[0]
+            for each in step.body.program.steps:
+                yield from walk(step.body, each, start, runs * turns, time)
+        if _is_listed(step):
+            yield Listed(step, base + inner.address(step.outputs[0]), runs, time)
+
+    steps = enumerate(plan.program.steps)
+    return [each for time, step in steps for each in walk(plan, step, 0, 1, time)]
+
+
+def _is_listed(step: Step) -> bool:
+    whole = step.outputs[0].size == types_of(step.node)[0].nbytes
+    return whole and isinstance(step.node.target, Op)
+
+
+def write_sources(
+    interface: Interface, plan: Plan, desktop: Plan | None, notes: str = ""
+) -> dict[str, bytes]:
+    """The files for `plan`. If that needs assembly, `desktop` is what a PC runs in its place."""
+    writer = SourceWriter(interface.name)
+    body = _run_in_arena(writer, interface, plan)
+    if desktop is None:
+        return render_sources(interface, writer.definitions(), body, notes=notes)
+    portable = SourceWriter(interface.name)
+    portable_body = _run_beside_arena(portable, interface, desktop)
+    choice = f"#if {interface.macro('ON_DEVICE')}"
+    otherwise = "#else /* On a PC, portable kernels compute the same bits. */"
+    definitions = choice, writer.definitions(), otherwise, portable.definitions(), "#endif"
+    return render_sources(
+        interface,
+        "\n\n".join(definitions),
+        "\n".join((choice, body, "#else", portable_body, "#endif")),
+        assembly=writer.assembly(),
+        notes=notes,
+        desktop=True,
+    )
+
+
+def _run_in_arena(writer: SourceWriter, interface: Interface, plan: Plan) -> str:
+    lines = _Body(writer, lambda index: [interface.after_layer(index)]).steps(plan)
+    opening = ["uint8_t *const ram = (uint8_t *)arena;"] if lines else []
+    return _function_body(interface, opening, lines)
+
+
+def _run_beside_arena(writer: SourceWriter, interface: Interface, plan: Plan) -> str:
+    """The portable kernels may need more memory than the arena has, so they get their own."""
+    addresses = [each.address for each in listed_steps(plan)]
+
+    def show(index: int) -> list[str]:
+        point = interface.layers[index]
+        copy = f"memcpy(ports + {point.offset}, ram + {addresses[index]}, {point.nbytes});"
+        return [f"if (tracing) {copy}", interface.after_layer(index)]
+
+    storage = "static " if plan.size > _LARGEST_LOCAL_ARRAY else ""
+    opening = [
+        f"#ifdef {interface.macro('TRACE')}",
+        "const int tracing = 1;",
+        "#else",
+        "const int tracing = 0;",
+        "#endif",
+        "/* These kernels overlap their tensors differently, so they work beside the arena. */",
+        f"{storage}uint8_t ram[{plan.size}] __attribute__((aligned({plan.alignment})));",
+        "uint8_t *const ports = (uint8_t *)arena;",
+    ]
+    lines = [
+        f"memcpy(ram + {plan.address(view)}, ports + {port.offset}, {view.size});"
+        for port, view in zip(interface.inputs, plan.program.inputs, strict=True)
+    ]
+    lines += [*_Body(writer, show).steps(plan), ""]
+    lines += [
+        f"memcpy(ports + {port.offset}, ram + {plan.address(view)}, {view.size});"
+        for port, view in zip(interface.outputs, plan.program.outputs, strict=True)
+    ]
+    return _function_body(interface, opening, lines)
+
+
+def _function_body(interface: Interface, opening: list[str], lines: list[str]) -> str:
+    if interface.fallible:
+        return "\n".join([*opening, "int status = 0;", *lines, "", "return status;"])
+    return "\n".join([*opening, *lines])
+
+
+class _Body:
+    """Writes steps in order, and `after(index)` behind each one that is listed."""
+
+    def __init__(self, writer: SourceWriter, after: Callable[[int], list[str]]) -> None:
+        self.writer = writer
+        self.after = after
+        self.indices = count()
+
+    def steps(self, plan: Plan, loop: Operands | None = None, counter: str = "") -> list[str]:
+        """The lines of a plan, which is the body of `loop` if there is one."""
+        arena = loop.scratch if loop else Pointer()
+
+        def locate(place: Place) -> Pointer:
+            if isinstance(place, View):
+                return arena.plus(plan.address(place))
+            if isinstance(place, Data):
+                return Pointer(place.offset, place)
+            assert loop is not None
+            return loop.locate(place, counter)
+
+        lines = []
+        for step in plan.program.steps:
+            scratch = locate(View.of(step.scratch)) if step.scratch else arena
+            inputs, outputs = ([*map(locate, places)] for places in (step.inputs, step.outputs))
+            lines += self._step(step, Operands(inputs, outputs, scratch))
+        return lines
+
+    def _step(self, step: Step, operands: Operands) -> list[str]:
+        def loop_body(counter: str) -> list[str]:
+            return [*self.steps(step.body, operands, counter)[1:], ""] if step.body else []
+
+        layer = origin_of(step.node).layer
+        shape = "x".join(map(str, types_of(step.node)[0].shape))
+        lines = ["", f"/* {c_comment(layer)}: {c_comment(step.kernel.name)}, giving {shape} */"]
+        lines += self.writer.statements(step.kernel, operands, layer, loop_body)
+        return lines + (self.after(next(self.indices)) if _is_listed(step) else [])

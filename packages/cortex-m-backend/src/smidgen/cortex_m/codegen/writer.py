@@ -1,0 +1,303 @@
+"""Writes kernels' calls as C statements, and collects what those refer to."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from smidgen.cortex_m.assembler import Routine
+from smidgen.cortex_m.assembler.operands import SYMBOL
+from smidgen.cortex_m.codegen.library import definitions_for
+from smidgen.cortex_m.kernels.kernel import (
+    Argument,
+    Call,
+    CFunction,
+    Data,
+    Field,
+    Input,
+    Kernel,
+    Output,
+    Scratch,
+    Struct,
+)
+from smidgen.firmware import c_bytes, c_identifier
+
+_WIDTH = 96
+_INDENT = "    "
+_LONGEST_STEM = 40
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`offset` bytes into the arena or into `data`, plus a stride per turn of some loops."""
+
+    offset: int = 0
+    data: Data | None = None
+    strides: tuple[tuple[str, int], ...] = ()
+
+    def plus(self, offset: int, stride: int = 0, counter: str | None = None) -> Pointer:
+        strides = (*self.strides, (counter, stride)) if stride and counter else self.strides
+        return Pointer(self.offset + offset, self.data, strides)
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Where one run of a kernel finds its buffers."""
+
+    inputs: Sequence[Pointer]
+    outputs: Sequence[Pointer]
+    scratch: Pointer = Pointer()
+
+    def locate(self, argument: Input | Output | Scratch | Data, counter: str | None) -> Pointer:
+        """The argument's address in the loop that has `counter`."""
+        match argument:
+            case Input():
+                base = self.inputs[argument.index]
+            case Output():
+                base = self.outputs[argument.index]
+            case Scratch():
+                base = self.scratch
+            case Data():
+                base = Pointer(data=argument)
+        return base.plus(argument.offset, argument.stride, counter)
+
+
+class SourceWriter:
+    """The code of one model. Equal constants and equal routines get one symbol.
+
+    The statements need a variable `uint8_t *const ram` that points to the arena.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.fallible = False
+        """Whether any statement can return a status."""
+        self._stem = ""
+        self._overread = 0
+        self._depth = 0
+        self._taken: Counter[str] = Counter()
+        self._arrays: dict[tuple[bytes, str], _Array] = {}
+        self._structs: dict[tuple[str, str], str] = {}
+        self._routines: dict[Routine, str] = {}
+        self._prototypes: dict[Routine, list[str]] = {}
+        self._functions: dict[CFunction, None] = {}
+
+    def statements(
+        self,
+        kernel: Kernel,
+        operands: Operands,
+        layer: str = "",
+        loop_body: Callable[[str], list[str]] | None = None,
+    ) -> list[str]:
+        """The lines that run a kernel.
+
+        Args:
+            layer: What to name its constants after.
+            loop_body: Given the counter of the kernel's loop, the lines that open each turn.
+        """
+        lines = []
+        for item in kernel.calls:
+            if isinstance(item, Call):
+                lines += self._call(item, kernel, operands, layer, None)
+                continue
+            counter = f"turn{self._depth or ''}"
+            self._depth += 1
+            inner = loop_body(counter) if loop_body else []
+            self._depth -= 1
+            for call in item.calls:
+                inner += self._call(call, kernel, operands, layer, counter)
+            lines.append(f"for (int32_t {counter} = 0; {counter} < {item.count}; {counter}++) {{")
+            lines += [*(line and _INDENT + line for line in inner), "}"]
+        return lines
+
+    def definitions(self) -> str:
+        """What the statements need at file scope: kernels, prototypes and constants."""
+        macro = self.name.upper()
+        called = {function.name for function in self._functions}
+        # Inlined, each kernel's frame would stay on the stack under all the others.
+        kernel, helper = f"{macro}_CODE __attribute__((noinline))\n", f"{macro}_CODE "
+        blocks = [
+            each.with_attributes(kernel if each.function in called else helper)
+            for each in definitions_for(self._functions)
+        ]
+        if self._prototypes:
+            prototypes = (line for lines in self._prototypes.values() for line in lines)
+            blocks.append("\n".join([f"/* In {self.name}_kernels.S. */", *prototypes]))
+        blocks += [array.definition(f"{macro}_WEIGHTS") for array in self._arrays.values()]
+        blocks += [
+            f"static const {type_name} {symbol} = {{\n{fields}\n}};"
+            for (type_name, fields), symbol in self._structs.items()
+        ]
+        return "\n\n".join(blocks)
+
+    def assembly(self) -> str:
+        """The routines that the statements call."""
+        return "\n\n".join(
+            _ROUTINE.format(
+                section=f"{self.name.upper()}_CODE({symbol})",
+                symbol=symbol,
+                body=routine.text.replace(SYMBOL, symbol),
+            )
+            for routine, symbol in self._routines.items()
+        )
+
+    def _call(
+        self, call: Call, kernel: Kernel, operands: Operands, layer: str, counter: str | None
+    ) -> list[str]:
+        self._stem = c_identifier(layer)[-_LONGEST_STEM:].strip("_")
+        self._overread = kernel.overread
+        arguments = [self._argument(each, operands, counter) for each in call.arguments]
+        opening = f"{self._function(call)}("
+        if not call.checked:
+            return _wrapped(opening, arguments, ");")
+        self.fallible = True
+        return [
+            *_wrapped(f"status = {opening}", arguments, ");"),
+            "if (status != 0) return status;",
+        ]
+
+    def _function(self, call: Call) -> str:
+        function = call.function
+        if isinstance(function, CFunction):
+            self._functions[function] = None
+            return function.name
+        if function not in self._routines:
+            self._routines[function] = symbol = self._symbol(f"kernel_{function.name}")
+            parameters = [
+                "int32_t" if isinstance(x, int) else "const void *" for x in call.arguments
+            ]
+            for index, argument in enumerate(call.arguments):
+                if isinstance(argument, Output | Scratch):
+                    parameters[index] = "void *"
+            opening = f"{'int' if call.checked else 'void'} {symbol}("
+            self._prototypes[function] = _wrapped(opening, parameters or ["void"], ");")
+        return self._routines[function]
+
+    def _argument(self, argument: Argument, operands: Operands, counter: str | None) -> str:
+        if isinstance(argument, int):
+            return _integer(argument)
+        if isinstance(argument, Struct):
+            return f"&{self._struct(argument)}"
+        return self._pointer(operands.locate(argument, counter))
+
+    def _pointer(self, pointer: Pointer) -> str:
+        terms = f" + {pointer.offset}" if pointer.offset else ""
+        for counter, stride in pointer.strides:
+            terms += f" {'-' if stride < 0 else '+'} {abs(stride)} * {counter}"
+        if pointer.data is None:
+            return f"ram{terms}"
+        cast = "(const uint8_t *)" if terms and pointer.data.element != "uint8_t" else ""
+        return f"{cast}{self._array(pointer.data)}{terms}"
+
+    def _array(self, data: Data) -> str:
+        key = data.content, data.element
+        known = self._arrays.get(key) or _Array(self._symbol(self._stem, data.label), data)
+        alignment = max(known.data.alignment, data.alignment)
+        padding = max(known.padding, self._overread)
+        self._arrays[key] = _Array(known.symbol, replace(data, alignment=alignment), padding)
+        return known.symbol
+
+    def _struct(self, struct: Struct) -> str:
+        fields = "\n".join(
+            line
+            for name, value in struct.fields
+            for line in _fitted(f".{name} = {self._field(value)},")
+        )
+        key = struct.type_name, fields
+        if key not in self._structs:
+            self._structs[key] = self._symbol(self._stem, "params")
+        return self._structs[key]
+
+    def _field(self, value: Field) -> str:
+        if value is None:
+            return "NULL"
+        if isinstance(value, int):
+            return _integer(value)
+        if isinstance(value, Data):
+            address = self._pointer(Pointer(value.offset, value))
+            return f"(const void *)({address})" if value.offset else address
+        if isinstance(value, Struct):
+            return f"{{{', '.join(f'.{name} = {self._field(x)}' for name, x in value.fields)}}}"
+        return f"{{{', '.join(map(self._field, value))}}}"
+
+    def _symbol(self, *words: str) -> str:
+        symbol = stem = "_".join(filter(None, (self.name, *map(c_identifier, words))))
+        while self._taken[symbol]:
+            self._taken[stem] += 1
+            symbol = f"{stem}_{self._taken[stem]}"
+        self._taken[symbol] = 1
+        return symbol
+
+
+@dataclass(frozen=True)
+class _Array:
+    """A constant, with `padding` bytes of zeros for kernels that read past its end."""
+
+    symbol: str
+    data: Data
+    padding: int = 0
+
+    def definition(self, section: str) -> str:
+        element, content = self.data.element, self.data.content
+        dtype = np.dtype(element.removesuffix("_t")).newbyteorder("<")
+        content = content or bytes(dtype.itemsize)
+        count = -(-(len(content) + self.padding) // dtype.itemsize)
+        if element == "uint8_t":
+            lines = c_bytes(content)
+        else:
+            numbers = np.frombuffer(content, dtype).tolist()
+            spell, width = (str, 20 // dtype.itemsize) if dtype.itemsize < 4 else (_number, 8)
+            lines = "\n".join(
+                f"{_INDENT}{','.join(map(spell, numbers[start : start + width]))},"
+                for start in range(0, len(numbers), width)
+            )
+        attributes = f"{section} __attribute__((aligned({self.data.alignment})))"
+        return f"static const {element} {self.symbol}[{count}]\n{attributes} = {{\n{lines}\n}};"
+
+
+_ROUTINE = """\
+    {section}
+    .p2align 2
+    .global {symbol}
+    .type {symbol}, %function
+    .thumb_func
+{symbol}:
+{body}
+    .size {symbol}, . - {symbol}"""
+
+
+def _number(value: int) -> str:
+    """C has no literal for the lowest value of a type."""
+    return f"({value + 1} - 1)" if value in (-(2**31), -(2**63)) else str(value)
+
+
+def _integer(value: int) -> str:
+    return f"{value:#x}u" if 2**31 <= value < 2**32 else _number(int(value))
+
+
+def _wrapped(opening: str, items: Sequence[str], closing: str) -> list[str]:
+    """A call or a prototype, broken between its items."""
+    lines = [opening]
+    for index, item in enumerate(items):
+        text = item + ("," if index + 1 < len(items) else "")
+        if index and len(lines[-1]) + len(text) >= _WIDTH - len(closing):
+            lines.append(_INDENT + text)
+        else:
+            lines[-1] += f" {text}" if index else text
+    lines[-1] += closing
+    return lines
+
+
+def _fitted(text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=_INDENT,
+        subsequent_indent=2 * _INDENT,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

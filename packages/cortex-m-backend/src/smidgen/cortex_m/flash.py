@@ -1,0 +1,98 @@
+"""How much flash kernels take, known without a cross compiler.
+
+Constants and assembly are counted. C is estimated from its length, by factors fitted to GCC at
+`-O2`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from smidgen.cortex_m.arena import Step
+from smidgen.cortex_m.codegen.library import needed_by
+from smidgen.cortex_m.kernels.kernel import CFunction, Data, Field, Kernel, Loop, Struct
+from smidgen.cortex_m.targets import Target
+
+_BYTES_PER_TOKEN = {True: 1.1, False: 1.3}
+"""With and without Thumb-2."""
+
+_LIBRARY_BYTES = {"memcpy": 240, "memmove": 250, "memset": 160}
+_BYTES_PER_CALL = 4
+_BYTES_PER_ARGUMENT = 5
+_BYTES_PER_LOOP = 16
+
+
+class Piece(NamedTuple):
+    """Code or data that is in flash once, however many layers use it."""
+
+    key: Hashable
+    size: int
+    constant: bool = False
+
+
+def pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
+    """All that a kernel refers to."""
+    pieces: set[Piece] = set()
+    for call in kernel.flat_calls:
+        if isinstance(call.function, CFunction):
+            pieces.update(_compiled(call.function, target))
+        else:
+            pieces.add(Piece(call.function, call.function.size))
+        for argument in call.arguments:
+            if isinstance(argument, Struct):
+                pieces.add(Piece(argument, 4 * sum(1 for _ in _leaves(argument)), constant=True))
+            if isinstance(argument, Struct | Data):
+                pieces.update(_array(leaf) for leaf in _leaves(argument) if isinstance(leaf, Data))
+    return pieces
+
+
+def calling_bytes(kernel: Kernel) -> int:
+    """The kernel's share of `<name>_run`."""
+    calls = kernel.flat_calls
+    loops = sum(isinstance(item, Loop) for item in kernel.calls)
+    arguments = sum(len(call.arguments) for call in calls)
+    return _BYTES_PER_CALL * len(calls) + _BYTES_PER_ARGUMENT * arguments + _BYTES_PER_LOOP * loops
+
+
+class Footprint(NamedTuple):
+    code: int = 0
+    constants: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.code + self.constants
+
+
+def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
+    """What each step, in loops too, adds to the flash of the steps before it."""
+    seen: set[Piece] = set()
+    found = {}
+    for step in (inner for outer in steps for inner in outer.with_body):
+        constants = {_array(place) for place in step.inputs if isinstance(place, Data)}
+        new = (pieces_of(step.kernel, target) | constants) - seen
+        seen |= new
+        code = sum(piece.size for piece in new if not piece.constant) + calling_bytes(step.kernel)
+        found[step] = Footprint(code, sum(piece.size for piece in new if piece.constant))
+    return found
+
+
+def _compiled(function: CFunction, target: Target) -> Iterator[Piece]:
+    for definition in needed_by(function):
+        if definition.function:
+            yield Piece(definition, round(len(definition.tokens) * _BYTES_PER_TOKEN[target.thumb2]))
+        used = _LIBRARY_BYTES.keys() & definition.tokens
+        yield from (Piece(name, _LIBRARY_BYTES[name]) for name in used)
+
+
+def _array(data: Data) -> Piece:
+    return Piece((data.content, data.element), (len(data.content) + 3) // 4 * 4, constant=True)
+
+
+def _leaves(value: Field) -> Iterator[Field]:
+    if isinstance(value, Struct):
+        value = tuple(field for _, field in value.fields)
+    if isinstance(value, tuple):
+        yield from (leaf for each in value for leaf in _leaves(each))
+    else:
+        yield value

@@ -1,0 +1,57 @@
+"""The kernel that moves a tensor within the arena.
+
+It is not `memmove`, since C libraries copy byte by byte when the destination overlaps from above,
+which is the direction that the planner moves in.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Output
+
+_BLOCK = (R4, R5, R6, R7)
+_BLOCK_BYTES = 4 * len(_BLOCK)
+
+
+def move_kernel(nbytes: int) -> Kernel:
+    """Moves whole words, which the planner reserves, between addresses that may overlap."""
+    words = -(-nbytes // 4)
+    return Kernel("move", (Call(_routine(), (Input(), Output(), 4 * words)),))
+
+
+@cache
+def _routine() -> Routine:
+    source, target, left = R0.named("source"), R1.named("target"), R2.named("bytes left")
+    word = R3.named("word")
+    asm = Assembler("move", "Moves words, from whichever end keeps the source intact.")
+    blocks, words, downwards, done = map(asm.label, ("blocks", "words", "downwards", "done"))
+    asm.cmp(target, source)
+    asm.branch(downwards, "ls")
+
+    asm.comment("Upwards: blocks from the end, and then the words that are left at the start.")
+    asm.branch(blocks)
+    block = asm.place("block")
+    asm.adds(word, source, left)
+    asm.ldm(word.updated, _BLOCK)
+    asm.adds(word, target, left)
+    asm.stm(word.updated, _BLOCK)
+    asm.place(blocks)
+    asm.subs(left, left, _BLOCK_BYTES)
+    asm.branch(block, "ge")
+    asm.adds(left, left, _BLOCK_BYTES)
+    asm.place(words)
+    asm.subs(left, left, 4)
+    asm.branch(done, "lt")
+    asm.ldr(word, source[left])
+    asm.str_(word, target[left])
+    asm.branch(words)
+
+    asm.place(downwards)
+    asm.ldm(source.updated, [word])
+    asm.stm(target.updated, [word])
+    asm.subs(left, left, 4)
+    asm.branch(downwards, "gt")
+    asm.place(done)
+    return asm.finish()

@@ -1,0 +1,78 @@
+"""The Cortex-M backend's two pipelines."""
+
+from __future__ import annotations
+
+import os
+
+from torch.fx import GraphModule
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from smidgen import passes as shared
+from smidgen.cortex_m.kernels.kernel import Optimize
+from smidgen.cortex_m.passes import ConvertToCortexMPass, FuseResidualAddPass
+from smidgen.cortex_m.targets import DEFAULT_TARGET, Target
+from smidgen.ir import TypedGraph
+
+_CHANNELS_PER_WORD = 4
+
+
+class CortexMPassManager:
+    """The passes before annotation, and those that take a quantized graph to kernels.
+
+    The two lists are attributes, so that a pass can be added to either. Passes edit in place.
+
+    Args:
+        target: The core, such as `cortex-m4`.
+        optimize: `speed` or `size`.
+        remove_constant_channels: Whether to remove channels that no input can change.
+        dump_dir: A folder that gets the graph's text after each pass that changed it.
+
+    Attributes:
+        annotation_passes: For the float ATen graph.
+        passes: For the typed graph.
+    """
+
+    def __init__(
+        self,
+        target: str | Target = DEFAULT_TARGET,
+        *,
+        optimize: Optimize = "speed",
+        remove_constant_channels: bool = True,
+        dump_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.dump_dir = dump_dir
+        self.annotation_passes: list[PassBase] = shared.annotation_passes()
+        removal = shared.RemoveConstantChannelsPass(multiple=_CHANNELS_PER_WORD)
+        self.passes: list[PassBase] = [
+            shared.FoldConstantsPass(),
+            *shared.layout_passes(),
+            shared.FoldPadIntoConvPass(),
+            shared.ActivationFusionPass(),
+            shared.DecomposeHardswishPass(),
+            shared.DecomposeMeanPass(),
+            shared.ActivationFusionPass(),  # for the clamp of an int16 hardswish
+            shared.QuantizedClampActivationPass(),
+            *([removal] if remove_constant_channels else []),
+            shared.SimplifyLayoutPass(),
+            *([FuseResidualAddPass(target)] if optimize == "speed" else []),
+            ConvertToCortexMPass(target, optimize),
+        ]
+
+    def transform_for_annotation(self, graph_module: GraphModule) -> GraphModule:
+        """Prepare a float ATen graph for the quantizer."""
+        manager = shared.PassManager(self.annotation_passes, dump_dir=self.dump_dir)
+        prepared: GraphModule = manager(graph_module).graph_module
+        return prepared
+
+    def transform(self, graph_module: GraphModule) -> TypedGraph:
+        """Take a typed graph, or one that PT2E has converted, to one with a kernel per layer."""
+        converted: TypedGraph = self(graph_module).graph_module
+        return converted
+
+    def __call__(self, graph_module: GraphModule) -> PassResult:
+        """`transform`, in the form of a `torch.fx` pass."""
+        if not isinstance(graph_module, TypedGraph):
+            from smidgen.ir.importing import import_graph  # noqa: PLC0415
+
+            graph_module = import_graph(graph_module)
+        return shared.PassManager(self.passes, dump_dir=self.dump_dir)(graph_module)
