@@ -61,11 +61,12 @@ def is_narrow(mnemonic: str, operands: Sequence[Operand]) -> bool:
 
 def _is_narrow_access(mnemonic: str, address: Mem) -> bool:
     width = _ACCESS_BYTES.get(mnemonic)
+    low = isinstance(address.base, Reg) and address.base.low
     match address.offset:
         case Reg(low=True):
-            return address.base.low and (width is not None or mnemonic in ("ldrsb", "ldrsh"))
+            return low and (width is not None or mnemonic in ("ldrsb", "ldrsh"))
         case int(offset) if width and offset % width == 0:
             if address.base == SP:
                 return width == 4 and 0 <= offset < 1024
-            return address.base.low and 0 <= offset < 32 * width
+            return low and 0 <= offset < 32 * width
     return False

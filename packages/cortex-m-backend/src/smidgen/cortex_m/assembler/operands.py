@@ -136,7 +136,7 @@ class Mem:
     With `mode` "argument", `offset` counts from the stack pointer at the routine's entry.
     """
 
-    base: Reg
+    base: Reg | QReg
     offset: int | Reg | QReg | Shifted = 0
     mode: Literal["offset", "pre", "post", "argument"] = "offset"
 

@@ -1,0 +1,64 @@
+"""Tuned kernels for Helium (Cortex-M55 and M85), generated for each layer's shape.
+
+- **Dot products.** `vmladava` adds 16 products to a core register. Linear layers and convolutions
+  fill all eight such registers with a tile of two pixels by four channels (`dense`), after copying
+  the pixels' windows to scratch if they are not already contiguous (`windows`).
+- **Depthwise** layers transpose rows into `strips`, so that an output is one dot product.
+- **One stream per layer** holds weights, biases and multipliers in the order of use. The input's
+  zero point is folded into the bias, and padding is filled with it.
+- **Rescaling** is one multiply, which also rounds and adds the zero point (`rescaling`).
+- **Tails** of any length use predicates, so no shape falls back to scalar code.
+- **Order.** Loads stand between multiplies, since different units overlap and one unit does not.
+
+Zero points and addresses are arguments, so layers of one shape share a routine. A residual add is
+not fused into its convolution: a tile has no registers left for the add's constants, and reloading
+them costs more than the add's own loads and stores, which run in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from smidgen.cortex_m.kernels.helium import arithmetic, copies, lookup, matmul, pool, rows
+from smidgen.cortex_m.kernels.helium.convolution import convolution
+from smidgen.cortex_m.kernels.helium.depthwise import depthwise
+from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.ir import Op, ops
+
+__all__ = ["select"]
+
+
+def _any_convolution(layer: Layer, op: ops.Conv2d) -> Kernel | None:
+    return (depthwise(layer, op) if op.depthwise else None) or convolution(layer, op)
+
+
+_KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
+    ops.Add: arithmetic.add,
+    ops.AvgPool2d: pool.average_pool,
+    ops.Conv2d: _any_convolution,
+    ops.Extremum: arithmetic.extremum,
+    ops.Linear: convolution,
+    ops.MatMul: matmul.matmul,
+    ops.MaxPool2d: pool.max_pool,
+    ops.Mul: arithmetic.multiply,
+    ops.Normalize: rows.normalize,
+    ops.Requantize: arithmetic.requantize,
+    ops.Softmax: rows.softmax,
+    ops.Table: lookup.table,
+}
+_MOVEMENT = {ops.Concat, ops.Permute, ops.Slice, ops.Take}
+
+
+def select(layer: Layer) -> Kernel | None:
+    """The Helium kernel for a layer, if there is one."""
+    kind, signed = type(layer.op), {torch.int8, torch.int16}
+    if kind in _MOVEMENT and not layer.output.dtype.is_floating_point:
+        return copies.rearrange(layer, layer.op)
+    readable = signed | {torch.uint8} if kind is ops.Requantize else signed
+    typed = all(x.quant and x.dtype in readable for x in layer.inputs)
+    if kind in _KERNELS and typed and layer.output.dtype in signed:
+        return _KERNELS[kind](layer, layer.op)
+    return None

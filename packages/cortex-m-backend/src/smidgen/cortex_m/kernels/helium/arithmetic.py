@@ -1,0 +1,186 @@
+"""Add, multiply, minimum, maximum and requantize."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from smidgen.cortex_m.assembler import Q4, Q5, Q6, R3, R4, R5, QReg
+from smidgen.cortex_m.kernels.helium.elementwise import SPARE, Lanes, elementwise
+from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
+from smidgen.cortex_m.kernels.helium.lookup import byte_lookup
+from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
+from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.ir import Quant, Rescale, ops
+from smidgen.ir.op import Rescaling
+from smidgen.ir.ops.arithmetic import AddPlan
+
+_MULTIPLIER, _BOUNDS = Q4.named("multiplier"), (Q5.named("limit"), Q6.named("limit"))
+_OFFSET = R3.named("offset")
+_ZERO_POINTS = R4.named("zero point"), R5.named("zero point")
+_B_MULTIPLIER, _OUTPUT_ZERO_POINT = R4.named("multiplier"), R5.named("zero point")
+
+_NARROWING_SHIFT = 16
+"""The most that a shift which also narrows can shift by."""
+
+_FOLDED_SHIFT = 23
+"""Up to this shift, an int8 zero point fits in the sum before the shift."""
+
+_TABLE_PAYS = 512
+"""From so many elements on, 256 bytes of table are worth their speed."""
+
+
+def add(layer: Layer, op: ops.Add) -> Kernel | None:
+    a, b = layer.inputs
+    plan = op.plan(a, b)
+    if plan.shift > _FOLDED_SHIFT:
+        return None
+    offset = -a.q.zero_point * plan.a_multiplier - b.q.zero_point * plan.b_multiplier
+    narrowing = Narrowing(op.q.dtype.itemsize, op.limits, short=True)
+    return elementwise(layer, _Add(narrowing, plan, offset, op.q.zero_point, a.dtype == torch.int8))
+
+
+def multiply(layer: Layer, op: ops.Mul) -> Kernel | None:
+    return elementwise(layer, _Product.of("multiply", layer, op.rescale(*layer.inputs), op))
+
+
+def extremum(layer: Layer, op: ops.Extremum) -> Kernel | None:
+    return elementwise(layer, _Extremum(op.largest, layer.output.dtype.itemsize))
+
+
+def requantize(layer: Layer, op: ops.Requantize) -> Kernel | None:
+    (x,) = layer.inputs
+    rescale, width = op.rescale(x), op.q.dtype.itemsize
+    if x.dtype.itemsize == width:
+        moved = op.q.zero_point - x.q.zero_point
+        if rescale == Rescale.of(1.0) and moved == op.q.limits[0] - x.q.limits[0]:
+            return elementwise(layer, _Clamp(Narrowing(width, op.limits), flip=moved != 0))
+        if width == 1 and x.numel >= _TABLE_PAYS and layer.optimize == "speed":
+            return byte_lookup(layer, op)
+    return elementwise(layer, _Product.of("requantize", layer, rescale, op))
+
+
+@dataclass
+class _Limited(Lanes):
+    """An operation whose limits stay in registers."""
+
+    narrowing: Narrowing
+
+    def prepare(self, asm: HeliumAssembler) -> None:
+        for (_, limit), bound in zip(self.narrowing.clamps, _BOUNDS, strict=False):
+            asm.broadcast(bound, self.narrowing.width, limit, SPARE)
+
+    def limit(self, asm: HeliumAssembler, vector: QReg) -> QReg:
+        for (mnemonic, _), bound in zip(self.narrowing.clamps, _BOUNDS, strict=False):
+            asm.lanewise(mnemonic, self.narrowing.width, vector, vector, bound)
+        return vector
+
+
+@dataclass
+class _Add(_Limited):
+    """Two multiplies and one shift.
+
+    Attributes:
+        offset: What the inputs' zero points add to the sum.
+        roomy: The sum has room for the output's zero point too.
+    """
+
+    plan: AddPlan
+    offset: int
+    zero_point: int
+    roomy: bool
+    name = "add"
+    lane = 4
+
+    def prepare(self, asm: HeliumAssembler) -> None:
+        super().prepare(asm)
+        asm.broadcast(_MULTIPLIER, 4, self.plan.a_multiplier, SPARE)
+        asm.constant(_B_MULTIPLIER, self.plan.b_multiplier)
+        if self.roomy:
+            asm.constant(_OFFSET, self.offset + (self.zero_point << self.plan.shift))
+        else:
+            asm.constant(_OUTPUT_ZERO_POINT, self.zero_point)
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        shift = self.plan.shift
+        if self.roomy:
+            asm.vmlas_s32(a, _MULTIPLIER, _OFFSET)
+            asm.vmla_s32(a, b, _B_MULTIPLIER)
+            (asm.vqrshrnb_s32 if shift <= _NARROWING_SHIFT else asm.vrshr_s32)(a, a, shift)
+        else:
+            asm.vmul_i32(a, a, _MULTIPLIER)
+            asm.vmla_s32(a, b, _B_MULTIPLIER)
+            asm.vrshr_s32(a, a, shift)
+            if self.zero_point:
+                asm.vadd_i32(a, a, _OUTPUT_ZERO_POINT)
+            asm.vqmovnb_s32(a, a)
+        self.narrowing.saturate(asm, a)
+        return self.limit(asm, a)
+
+
+@dataclass
+class _Product(_Limited):
+    """The rescaled product of two inputs, or just one rescaled input."""
+
+    name: str
+    inputs: tuple[Quant, ...]
+    rescaler: TensorRescaler
+    lane = 4
+
+    @classmethod
+    def of(cls, name: str, layer: Layer, rescale: Rescale, op: Rescaling) -> _Product:
+        inputs = tuple(x.q for x in layer.inputs)
+        rescaler = TensorRescaler(rescale, op.q.zero_point, _MULTIPLIER, _OFFSET)
+        short = rescaler.is_short(math.prod(quant.span for quant in inputs))
+        return cls(Narrowing(op.q.dtype.itemsize, op.limits, short), name, inputs, rescaler)
+
+    def prepare(self, asm: HeliumAssembler) -> None:
+        super().prepare(asm)
+        self.rescaler.prepare(asm)
+        for register, quant in zip(_ZERO_POINTS, self.inputs, strict=False):
+            if quant.zero_point:
+                asm.constant(register, quant.zero_point)
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        for vector, register, quant in zip((a, b), _ZERO_POINTS, self.inputs, strict=False):
+            if quant.zero_point:
+                asm.vsub_i32(vector, vector, register)
+        if len(self.inputs) == 2:
+            asm.vmul_i32(a, a, b)
+        self.rescaler.apply(asm, a)
+        self.narrowing.saturate(asm, a)
+        return self.limit(asm, a)
+
+
+@dataclass
+class _Clamp(_Limited):
+    """The same codes within limits. With `flip`, uint8 codes become int8 ones."""
+
+    flip: bool
+    name = "clamp"
+
+    def __post_init__(self) -> None:
+        self.lane = self.narrowing.width
+
+    def prepare(self, asm: HeliumAssembler) -> None:
+        super().prepare(asm)
+        if self.flip:
+            asm.constant(_OFFSET, 128)
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        if self.flip:
+            asm.lanewise("vadd.i", 1, a, a, _OFFSET)
+        return self.limit(asm, a)
+
+
+@dataclass
+class _Extremum(Lanes):
+    largest: bool
+    lane: int
+    name = "extremum"
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        asm.lanewise("vmax.s" if self.largest else "vmin.s", self.lane, a, a, b)
+        return a

@@ -1,0 +1,43 @@
+"""Code that works out, as it runs, which taps of a window fall inside the input."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from smidgen.cortex_m.assembler import Label, Reg
+from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
+
+
+def lying(geometry: Geometry) -> Geometry:
+    """A single column as a single row, which is the same bytes. Kernels run fastest along rows."""
+    columns = geometry.columns
+    if (columns.extent, columns.size, columns.kernel, columns.before) == (1, 1, 1, 0):
+        return replace(geometry, rows=Axis(1, 1), columns=geometry.rows)
+    return geometry
+
+
+def clip(
+    asm: HeliumAssembler, axis: Axis, position: Reg, first: Reg, count: Reg, spare: Reg, none: Label
+) -> None:
+    """For the window that starts at `position`: its first tap inside, and how many there are.
+
+    Branches to `none` if the window lies wholly in the padding.
+    """
+    asm.constant(count, axis.kernel)
+    if axis.after:
+        asm.constant(first, axis.extent + axis.dilation - 1)
+        asm.sub(first, first, position)
+        asm.divide(first, axis.dilation, spare)
+        asm.cmp(first, count)
+        asm.when("lt", "mov", count, first)
+    if axis.before:
+        asm.constant(first, axis.dilation - 1)
+        asm.sub(first, first, position)
+        asm.divide(first, axis.dilation, spare)
+        asm.usat(first, 31, first)
+    else:
+        asm.constant(first, 0)
+    if axis.padded:
+        asm.subs(count, count, first)
+        asm.branch(none, "le")

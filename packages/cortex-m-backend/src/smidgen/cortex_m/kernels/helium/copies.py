@@ -1,0 +1,110 @@
+"""Permutes, slices, concatenations and patterned takes, as strided copies.
+
+Pieces of one or two bytes go a vector at a time along the best of the loops, with a gather or a
+scatter on whichever side is not contiguous. Longer pieces are copied as they lie.
+
+    r0 r1    the source and the destination     q0       data
+    r2       the length of a run                q1 q2    the offsets of a gather and a scatter
+    r3-r8    the loops' counters
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from smidgen.cortex_m.assembler import Q0, Q1, Q2, R0, R1, R2, R3, R4, R5, R6, R7, R8, R12, Routine
+from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.walking import walk
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of
+from smidgen.cortex_m.kernels.strides import Stride
+from smidgen.ir import Op, ops
+
+_POINTERS = _SOURCE, _DESTINATION = R0.named("source"), R1.named("destination")
+_LENGTH, _SPARE = R2.named("length"), R12
+_COUNTERS = R3, R4, R5, R6, R7, R8
+_OFFSETS = Q1.named("gather offsets"), Q2.named("scatter offsets")
+
+
+def rearrange(layer: Layer, op: Op) -> Kernel | None:
+    copies = copies_of(layer)
+    if copies is None or any(len(copy.loops) > len(_COUNTERS) for copy in copies):
+        return None
+    # A slice never moves a byte to a higher offset, so in order it can run in place.
+    in_order = isinstance(op, ops.Slice)
+    width = layer.output.dtype.itemsize
+    calls = tuple(
+        Call(
+            _routine(copy, width, in_order),
+            (Input(copy.input, copy.source), Output(copy.destination)),
+        )
+        for copy in copies
+    )
+    return Kernel(f"helium {op.__name__.lower()}", calls, leads=(0,) if in_order else ())
+
+
+def _routine(copy: Copy, width: int, in_order: bool) -> Routine:
+    asm = HeliumAssembler("copy", f"(source, destination): pieces of {copy.piece} bytes.")
+    loops = list(copy.loops)
+    run = loops[-1] if in_order else max(reversed(loops), key=partial(_merit, piece=copy.piece))
+    if copy.piece == width and run.size >= 4:
+        loops.remove(run)
+        lane = _prepare_offsets(asm, run, width)
+        asm.constant(_LENGTH, run.size)
+        body = partial(_copy_elements, asm, run, width, lane)
+    else:
+        asm.constant(_LENGTH, copy.piece)
+        if copy.piece <= VECTOR_BYTES:
+            asm.lanewise("vctp.", 1, _LENGTH)
+        body = partial(_copy_piece, asm, copy.piece)
+    walk(asm, loops, _POINTERS, _COUNTERS, body)
+    return asm.finish()
+
+
+def _merit(loop: Stride, piece: int) -> tuple[int, int]:
+    """Full vectors count most, then the sides that need no gather or scatter."""
+    return min(loop.size, 8), loop.steps.count(piece)
+
+
+def _prepare_offsets(asm: HeliumAssembler, run: Stride, width: int) -> int:
+    """Fill in the offsets, and return the narrowest lane that holds them. They are unsigned."""
+    lane = next(
+        lane
+        for lane in (1, 2, 4)
+        if lane == 4
+        or (
+            lane >= width
+            and all(0 <= step * (VECTOR_BYTES // lane - 1) < 1 << 8 * lane for step in run.steps)
+        )
+    )
+    for offsets, step in zip(_OFFSETS, run.steps, strict=True):
+        if step != width:
+            asm.constant(_LENGTH, 0)
+            asm.lanewise("vidup.u", lane, offsets, _LENGTH, 1)
+            asm.constant(_SPARE, step)
+            asm.lanewise("vmul.i", lane, offsets, offsets, _SPARE)
+    return lane
+
+
+def _copy_elements(asm: HeliumAssembler, run: Stride, width: int, lane: int) -> list[int]:
+    lanes, access = VECTOR_BYTES // lane, Access(width, lane, signed=False)
+    sides = (access.load, asm.load_next), (access.store, asm.store_next)
+    with asm.element_loop(lane, _LENGTH):
+        for (mnemonic, move), pointer, offsets, step in zip(
+            sides, _POINTERS, _OFFSETS, run.steps, strict=True
+        ):
+            if step == width:
+                move(access, Q0, pointer, lanes * step)
+            else:
+                asm.emit(mnemonic, Q0, pointer[offsets])
+                asm.add_constant(pointer, pointer, lanes * step)
+    return [-(-run.size // lanes) * lanes * step for step in run.steps]
+
+
+def _copy_piece(asm: HeliumAssembler, piece: int) -> list[int]:
+    short = piece <= VECTOR_BYTES
+    with asm.predicated(piece < VECTOR_BYTES) if short else asm.element_loop(1, _LENGTH):
+        step = piece if short else VECTOR_BYTES
+        asm.load_next(BYTES, Q0, _SOURCE, step)
+        asm.store_next(BYTES, Q0, _DESTINATION, step)
+    return [-(-piece // step) * step] * 2

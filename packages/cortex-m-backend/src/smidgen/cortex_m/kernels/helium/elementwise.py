@@ -1,0 +1,122 @@
+"""The loops of elementwise kernels, with broadcasting. `Lanes` supplies the arithmetic.
+
+r0 r1    the inputs        q0-q3    two vectors in flight, with a spare each
+r2       the output        q4-q7    the operation's constants
+r3-r5    the operation's constants
+r6 r7    an input's value, while it is the same for a whole run
+r8-r11   the outer loops' counters
+"""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+import torch
+
+from smidgen.cortex_m.assembler import (
+    Q0,
+    Q1,
+    Q2,
+    Q3,
+    R0,
+    R1,
+    R2,
+    R6,
+    R7,
+    R8,
+    R9,
+    R10,
+    R11,
+    R12,
+    QReg,
+)
+from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.walking import walk
+from smidgen.cortex_m.kernels.kernel import Argument, Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
+
+SPARE = R12
+_POINTERS = R0, R1, R2
+_REPEATED = R6, R7
+_COUNTERS = R8, R9, R10, R11
+_WORK = (Q0, Q1), (Q2, Q3)
+_UNROLL = 4
+
+
+class Lanes:
+    """What an elementwise kernel does to one vector."""
+
+    name: str
+    lane: int
+    """The bytes of a lane. Inputs are extended to it, and the result is truncated from it."""
+
+    def arguments(self) -> tuple[Argument, ...]:
+        """What the routine takes after its inputs and its output."""
+        return ()
+
+    def prepare(self, asm: HeliumAssembler) -> None:
+        """Load the constants."""
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        """The result, in `a` or `b`. With one input, `b` is free."""
+        raise NotImplementedError
+
+
+def elementwise(layer: Layer, lanes: Lanes) -> Kernel | None:
+    *outer, run = broadcast_walk(layer)
+    if len(outer) > len(_COUNTERS):
+        return None
+    asm = HeliumAssembler(lanes.name, f"(inputs, output): runs of {run.size} elements.")
+    lanes.prepare(asm)
+    widths = [x.dtype.itemsize for x in layer.inputs]
+    loops = [Stride(size, tuple(map(operator.mul, steps, widths))) for size, steps in outer]
+    walk(asm, loops, _POINTERS[: len(widths)], _COUNTERS, lambda: _Run(asm, layer, lanes).emit(run))
+    inputs = (Input(index) for index in range(len(layer.inputs)))
+    call = Call(asm.finish(), (*inputs, Output(), *lanes.arguments()))
+    return Kernel(f"helium {lanes.name}", (call,), leads=elementwise_leads(layer))
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The innermost loop."""
+
+    asm: HeliumAssembler
+    layer: Layer
+    lanes: Lanes
+
+    def emit(self, run: Stride) -> list[int]:
+        """Returns the bytes by which it moves each input's pointer."""
+        asm, per_vector = self.asm, VECTOR_BYTES // self.lanes.lane
+        for pointer, value, x, step in zip(
+            _POINTERS, _REPEATED, self.layer.inputs, run.steps, strict=False
+        ):
+            if step == 0:
+                (asm.ldrsb if x.dtype.itemsize == 1 else asm.ldrsh)(value, pointer[0])
+        turns = 0 if self.layer.optimize == "size" else run.size // (_UNROLL * per_vector)
+        if turns:
+            with asm.hardware_loop(turns):
+                for _ in range(_UNROLL // len(_WORK)):
+                    asm.interleave(_WORK, lambda work: self._vector(run, work, per_vector))
+        rest = run.size - turns * _UNROLL * per_vector
+        if rest:
+            asm.constant(SPARE, rest)
+            with asm.element_loop(self.lanes.lane, SPARE):
+                self._vector(run, _WORK[0], min(rest, per_vector))
+        overshoot = -rest % per_vector if rest > per_vector else 0
+        output = _POINTERS[len(run.steps)]
+        asm.add_constant(output, output, -overshoot * self.layer.output.dtype.itemsize)
+        inputs = zip(run.steps, self.layer.inputs, strict=True)
+        return [(run.size + overshoot) * step * x.dtype.itemsize for step, x in inputs]
+
+    def _vector(self, run: Stride, work: tuple[QReg, QReg], advance: int) -> None:
+        asm, lane = self.asm, self.lanes.lane
+        for index, (x, step) in enumerate(zip(self.layer.inputs, run.steps, strict=True)):
+            if step == 0:
+                asm.lanewise("vdup.", lane, work[index], _REPEATED[index])
+            else:
+                access = Access(x.dtype.itemsize, lane, signed=x.dtype != torch.uint8)
+                asm.load_next(access, work[index], _POINTERS[index], advance * access.size)
+        result = self.lanes.compute(asm, *work)
+        access = Access(self.layer.output.dtype.itemsize, lane)
+        asm.store_next(access, result, _POINTERS[len(run.steps)], advance * access.size)

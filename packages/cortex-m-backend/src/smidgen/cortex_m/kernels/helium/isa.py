@@ -1,0 +1,281 @@
+"""The integer instructions of Helium (MVE), with predication, loops and addressing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from smidgen.cortex_m.assembler import (
+    LR,
+    Label,
+    Mem,
+    Opcode,
+    Operand,
+    QReg,
+    Reg,
+    Thumb2Assembler,
+)
+from smidgen.cortex_m.assembler.encoding import is_modified_immediate
+from smidgen.cortex_m.assembler.operands import Lane
+from smidgen.cortex_m.assembler.program import Instruction
+
+T = TypeVar("T")
+
+VECTOR_BYTES = 16
+OVERREAD = VECTOR_BYTES - 1
+"""How far a whole-vector load of a tensor's last byte reaches past it."""
+
+_SIZE_LETTERS = {1: "b", 2: "h", 4: "w"}
+_MULTIPLIES = ("vmul", "vmla", "vqdmul", "vqrdm")
+_PREDICATED_BLOCK = 4
+
+
+class Access:
+    """A contiguous load or store of elements that are `size` bytes in memory.
+
+    Lanes wider than that extend or truncate, and then the base must be one of r0 to r7. The
+    address must be a multiple of `size`, and an offset or a step can span 127 elements.
+    """
+
+    def __init__(self, size: int, lane: int | None = None, *, signed: bool = True) -> None:
+        self.size = size
+        letter, bits = _SIZE_LETTERS[size], 8 * (lane or size)
+        self.load = f"vldr{letter}.{'s' if signed else 'u'}{bits}"
+        self.store = f"vstr{letter}.{bits}"
+
+    @classmethod
+    def whole(cls, *distances: int) -> Access:
+        """The farthest-reaching way to move 16 bytes at any sum of multiples of `distances`."""
+        return cls(next(size for size in (4, 2, 1) if all(d % size == 0 for d in distances)))
+
+    def reaches(self, offset: int) -> bool:
+        return offset % self.size == 0 and abs(offset) < 128 * self.size
+
+
+WORDS, BYTES = Access(4), Access(1)
+
+
+class HeliumAssembler(Thumb2Assembler):
+    """Thumb-2 and Helium. Nothing here needs the floating-point extension."""
+
+    vadd_i32 = Opcode[QReg, QReg, QReg | Reg]()
+    vsub_i32 = Opcode[QReg, QReg, QReg | Reg]()
+    vmul_i32 = Opcode[QReg, QReg, QReg | Reg]()
+    vmla_s32 = Opcode[QReg, QReg, Reg]()
+    vmlas_s32 = Opcode[QReg, QReg, Reg]()
+    vqdmulh_s32 = Opcode[QReg, QReg, QReg | Reg]()
+    vqrdmlash_s32 = Opcode[QReg, QReg, Reg]()
+    vqshl_s32 = Opcode[QReg, QReg, QReg | int]()
+    vrshl_s32 = Opcode[QReg, QReg, QReg]()
+    vshr_u32 = Opcode[QReg, QReg, int]()
+    vrshr_s32 = Opcode[QReg, QReg, int]()
+    vqrshrnb_s32 = Opcode[QReg, QReg, int]()  # never `vqshrn`: GNU as 2.40 encodes it as this
+    vqmovnb_s32 = Opcode[QReg, QReg]()
+    vidup_u32 = Opcode[QReg, Reg, int]()
+    vadd_i16 = Opcode[QReg, QReg, QReg | Reg]()
+    vsub_i16 = Opcode[QReg, QReg, QReg | Reg]()
+    vshl_i16 = Opcode[QReg, QReg, int]()
+    vshr_u16 = Opcode[QReg, QReg, int]()
+    vqrdmulh_s16 = Opcode[QReg, QReg, QReg | Reg]()
+    vqmovnb_s16 = Opcode[QReg, QReg]()
+    vmovlb_s16 = Opcode[QReg, QReg]()
+    vmovlt_s16 = Opcode[QReg, QReg]()
+    vmovnt_i32 = Opcode[QReg, QReg]()
+    vmov_i8 = Opcode[QReg, int]()
+    veor = Opcode[QReg, QReg, QReg]()
+    vmov = Opcode[Lane, Lane, Reg, Reg]()
+    vldr = Opcode[str, Mem]()
+    vstr = Opcode[str, Mem]()
+    dls = Opcode[Reg, Reg]()
+    le = Opcode[Reg, Label]()
+
+    def lanewise(self, mnemonic: str, lane: int, *operands: Operand) -> None:
+        """An instruction on lanes of `lane` bytes: `"vmax.s"` and 2 give `vmax.s16`."""
+        self.emit(f"{mnemonic}{8 * lane}", *operands)
+
+    def broadcast(self, target: QReg, lane: int, value: int, spare: Reg) -> None:
+        """Put a constant in every lane."""
+        if lane == 1 or value == 0:
+            self.vmov_i8(target, value & 0xFF)
+        else:
+            self.constant(spare, value)
+            self.lanewise("vdup.", lane, target, spare)
+
+    def pack(self, target: QReg, lanes: tuple[Reg, ...]) -> None:
+        """Make a vector of four core registers. Of each pair, the first goes to the lower lane."""
+        self.vmov(target.lane(2), target.lane(0), lanes[0], lanes[2])
+        self.vmov(target.lane(3), target.lane(1), lanes[1], lanes[3])
+
+    def load(self, access: Access, target: QReg, address: Mem) -> None:
+        self.emit(access.load, target, address)
+
+    def store(self, access: Access, source: QReg, address: Mem) -> None:
+        self.emit(access.store, source, address)
+
+    def load_early(self, access: Access, target: QReg, address: Mem) -> None:
+        """Load ahead of the last instruction, if that is a multiply that `target` is free in."""
+        last = self._lines[-1]
+        self.load(access, target, address)
+        if (
+            isinstance(last, Instruction)
+            and _unit(last) == "multiply"
+            and target not in last.operands
+        ):
+            self._lines[-2:] = self._lines[-1], last
+
+    def load_next(self, access: Access, target: QReg, pointer: Reg, step: int) -> None:
+        """Load at `pointer`, and move it by any `step`."""
+        self._step(access.load, access, target, pointer, step)
+
+    def store_next(self, access: Access, source: QReg, pointer: Reg, step: int) -> None:
+        """Store at `pointer`, and move it by any `step`."""
+        self._step(access.store, access, source, pointer, step)
+
+    def load_split(self, size: int, targets: Sequence[QReg], pointer: Reg, step: int) -> None:
+        """Deal 64 bytes of elements out to four neighbouring vectors, and move `pointer`."""
+        for stage in range(4):
+            self.lanewise(f"vld4{stage}.", size, targets, pointer[0])
+        self.add_constant(pointer, pointer, step)
+
+    def gather_next(self, target: QReg, addresses: QReg, step: int) -> None:
+        """Move four addresses by `step`, and load the word at each."""
+        self.emit(WORDS.load, target, Mem(addresses, step, "pre" if step else "offset"))
+
+    def _step(self, mnemonic: str, access: Access, vector: QReg, pointer: Reg, step: int) -> None:
+        if access.reaches(step):
+            self.emit(mnemonic, vector, pointer.post(step))
+        else:
+            self.emit(mnemonic, vector, pointer[0])
+            self.add_constant(pointer, pointer, step)
+
+    def step_word(
+        self, move: Callable[[Reg, Mem], None], word: Reg, pointer: Reg, step: int
+    ) -> None:
+        """`ldr` or `str` at `pointer`, which then moves by any `step`."""
+        near = abs(step) < 256
+        move(word, pointer.post(step if near else 0))
+        self.add_constant(pointer, pointer, 0 if near else step)
+
+    def address(self, access: Access, pointer: Reg, offset: int, spare: Reg) -> Mem:
+        """`pointer[offset]`, by way of `spare` if that is out of reach."""
+        if access.reaches(offset):
+            return pointer[offset]
+        self.add_constant(spare, pointer, offset)
+        return spare[0]
+
+    def compare(self, register: Reg, value: int, spare: Reg) -> None:
+        if is_modified_immediate(value):
+            self.cmp(register, value & 0xFFFFFFFF)
+        else:
+            self.constant(spare, value)
+            self.cmp(register, spare)
+
+    def add_product(self, target: Reg, base: Reg, factor: Reg, value: int, spare: Reg) -> None:
+        """`target = base + factor * value`, for a positive `value`."""
+        if value.bit_count() == 1:
+            self.add(target, base, factor.lsl(value.bit_length() - 1))
+        else:
+            self.constant(spare, value)
+            self.mla(target, factor, spare, base)
+
+    def divide(self, register: Reg, value: int, spare: Reg) -> None:
+        """Divide by a positive constant. A negative number gives one that is not positive."""
+        if value.bit_count() > 1:
+            self.constant(spare, value)
+            self.sdiv(register, register, spare)
+        elif value > 1:
+            self.asr(register, register, value.bit_length() - 1)
+
+    def enable_lanes(self, lane: int, count: int, spare: Reg) -> None:
+        """Make the predicate select the first `count` lanes."""
+        self.constant(spare, count)
+        self.lanewise("vctp.", lane, spare)
+
+    @contextmanager
+    def predicated(self, when: bool = True) -> Iterator[None]:
+        """The block's vector instructions touch only the enabled lanes; loads zero the others."""
+        with self.recording() as recorded:
+            yield
+        block: list[Instruction] = []
+        for instruction in [*recorded, None]:
+            joins = when and instruction is not None and instruction.mnemonic.startswith("v")
+            if block and (not joins or len(block) == _PREDICATED_BLOCK):
+                self.emit("vps" + "t" * len(block))
+                for member in block:
+                    name, dot, lanes = member.mnemonic.partition(".")
+                    self.emit(f"{name}t{dot}{lanes}", *member.operands)
+                block = []
+            if instruction is not None:
+                if joins:
+                    block.append(instruction)
+                else:
+                    self.emit(instruction.mnemonic, *instruction.operands)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Instruction]]:
+        """Hold back the block's instructions, which must be straight-line code, in a list."""
+        recorded: list[Instruction] = []
+        start = len(self._lines)
+        yield recorded
+        for line in self._lines[start:]:
+            assert isinstance(line, Instruction), f"{line} cannot be reordered"
+            recorded.append(line)
+        del self._lines[start:]
+
+    def interleave(self, items: Iterable[T], strand: Callable[[T], None]) -> None:
+        """Emit `strand` for each item, merged so that neighbours use different units if possible.
+
+        The load-store, multiply and add units overlap with each other, but not with themselves.
+        Strands must not share the registers that they write, apart from a pointer that each
+        steps once: no strand overtakes the one before it.
+        """
+        strands: list[list[Instruction]] = []
+        for item in items:
+            with self.recording() as recorded:
+                strand(item)
+            strands.append(recorded)
+        last = None
+        while any(strands):
+            ready = [
+                s for i, s in enumerate(strands) if s and (not i or len(strands[i - 1]) < len(s))
+            ]
+            instruction = next((s for s in ready if _unit(s[0]) != last), ready[0]).pop(0)
+            self.emit(instruction.mnemonic, *instruction.operands)
+            last = _unit(instruction)
+
+    @contextmanager
+    def hardware_loop(self, count: int | Reg) -> Iterator[None]:
+        """Run the block `count` times, at least once, counting in lr at no cost per turn."""
+        if count == 1:
+            yield
+            return
+        if isinstance(count, int):
+            self.constant(LR, count)
+        self.dls(LR, LR if isinstance(count, int) else count)
+        top = self.place("turn")
+        yield
+        self.le(LR, top)
+
+    @contextmanager
+    def element_loop(self, lane: int, count: Reg) -> Iterator[None]:
+        """Run the block once per vector of `count` elements, the last time on fewer lanes."""
+        self.lanewise("dlstp.", lane, LR, count)
+        top = self.place("vectors")
+        yield
+        self.emit("letp", LR, top)
+
+    def unrolled(self, count: int, unroll: int, counter: Reg = LR) -> Iterator[int]:
+        """Yields how many of `count` steps to emit: `unroll` inside a loop, then the rest."""
+        turns, rest = divmod(count, unroll)
+        if turns:
+            with self.hardware_loop(turns) if counter == LR else self.loop(counter, turns):
+                yield unroll
+        if rest:
+            yield rest
+
+
+def _unit(instruction: Instruction) -> str:
+    if instruction.mnemonic.startswith(("vld", "vst")):
+        return "memory"
+    return "multiply" if instruction.mnemonic.startswith(_MULTIPLIES) else "add"

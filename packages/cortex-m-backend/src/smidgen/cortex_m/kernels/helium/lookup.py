@@ -1,0 +1,70 @@
+"""Tables, read with gathers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import Q4, R2, R3, R4, QReg
+from smidgen.cortex_m.kernels.helium.elementwise import Lanes, elementwise
+from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
+from smidgen.cortex_m.kernels.kernel import Argument, Data, Kernel, Layer
+from smidgen.cortex_m.kernels.tables import byte_table
+from smidgen.ir import Op, ops
+from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
+
+_TABLE, _FOLLOWING, _HALF_RANGE = R2.named("table"), R3.named("table + 1"), R4.named("32768")
+
+
+def table(layer: Layer, op: ops.Table) -> Kernel | None:
+    (x,) = layer.inputs
+    if x.dtype == torch.int8:
+        return byte_lookup(layer, op)
+    return elementwise(layer, _Interpolation(op.entries(x)))
+
+
+def byte_lookup(layer: Layer, op: Op) -> Kernel | None:
+    """Any elementwise op from one byte to another."""
+    return elementwise(layer, _Lookup(byte_table(op, layer.inputs[0])))
+
+
+@dataclass
+class _Lookup(Lanes):
+    entries: Tensor
+    name = "table"
+    lane = 1
+
+    def arguments(self) -> tuple[Argument, ...]:
+        return (Data.of(self.entries, "table"),)
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        asm.emit("vldrb.u8", b, _TABLE[a])
+        return b
+
+
+class _Interpolation(_Lookup):
+    lane = 2
+
+    def prepare(self, asm: HeliumAssembler) -> None:
+        asm.adds(_FOLLOWING, _TABLE, 2)
+        asm.constant(_HALF_RANGE, 1 << 15)
+
+    def compute(self, asm: HeliumAssembler, a: QReg, b: QReg) -> QReg:
+        index, fraction, base, rise = a, b, *_more_work(a)
+        asm.vshl_i16(fraction, a, 16 - TABLE_FRACTION_BITS)
+        asm.vadd_i16(index, a, _HALF_RANGE)
+        asm.vshr_u16(index, index, TABLE_FRACTION_BITS)
+        asm.emit("vldrh.u16", base, _TABLE[index.uxtw(1)])
+        asm.vshr_u16(fraction, fraction, 1)
+        asm.emit("vldrh.u16", rise, _FOLLOWING[index.uxtw(1)])
+        asm.vsub_i16(rise, rise, base)
+        asm.vqrdmulh_s16(rise, rise, fraction)
+        asm.vadd_i16(a, base, rise)
+        return a
+
+
+def _more_work(first: QReg) -> tuple[QReg, QReg]:
+    """Two more vectors for the strand that starts at `first`, from those meant for constants."""
+    return QReg(Q4.number + first.number), QReg(Q4.number + first.number + 1)

@@ -1,0 +1,71 @@
+"""What the kernels with weights share: a tile of eight sums in core registers, and its order.
+
+`vmladava` adds 16 products to a core register, which must be an even one. All eight of those hold
+sums, so the odd ones are all that a kernel has for pointers and counters.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import LR, R0, R2, R4, R5, R6, R7, R8, R9, R10, R12, QReg, Reg
+from smidgen.cortex_m.kernels.helium.isa import WORDS, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.kernel import Call, Loop
+from smidgen.cortex_m.kernels.weights import Channels
+
+SUMS = tuple(
+    tuple(register.named("sum") for register in quad)
+    for quad in ((R0, R2, R4, R6), (R8, R10, R12, LR))
+)
+"""Two quads of sums. Outside a tile they are free for any use."""
+
+STREAM = R5.named("weights and parameters")
+OUTPUT = R7.named("output")
+ZERO_POINT = R9.named("output zero point")
+
+
+def sums_fit(channels: Channels) -> bool:
+    """Whether 32 bits hold every sum. For int8 inputs they always do, for int16 ones mostly."""
+    return int(channels.peaks.max()) < 2**31
+
+
+def weight_access(width: int) -> Access:
+    """Loads int8 weights into lanes as wide as the input's."""
+    return WORDS if width == 1 else Access(1, width)
+
+
+def multiply(
+    asm: HeliumAssembler, width: int, total: Reg, x: QReg, weights: QReg, *, first: bool
+) -> None:
+    """Add the dot product of two vectors to a sum, or start the sum with it."""
+    asm.lanewise("vmladav.s" if first else "vmladava.s", width, total, x, weights)
+
+
+def repeated(count: int, calls: list[Call]) -> tuple[Call | Loop, ...]:
+    return tuple(calls) if count == 1 else (Loop(count, tuple(calls)),)
+
+
+def passes(count: int, step: int) -> list[tuple[int, int]]:
+    """The first unit and the number of steps of each call that covers `count` units.
+
+    A unit that is left over gets a step of its own, which computes its neighbour a second time.
+    """
+    return [(0, count // step), *[(count - step, 1)] * (count % step > 0)]
+
+
+def lead_of_passes(
+    first_reads: Tensor, count: int, step: int, unit_bytes: int, *, buffered: bool
+) -> int:
+    """The overlap lead of a kernel that runs `passes(count, step)` on each of several images.
+
+    Args:
+        first_reads: Per unit of output, the lowest input byte that it reads.
+        buffered: Whether a step finishes reading before it writes.
+    """
+    within = torch.cat([first + step * torch.arange(steps) for first, steps in passes(count, step)])
+    starts = (torch.arange(0, len(first_reads), count)[:, None] + within).flatten()
+    needed = first_reads.flip(0).cummin(0).values.flip(0)[starts]
+    written = (starts + step) * unit_bytes
+    gaps = written[:-1] - needed[1:] if buffered else written - needed
+    return max(0, int(gaps.max())) if len(gaps) else 0

@@ -1,0 +1,275 @@
+"""Copies the windows of two output pixels into scratch, each as one run of values.
+
+Pixels pair up in order, across the ends of rows. Pairs whose windows lie inside the input come in
+runs, and take straight-line copies at constant offsets. Any other pair takes the general path,
+which fills the window with the zero point and copies the taps that are inside.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+from smidgen.cortex_m.assembler import (
+    Q0,
+    Q1,
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R8,
+    R10,
+    R11,
+    R12,
+    Label,
+    Mem,
+    Reg,
+)
+from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.helium.clipping import clip
+from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, WORDS, Access, HeliumAssembler
+
+# Every register but the output (r7) and the zero point (r9) is free between two tiles.
+_SOURCE, _RUN, _TARGETS = R0, R2, (R4, R6)
+_Y, _X, _SLOT, _SPARE = R10, R11, R12, R1
+_TARGET, _ROWS, _COLUMNS, _FIRST = R2, R3, R4, R5
+_FROM, _TO = R6, R8
+
+_UNROLLED_VECTORS = 40
+"""A larger window takes the general path, whose overhead it dwarfs."""
+
+
+class WindowState(NamedTuple):
+    """Words in the routine's frame.
+
+    Attributes:
+        position: The input row, and after it the column, where the first window starts that is
+            not part of the current run.
+        run: The address of the run's next window, and after it the pairs left in the run.
+    """
+
+    image: Mem
+    scratch: Mem
+    zero_point: Mem
+    position: Mem
+    run: Mem
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The plan and the code for one geometry.
+
+    Attributes:
+        tap_bytes: What one tap contributes: a whole pixel, or one group's channels.
+        pixels: How many windows are copied at a time: 1 or 2.
+    """
+
+    geometry: Geometry
+    tap_bytes: int
+    pixels: int
+    compact: bool
+
+    @property
+    def _window_bytes(self) -> int:
+        return self.geometry.taps * self.tap_bytes
+
+    @property
+    def _tap_step(self) -> int:
+        return self.geometry.columns.dilation * self.geometry.input_pixel_bytes
+
+    @property
+    def _row_step(self) -> int:
+        return self.geometry.rows.dilation * self.geometry.input_row_bytes
+
+    @property
+    def _contiguous(self) -> bool:
+        """Whether the taps of a row lie side by side in the input."""
+        return self._tap_step == self.tap_bytes or self.geometry.columns.kernel == 1
+
+    @cached_property
+    def _vectors(self) -> list[tuple[int, int]]:
+        """Offsets in the input and in the copy. Each may overshoot into what later ones write."""
+        rows, columns = self.geometry.rows.kernel, self.geometry.columns.kernel
+        pieces, length = (
+            (1, columns * self.tap_bytes) if self._contiguous else (columns, self.tap_bytes)
+        )
+        return [
+            (
+                row * self._row_step + piece * self._tap_step + offset,
+                (row * pieces + piece) * length + offset,
+            )
+            for row in range(rows)
+            for piece in range(pieces)
+            for offset in range(0, length, VECTOR_BYTES)
+        ]
+
+    @property
+    def slot_bytes(self) -> int:
+        """From one window's copy to the other's."""
+        whole = -(-self._window_bytes // VECTOR_BYTES) * VECTOR_BYTES
+        return max(whole, -(-self._vectors[-1][1] // 4) * 4 + VECTOR_BYTES)
+
+    @property
+    def _last_inside(self) -> tuple[int, int]:
+        """The last row and column at which the first window of a pair inside the input starts."""
+        rows, columns = self.geometry.rows, self.geometry.columns
+        return rows.extent - rows.reach, columns.extent - columns.reach - columns.stride
+
+    @property
+    def _has_runs(self) -> bool:
+        small = len(self._vectors) <= _UNROLLED_VECTORS
+        return small and self.pixels == 2 and not self.compact and min(self._last_inside) >= 0
+
+    def prepare(self, asm: HeliumAssembler, state: WindowState) -> None:
+        if self._has_runs:
+            asm.constant(_RUN, 0)
+            asm.str_(_RUN, state.run + 4)
+
+    def emit(self, asm: HeliumAssembler, state: WindowState) -> None:
+        """Copy the next windows."""
+        if not self._has_runs:
+            asm.ldrd(_Y, _X, state.position)
+            self._copy_anywhere(asm, state)
+            return
+        between, inside, copied = (asm.label(name) for name in ("between", "inside", "copied"))
+        asm.ldrd(_SOURCE, _RUN, state.run)
+        asm.subs(_RUN, _RUN, 1)
+        asm.branch(between, "mi")
+        asm.place(inside)
+        self._copy_inside(asm, state)
+        asm.place(copied)
+        with asm.subroutine(between, returns=False):
+            asm.ldrd(_Y, _X, state.position)
+            self._start_run(asm, state, inside)
+            self._copy_anywhere(asm, state)
+            asm.branch(copied)
+
+    def _copy_inside(self, asm: HeliumAssembler, state: WindowState) -> None:
+        """Both windows, in the input's order. Where they overlap, one load serves both."""
+        geometry = self.geometry
+        pixel_step = geometry.columns.stride * geometry.input_pixel_bytes
+        starts = [start for _, start in self._vectors]
+        steps = [later - start for start, later in pairwise(starts)] + [0]
+        stores = defaultdict(list)
+        for pixel, pointer in enumerate(_TARGETS):
+            for (offset, _), step in zip(self._vectors, steps, strict=True):
+                stores[offset + pixel * pixel_step].append((pointer, step))
+        reading = Access.whole(self.tap_bytes, geometry.input_pixel_bytes)
+        writing = Access.whole(*starts)
+
+        asm.comment("copy two windows from inside the input")
+        asm.ldr(_TARGETS[0], state.scratch)
+        asm.add_constant(_TARGETS[1], _TARGETS[0], self.slot_bytes)
+        asm.add_constant(_SPARE, _SOURCE, 2 * pixel_step)
+        asm.strd(_SPARE, _RUN, state.run)
+        offsets = sorted(stores)
+        for index, (offset, following) in enumerate(pairwise([*offsets, offsets[-1]])):
+            vector = (Q0, Q1)[index % 2]
+            asm.load_next(reading, vector, _SOURCE, following - offset)
+            for pointer, step in stores[offset]:
+                asm.store_next(writing, vector, pointer, step)
+
+    def _wrap(self, asm: HeliumAssembler) -> None:
+        """Past a row's last window, go to the next row's first."""
+        rows, columns = self.geometry.rows, self.geometry.columns
+        if rows.size > 1:
+            asm.compare(_X, columns.position(columns.size), _SPARE)
+            with asm.skip_if("ne"):
+                asm.constant(_X, columns.position(0))
+                asm.add_constant(_Y, _Y, rows.stride)
+
+    def _locate(self, asm: HeliumAssembler, state: WindowState) -> None:
+        """The address of the window's first tap, as if the padding existed."""
+        asm.ldr(_SOURCE, state.image)
+        asm.add_product(_SOURCE, _SOURCE, _Y, self.geometry.input_row_bytes, _SPARE)
+        asm.add_product(_SOURCE, _SOURCE, _X, self.geometry.input_pixel_bytes, _SPARE)
+
+    def _start_run(self, asm: HeliumAssembler, state: WindowState, inside: Label) -> None:
+        """Go to `inside` with a new run if the next pair lies inside the input."""
+        border = asm.label("border")
+        last_row, last_column = self._last_inside
+        pair_step = 2 * self.geometry.columns.stride
+        self._wrap(asm)
+        asm.compare(_Y, last_row, _SPARE)
+        asm.branch(border, "hi")
+        asm.constant(_RUN, last_column)
+        asm.subs(_RUN, _RUN, _X)
+        asm.branch(border, "lo")
+        asm.divide(_RUN, pair_step, _SPARE)
+        self._locate(asm, state)
+        asm.add_product(_X, _X, _RUN, pair_step, _SPARE)
+        asm.add_constant(_X, _X, pair_step)
+        asm.strd(_Y, _X, state.position)
+        asm.branch(inside)
+        asm.place(border)
+
+    def _copy_anywhere(self, asm: HeliumAssembler, state: WindowState) -> None:
+        asm.comment("copy windows that may reach into the padding")
+        asm.ldr(_SLOT, state.scratch)
+        again = asm.place("window")
+        self._wrap(asm)
+        if self.geometry.padded:
+            self._fill(asm, state)
+        self._copy_taps(asm, state)
+        asm.add_constant(_X, _X, self.geometry.columns.stride)
+        if self.pixels == 2:
+            asm.ldr(_SPARE, state.scratch)
+            asm.add_constant(_TO, _SLOT, self.slot_bytes)
+            asm.cmp(_SLOT, _SPARE)
+            asm.mov(_SLOT, _TO)
+            asm.branch(again, "eq")
+        asm.strd(_Y, _X, state.position)
+
+    def _fill(self, asm: HeliumAssembler, state: WindowState) -> None:
+        asm.ldr(_SPARE, state.zero_point)
+        asm.lanewise("vdup.", self.geometry.input_width, Q0, _SPARE)
+        asm.mov(_TO, _SLOT)
+        vectors = -(-self._window_bytes // VECTOR_BYTES)
+        for count in asm.unrolled(vectors, 1 if self.compact else 9):
+            for _ in range(count):
+                asm.store(WORDS, Q0, _TO.post(VECTOR_BYTES))
+
+    def _copy_taps(self, asm: HeliumAssembler, state: WindowState) -> None:
+        rows, columns = self.geometry.rows, self.geometry.columns
+        row_bytes, done = columns.kernel * self.tap_bytes, asm.label("padding")
+        self._locate(asm, state)
+        asm.mov(_TARGET, _SLOT)
+        for axis, position, count, source_step, target_step in (
+            (rows, _Y, _ROWS, self._row_step, row_bytes),
+            (columns, _X, _COLUMNS, self._tap_step, self.tap_bytes),
+        ):
+            clip(asm, axis, position, _FIRST, count, _SPARE, done)
+            if axis.before:
+                asm.add_product(_SOURCE, _SOURCE, _FIRST, source_step, _SPARE)
+                asm.add_product(_TARGET, _TARGET, _FIRST, target_step, _SPARE)
+        length, taps = _SPARE, _FIRST
+        asm.constant(length, self.tap_bytes)
+        if self._contiguous:
+            asm.mul(length, length, _COLUMNS)
+        with asm.loop(_ROWS):
+            asm.mov(_FROM, _SOURCE)
+            asm.mov(_TO, _TARGET)
+            if self._contiguous:
+                self._copy_bytes(asm, length)
+            else:
+                asm.mov(taps, _COLUMNS)
+                with asm.loop(taps):
+                    self._copy_bytes(asm, length)
+                    moved = -(-self.tap_bytes // VECTOR_BYTES) * VECTOR_BYTES
+                    asm.add_constant(_FROM, _FROM, self._tap_step - moved)
+                    asm.add_constant(_TO, _TO, self.tap_bytes - moved)
+            asm.add_constant(_SOURCE, _SOURCE, self._row_step)
+            asm.add_constant(_TARGET, _TARGET, row_bytes)
+        asm.place(done)
+
+    @staticmethod
+    def _copy_bytes(asm: HeliumAssembler, length: Reg) -> None:
+        with asm.element_loop(1, length):
+            asm.load(BYTES, Q0, _FROM.post(VECTOR_BYTES))
+            asm.store(BYTES, Q0, _TO.post(VECTOR_BYTES))

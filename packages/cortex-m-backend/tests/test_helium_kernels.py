@@ -1,0 +1,172 @@
+"""The Helium kernels at and around each boundary between their paths."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from smidgen.cortex_m.kernels import helium
+from smidgen.ir import TensorType, UnsupportedError, ops
+from smidgen.ir.types import BOOLEAN, Quant
+from smidgen_testing.kernel_rig import check_layers
+from smidgen_testing.layers import Case, LayerFactory
+
+pytestmark = pytest.mark.needs("qemu-system-arm", "arm-none-eabi-gcc")
+
+
+def dense(make):
+    # Depths: masked and padded tails, staying chunks, the reach of an offset, the chunk loop.
+    for depth, channels in zip(
+        (1, 15, 16, 17, 32, 33, 49, 80, 81, 143, 161, 208, 209, 288, 289, 531, 580),
+        itertools.cycle((1, 3, 4, 8, 9, 15, 16, 37)),
+    ):
+        yield make.linear((1, depth), channels)
+        yield make.linear((2 + depth % 2, depth), channels)
+    for channels in (63, 64, 127, 128):  # the reach of the second pixel's store
+        yield make.linear((4, 20), channels)
+    yield make.conv((1, 3, 3, 18), 15, groups=3)
+
+
+def windows(make):
+    for width in (2, 3, 4, 5, 8):  # no run, and runs that start on either pixel of a pair
+        yield make.conv((1, 5, width, 16), 5, 3, padding=1)
+    yield make.conv((2, 7, 9, 3), 8, 3, stride=2, padding=(0, 1, 0, 1))
+    yield make.conv((1, 13, 10, 1), 4, (10, 4), stride=2, padding=(4, 5, 1, 1))
+    yield make.conv((1, 4, 47, 3), 4, 3)
+    yield make.conv((1, 6, 12, 5), 4, 3, padding=3, dilation=3)
+    yield make.conv((1, 1, 21, 17), 6, (1, 3), padding=(0, 0, 8, 0), dilation=4)
+    yield make.conv((1, 21, 1, 4), 6, (5, 1), stride=(3, 1), padding=(2, 0))
+    yield make.conv((1, 2, 2, 4), 4, 2, padding=3)  # windows wholly in the padding
+    yield make.conv((2, 5, 6, 16), 8, stride=2)
+    yield make.conv((1, 4, 5, 80), 4, 3, padding=1)
+    yield make.conv((3, 3, 3, 7), 11, 3)
+    yield make.conv((2, 4, 5, 12), 9, 3, padding=1, groups=3)
+    yield make.depthwise((1, 4, 4, 2), multiplier=9)
+
+
+def depthwise(make):
+    for rows, columns, channels in ((1, 1, 4), (2, 3, 5), (3, 8, 8), (5, 9, 7), (4, 2, 128)):
+        yield make.depthwise((1, rows, columns, channels))
+        yield make.depthwise((1, rows, columns, channels), stride=2)
+    for kernel in (2, 4, 5, 7, (1, 16), (1, 17), (9, 1)):
+        yield make.depthwise((1, 6, 7, 4), kernel)
+    yield make.depthwise((2, 7, 7, 6), padding=0)
+    yield make.depthwise((1, 2, 3, 512))
+    yield make.depthwise((1, 6, 6, 8), dilation=2)
+    yield make.depthwise((1, 1, 40, 3), (1, 3), dilation=16)
+    yield make.depthwise((1, 2, 2, 4), 2, padding=3)
+    for channels, multiplier in ((4, 2), (5, 3), (2, 8)):
+        yield make.depthwise((1, 3, 4, channels), multiplier=multiplier)
+    for channels in (3, 4, 9):
+        yield make.depthwise((1, 2, 3, channels), 1)
+
+
+def elementwise(make):
+    for length in (1, 4, 5, 16, 21, 64, 83):
+        yield make.add((length,))
+        yield make.mul((3, length), (1, length))
+        yield make.add((2, 1, length), (2, 3, 1))
+        yield make.requantize((length,))
+        if make.dtype == make.output_dtype:
+            yield make.clamp((length,))
+            yield make.table((length,))
+            x = make.tensor((2, length))
+            yield Case(ops.Extremum(length % 2 == 0), (x, x.with_shape((2, 1))))
+    yield make.requantize((515,))
+    camera = TensorType.of((70,), Quant(0.1, 3, torch.uint8))
+    yield Case(ops.Requantize(quant=Quant(0.1, -125)), (camera,))
+    yield Case(ops.Requantize(quant=make.quant(0.07)), (camera,))
+
+
+def pools(make):
+    for pool in make.max_pool, make.avg_pool:
+        for channels in (1, 7, 8, 16, 19):
+            yield pool((2, 4, 5, channels), 2)
+            yield pool((1, 5, 5, channels), 3, 2, 1)
+        yield pool((1, 16, 16, 3), 16)
+        yield pool((1, 1, 257, 5), (1, 257))
+        yield pool((1, 3, 37, 1), (1, 37))
+        yield pool((1, 4, 20, 1), (3, 7), 2, 1)
+        yield pool((1, 9, 1, 4), (3, 1), (2, 1), (1, 0))
+        yield pool((1, 2, 2, 4), 2, 1, 2)
+    yield make.max_pool((1, 7, 7, 5), 3, 1, 2, 2)
+
+
+def rows(make):
+    for length in (1, 4, 9, 16, 35):
+        softmax = make.softmax((2, 3, length))
+        yield softmax
+        keep = torch.rand((1, 3, length), generator=make.generator) < 0.6
+        keep[0, 0] = False
+        inputs = (*softmax.inputs, TensorType.of(keep.shape, BOOLEAN))
+        yield replace(softmax, inputs=inputs, constants=(None, keep.to(torch.int8)))
+        scale = 6 / 256**make.output_dtype.itemsize
+        quant = make.quant(scale, make.output_dtype)
+        for center in True, False:
+            yield Case(ops.Normalize(1e-5, center, quant=quant), (make.tensor((3, length)),))
+    for shape in (1, 1, 1, 1), (2, 3, 16, 4), (1, 4, 33, 7), (1, 2, 13, 260), (1, 5, 300, 9):
+        yield make.matmul(*shape)
+
+
+def copies(make):
+    for shape, order in (
+        ((3, 37), (1, 0)),
+        ((37, 3), (1, 0)),
+        ((20, 19), (1, 0)),
+        ((9, 300), (1, 0)),
+        ((2, 3, 2), (2, 1, 0)),
+        ((3, 2, 5), (1, 0, 2)),
+        ((3, 2, 16), (1, 0, 2)),
+        ((3, 2, 17), (1, 0, 2)),
+    ):
+        yield Case(ops.Permute(order), (make.tensor(shape),))
+    x = make.tensor((4, 40))
+    yield Case(ops.Slice((1, 3), (3, 18), (1, 2)), (x,))
+    yield Case(ops.Slice((0, 1), (4, 35), (1, 1)), (x,))
+    yield Case(ops.Concat(1), (x, x.with_shape((4, 1)), x.with_shape((4, 3))))
+    yield Case(ops.Take((None, tuple(range(39, -1, -1)))), (x,))
+    yield Case(ops.Take(((0, 0, 1, 1), tuple(i // 2 for i in range(80)))), (x,))
+
+
+FAMILIES = dense, windows, depthwise, elementwise, pools, rows, copies
+
+
+def all_cases(make):
+    """Without those whose random scales are too far apart to be accepted."""
+    cases = []
+    for case in itertools.chain.from_iterable(family(make) for family in FAMILIES):
+        with contextlib.suppress(UnsupportedError):
+            case.op.infer(*case.inputs)
+            cases.append(case)
+    return cases
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_int8_case_has_an_exact_kernel(family):
+    cases = list(family(LayerFactory(seed=1)))
+    results = check_layers(cases, "cortex-m55", select=helium.select, interrupts=True)
+    assert len(results) == len(cases)
+
+
+@pytest.mark.parametrize(
+    ("optimize", "dtype", "output_dtype"),
+    [
+        ("size", torch.int8, torch.int8),
+        ("speed", torch.int8, torch.int16),
+        ("speed", torch.int16, torch.int16),
+        ("speed", torch.int16, torch.int8),
+    ],
+)
+def test_extreme_parameters_in_every_width(optimize, dtype, output_dtype):
+    make = LayerFactory(seed=2, extreme=True, dtype=dtype, output_dtype=output_dtype)
+    cases = all_cases(make)
+    check_layers(cases, "cortex-m55", optimize=optimize, select=helium.select)
+
+
+@pytest.mark.needs("clang-19")
+def test_clang_reads_the_assembly_alike():
+    make = LayerFactory(seed=3, extreme=True)
+    cases = all_cases(make)
+    check_layers(cases, "cortex-m85", select=helium.select, compiler="clang")
