@@ -13,6 +13,7 @@ from torch.fx import Node
 from smidgen.arm.partitions import Partition
 from smidgen.arm.tosa.reference_model import run_tosa
 from smidgen.artifacts.build import Build, Executor, Samples
+from smidgen.firmware import Interface, lay_out
 from smidgen.ir import Op, TypedGraph, type_of
 
 
@@ -38,11 +39,13 @@ class ArmBuild(Build):
 
     Attributes:
         stages: The partitions, in the order in which they run.
+        interface: Where an Ethos-U's C keeps its inputs and outputs; None if there is no C.
     """
 
     backend: ClassVar[str] = "arm"
 
     stages: tuple[Stage, ...] = field(repr=False)
+    interface: Interface | None = field(default=None, repr=False)
 
     @property
     def partitions(self) -> list[Partition]:
@@ -59,6 +62,12 @@ class ArmBuild(Build):
         if self.report.target == "vgf":
             places["vgf"] = partial(self._run_stages, self._on_vgf)
         return places
+
+    def layout(self, package: str | None) -> dict[str, bytes]:
+        """The generated files by their paths in the folder that `save` writes."""
+        return (
+            lay_out(self.files, self.name, package) if self.interface else super().layout(package)
+        )
 
     def _on_tosa(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
         return run_tosa(self.files[f"{stem}.tosa"], samples, [*map(type_of, graph.outputs)])

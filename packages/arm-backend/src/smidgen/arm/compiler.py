@@ -15,6 +15,7 @@ from smidgen.arm.build import ArmBuild, Stage
 from smidgen.arm.delegates import Delegate
 from smidgen.arm.ethos_u.compilation import compile_partitions
 from smidgen.arm.ethos_u.configuration import read_configuration
+from smidgen.arm.firmware import generate_firmware
 from smidgen.arm.partitioners import Partitioning, TOSAPartitioner, partitioner_for
 from smidgen.arm.pass_manager import ArmPassManager
 from smidgen.arm.specs import CompileSpec, EthosUCompileSpec, VgfCompileSpec, spec_for
@@ -187,8 +188,24 @@ def _build(
 
         files |= {f"{stem}.vgf": vgf.convert(files[f"{stem}.tosa"], spec) for stem in stems}
     report = Report.of(graph, name=name, **reporting.describe(partitioning, delegates, spec))
+    interface = None
+    if isinstance(spec, EthosUCompileSpec):
+        _log.info("Writing C")
+        firmware = generate_firmware(
+            partitioning,
+            delegates,
+            spec,
+            report,
+            self_test=self_test,
+            sample=sample,
+            ram_budget=ram_budget,
+            flash_budget=flash_budget,
+        )
+        files, interface, report = files | firmware.files, firmware.interface, firmware.report
     reporting.check_budgets(report, delegates, ram_budget, flash_budget)
-    return ArmBuild(name=name, graph=graph, report=report, files=files, stages=stages)
+    return ArmBuild(
+        name=name, graph=graph, report=report, files=files, stages=stages, interface=interface
+    )
 
 
 def _stages(partitioning: Partitioning, name: str) -> tuple[Stage, ...]:

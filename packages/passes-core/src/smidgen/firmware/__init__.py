@@ -13,7 +13,7 @@ from smidgen.firmware.c_text import c_bytes, c_comment, c_identifier, c_string, 
 from smidgen.firmware.runners.tools import RunError
 
 if TYPE_CHECKING:
-    from smidgen.firmware.interface import Buffer, Interface, TracePoint
+    from smidgen.firmware.interface import Buffer, Interface, TracePoint, Untraceable
     from smidgen.firmware.layouts import PACKAGES, lay_out
     from smidgen.firmware.runners.host import run_on_host
     from smidgen.firmware.runners.qemu import run_on_qemu
@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from smidgen.firmware.sources import render_sources
 
 __all__ = [
-    "PACKAGES", "Buffer", "Interface", "Run", "RunError", "TracePoint", "c_bytes", "c_comment",
-    "c_identifier", "c_string", "cores", "lay_out", "model_name", "render_sources",
+    "PACKAGES", "Buffer", "Interface", "Run", "RunError", "TracePoint", "Untraceable", "c_bytes",
+    "c_comment", "c_identifier", "c_string", "cores", "lay_out", "model_name", "render_sources",
     "run_on_host", "run_on_qemu",
 ]  # fmt: skip
 
 _HOMES = {
-    **dict.fromkeys(("Buffer", "Interface", "TracePoint"), "interface"),
+    **dict.fromkeys(("Buffer", "Interface", "TracePoint", "Untraceable"), "interface"),
     **dict.fromkeys(("PACKAGES", "lay_out"), "layouts"),
     "Run": "runners.records",
     "render_sources": "sources",

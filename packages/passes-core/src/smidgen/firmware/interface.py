@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from smidgen.errors import SmidgenError
 from smidgen.firmware.c_text import model_name
-from smidgen.ir import Port, TensorType, TypedGraph, Value, origin_of, type_of, types_of
+from smidgen.ir import Op, Port, TensorType, TypedGraph, Value, origin_of, type_of, types_of
 from smidgen.ir.types import dtype_name
 
 
@@ -94,6 +94,10 @@ class TracePoint:
     checksum: int | None = None
 
 
+class Untraceable(Op):
+    """An op whose result holds bytes that its reference does not define, so no trace checks it."""
+
+
 @dataclass(frozen=True)
 class SelfTest:
     """A sample's input buffers, and the CRC-32 of each output that the reference gives for it."""
@@ -166,8 +170,9 @@ class Interface:
         checksums: dict[Node, int] = {}
 
         def observe(node: Node, result: Value | tuple[Value, ...]) -> None:
-            first = result if isinstance(result, Value) else result[0]
-            checksums[node] = zlib.crc32(_bytes_of(first.data))
+            if not isinstance(node.target, Untraceable):
+                first = result if isinstance(result, Value) else result[0]
+                checksums[node] = zlib.crc32(_bytes_of(first.data))
 
         expected = [] if self_test is None else graph.execute(self_test, observe)
         interface = cls(

@@ -1,0 +1,83 @@
+"""A command stream as ops that the Cortex-M backend plans and calls like its own.
+
+    x, y -> NpuRun -> the NPU's memory -> NpuResult(0), NpuResult(1)
+
+The NPU's memory is a tensor, and not a kernel's scratch, so that the planner may lay it over an
+input that dies there, and lay the last result over it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from smidgen.arm.firmware import driver
+from smidgen.cortex_m import SelfCompiling
+from smidgen.cortex_m.kernels.kernel import Call, CFunction, Data, Input, Kernel, Layer, Output
+from smidgen.firmware import Untraceable
+from smidgen.ir import Quant, TensorType, TypedGraph, Value
+
+_INVOKE = CFunction("invoke_npu", driver.INVOKE_SOURCE)
+_TRANSFER = CFunction("transfer_tensor", Path(__file__).with_name("transfer.c"))
+
+
+@dataclass(frozen=True, eq=False)
+class NpuRun(SelfCompiling, Untraceable):
+    """Puts its inputs into the NPU's memory and runs the command stream of `graph` there."""
+
+    name: str
+    graph: TypedGraph
+    memory: driver.Memory
+
+    def infer(self, *inputs: TensorType) -> TensorType:
+        return TensorType.of((self.memory.size,), Quant(1.0))
+
+    def compute(self, *inputs: Value) -> Tensor:
+        memory = torch.zeros(self.memory.size, dtype=torch.int8)
+        results = self.graph.execute([x.data for x in inputs])
+        for offset, result in zip(self.memory.stream.output_offsets, results, strict=True):
+            memory[offset : offset + result.nbytes] = result.flatten().view(torch.int8)
+        return memory
+
+    def kernel(self, layer: Layer) -> Kernel:
+        stream = self.memory.stream
+        # Only one input may lie in the NPU's memory: it moves first, before others overwrite it.
+        indices = sorted(range(len(layer.inputs)), key=lambda index: -layer.inputs[index].nbytes)
+        transfers = [
+            Call(_TRANSFER, (Input(index), Output(offset), layer.inputs[index].nbytes))
+            for index in indices
+            if (offset := stream.input_offsets[index]) is not None
+        ]
+        commands = Data(stream.commands, "npu_commands", driver.ALIGNMENT), len(stream.commands)
+        weights = Data(stream.weights, "npu_weights", driver.ALIGNMENT), len(stream.weights)
+        invoke = Call(
+            _INVOKE, (*commands, *weights, Output(), *self.memory.arguments), checked=True
+        )
+        return Kernel(
+            self.name,
+            (*transfers, invoke),
+            leads=tuple(0 if index == indices[0] else None for index in range(len(indices))),
+            alignment=driver.ALIGNMENT,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class NpuResult(SelfCompiling):
+    """Takes the tensor at `offset` out of the NPU's memory."""
+
+    offset: int
+    result: TensorType
+
+    def infer(self, memory: TensorType) -> TensorType:
+        return self.result
+
+    def compute(self, memory: Value) -> Tensor:
+        stored = memory.data[self.offset : self.offset + self.result.nbytes]
+        return stored.clone().view(self.result.dtype).reshape(self.result.shape)
+
+    def kernel(self, layer: Layer) -> Kernel:
+        transfer = Call(_TRANSFER, (Input(0, self.offset), Output(), self.result.nbytes))
+        return Kernel("copy from the NPU", (transfer,), leads=(0,))

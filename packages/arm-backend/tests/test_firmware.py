@@ -1,0 +1,127 @@
+"""The C of a fully delegated Ethos-U build, on QEMU against a stand-in driver."""
+
+import pytest
+import torch
+from torch import nn
+
+from smidgen import arm
+from smidgen.artifacts import load
+from smidgen.errors import SmidgenError
+from smidgen.firmware import run_on_host, run_on_qemu
+from smidgen_testing.firmware import CROSS_TOOLS, run_main
+from smidgen_testing.npu import stand_in_driver
+
+pytestmark = pytest.mark.needs("ethosu.vela", *CROSS_TOOLS)
+
+SPECS = {
+    "u55": arm.EthosUCompileSpec("ethos-u55-128"),
+    "u85 with a cache": arm.EthosUCompileSpec("ethos-u85-256", memory_mode="Dedicated_Sram_384KB"),
+}
+
+
+class AwkwardPorts(nn.Module):
+    """An unused first input, an input that is returned, and an output that is returned twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 5, 3))
+
+    def forward(self, unused, image, offset):
+        y = self.layers(image)
+        return y + offset, image, y, y
+
+
+class Case:
+    def __init__(self, spec):
+        torch.manual_seed(0)
+        data = [(torch.randn(70), torch.randn(1, 3, 9, 9), torch.randn(1, 5, 1, 1)) for _ in "abc"]
+        self.build = arm.compile(
+            AwkwardPorts().eval(),
+            data[0],
+            calibration=data,
+            target=spec,
+            name="net",
+            self_test=True,
+        )
+        self.samples = [self.build.graph.encode(sample) for sample in data]
+        self.driver = stand_in_driver(self.build, spec, self.samples)
+
+    def run_on_host(self, old=b"", new=b"", **options):
+        files = {**self.build.files, "net.c": self.build.files["net.c"].replace(old, new)}
+        assert (files == self.build.files) == (not old)
+        return run_on_host(
+            files, self.build.interface, self.samples, support=self.driver, **options
+        )
+
+
+@pytest.fixture(scope="module")
+def cases():
+    return {name: Case(spec) for name, spec in SPECS.items()}
+
+
+@pytest.mark.needs("clang-19")
+@pytest.mark.parametrize(("name", "compiler"), [("u55", "gcc"), ("u85 with a cache", "clang")])
+def test_the_driver_gets_what_vela_made(cases, name, compiler):
+    case = cases[name]
+    build = case.build
+    run = run_on_qemu(
+        build.files, build.interface, "cortex-m55", case.samples, support=case.driver,
+        compiler=compiler,
+    )  # fmt: skip
+    torch.testing.assert_close(run.outputs, build.execute(case.samples), rtol=0, atol=0)
+    assert 0 <= run.constant_bytes - build.report.constant_bytes < 128
+    assert f"#define NET_ARENA_BYTES {build.report.arena_bytes}\n".encode() in build.files["net.h"]
+    assert (b"NET_FAST_SCRATCH_BYTES 0\n" in build.files["net.h"]) == (name == "u55")
+    assert set(build.files) == {"net.tosa", "net.c", "net.h", "CMakeLists.txt"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        (b"sizeof npu_commands", b"sizeof npu_commands - 4", "not Vela's"),
+        (b"scratch + fast_offset", b"scratch + fast_offset + 16", "misaligned base"),
+        (b"scratch + fast_offset", b"scratch + 0 * fast_offset", "regions that overlap"),
+        (b"scratch_bytes, fast_bytes}", b"scratch_bytes, fast_bytes / 2}", "wrong size"),
+        (b"return invoke_npu", b"net_input_1(arena)[5] ^= 1; return invoke_npu", "wrong inputs"),
+        (b"ethosu_release_driver(driver);", b"", "not released"),
+    ],
+)
+def test_the_stand_in_notices_mistakes(cases, old, new, complaint):
+    with pytest.raises(SmidgenError, match=complaint):
+        cases["u85 with a cache"].run_on_host(old, new, flags=["-O0"])
+
+
+@pytest.mark.parametrize(("fault", "status"), [("FAILING_NPU", -2), ("NO_NPU", -3)])
+def test_a_failure_of_the_driver_is_returned(cases, fault, status):
+    with pytest.raises(SmidgenError, match=f"net_run returned {status}"):
+        cases["u55"].run_on_host(flags=["-O0", f"-D{fault}"])
+
+
+def test_the_self_test_and_a_misaligned_arena(cases, tmp_path):
+    case = cases["u55"]
+    harness = "#include <stdlib.h>\n#define harness_fail(text) abort()\n"
+    main = """#include "net.h"
+        NET_ARENA_ALIGNED static uint8_t arena[NET_ARENA_BYTES + 4];
+        int main(void) {
+            printf("%d", net_self_test(arena));
+            printf(" %d", net_run(arena + 4) == NET_ERROR_ALIGNMENT);
+            return 0;
+        }"""
+    files = {**case.build.files, **case.driver, "harness.h": harness}
+    assert run_main(tmp_path, files, main) == "0 1"
+
+
+def test_it_builds_without_the_drivers_header(cases):
+    case = cases["u55"]
+    support = {name.replace("ethosu_", ""): text for name, text in case.driver.items()}
+    support["driver.c"] = support["driver.c"].replace(b'"ethosu_driver.h"', b'"driver.h"')
+    run = run_on_host(case.build.files, case.build.interface, case.samples, support=support)
+    torch.testing.assert_close(run.outputs, case.build.execute(case.samples), rtol=0, atol=0)
+
+
+def test_it_is_saved_as_a_package_and_loads_again(cases, tmp_path):
+    build = cases["u55"].build
+    build.save(tmp_path, package="zephyr")
+    assert (tmp_path / "src/net.c").exists() and (tmp_path / "zephyr/module.yml").exists()
+    loaded = load(tmp_path)
+    assert (loaded.files, loaded.interface) == (build.files, build.interface)

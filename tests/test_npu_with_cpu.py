@@ -1,0 +1,124 @@
+"""An Ethos-U and Cortex-M kernels in one function, on QEMU with a stand-in for the NPU's driver."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from smidgen import arm
+from smidgen.errors import UnsupportedError
+from smidgen.firmware import run_on_host, run_on_qemu
+from smidgen.ir import origin_of
+from smidgen.quantizer import get_symmetric_a16w8_quantization_config
+from smidgen_testing.firmware import CROSS_TOOLS, run_main
+from smidgen_testing.npu import stand_in_driver
+
+pytestmark = pytest.mark.needs("ethosu.vela", *CROSS_TOOLS)
+
+
+class Detour(nn.Module):
+    """`skip` stays in the arena while the CPU runs `middle`, and `early` until the end."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(4, 16, 3, padding=1)
+        self.side = nn.Conv2d(4, 3, 3, stride=2)
+        self.middle = nn.Conv2d(16, 16, 3, padding=1)
+        self.last = nn.Conv2d(16, 5, 1)
+
+    def forward(self, x, unused):
+        skip, early = self.first(x).relu(), self.side(x)
+        return self.last(self.middle(skip) + skip), early
+
+
+class Gram(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project, self.head = nn.Linear(8, 8), nn.Linear(6, 3)
+
+    def forward(self, x):
+        y = self.project(x)
+        return self.head(y @ y.transpose(1, 2))
+
+
+def keeping_on_cpu(spec, layer):
+    def check(node):
+        return "the test says so" if origin_of(node).layer == layer else True
+
+    return arm.EthosUPartitioner(spec, additional_checks=[check])
+
+
+def compile_and_run(model, data, spec, **options):
+    build = arm.compile(
+        model.eval(), data[0], calibration=data, target=spec, name="net", allow_cpu=True, **options
+    )
+    samples = [build.graph.encode(sample) for sample in data]
+    driver = stand_in_driver(build, spec, samples)
+    run = run_on_qemu(build.files, build.interface, spec.cpu, samples, support=driver)
+    torch.testing.assert_close(run.outputs, build.execute(samples), rtol=0, atol=0)
+    return build, samples, driver
+
+
+def test_a_layer_on_the_cpu_between_two_command_streams(tmp_path):
+    spec = arm.EthosUCompileSpec("ethos-u65-256", memory_mode="Dedicated_Sram_384KB")
+    data = [(torch.randn(1, 4, 12, 12), torch.randn(5)) for _ in range(3)]
+    partitioner = keeping_on_cpu(spec, "middle")
+    build, samples, driver = compile_and_run(
+        Detour(), data, spec, partitioner=partitioner, channels_last=True, self_test=True
+    )
+    report = build.report
+    assert report.details["partitions"] == 2
+    (on_cpu,) = [layer for layer in report.layers if layer.placement == "cpu"]
+    assert (on_cpu.layer, on_cpu.reason) == ("middle", "the test says so") and on_cpu.kernel
+    assert {"first", "side", "last"} <= {x.layer for x in report.layers if x.placement == "npu"}
+    assert max(buffer.offset + buffer.size for buffer in report.buffers) <= report.arena_bytes
+    assert report.arena_bytes == build.interface.arena_bytes
+
+    on_host = run_on_host(build.files, build.interface, samples, support=driver, sanitize=True)
+    torch.testing.assert_close(on_host.outputs, build.execute(samples), rtol=0, atol=0)
+
+    harness = "#include <stdlib.h>\n#define harness_fail(text) abort()\n"
+    main = """#include "net.h"
+        NET_ARENA_ALIGNED static uint8_t arena[NET_ARENA_BYTES];
+        int main(void) {
+            const net_layer *layer = net_first_difference(arena);
+            printf("%s", layer ? layer->name : "none");
+            return 0;
+        }"""
+    files = {**build.files, **driver, "harness.h": harness}
+    assert run_main(tmp_path, files, main, "-DNET_TRACE") == "none"
+    assert run_main(tmp_path, files, main, "-DNET_TRACE", "-DFAILING_NPU") in ("first", "side")
+
+
+def test_what_a_u55_cannot_run_goes_to_the_core_in_the_spec():
+    spec = arm.EthosUCompileSpec("ethos-u55-128", cpu="cortex-m33")
+    quantizer = arm.EthosUQuantizer(spec)
+    quantizer.set_global(get_symmetric_a16w8_quantization_config())
+    data = [(torch.randn(1, 6, 8),) for _ in range(2)]
+    build, _, _ = compile_and_run(Gram(), data, spec, quantizer=quantizer)
+    assert [operator.operator for operator in build.report.cpu_operators] == ["matmul"]
+    assert b"was compiled for cortex-m33" in build.files["net.c"]
+
+
+def test_the_npus_memory_lies_over_the_tensors_that_enter_and_leave_it():
+    spec = arm.EthosUCompileSpec("ethos-u55-128")
+    model = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.Sigmoid())
+    data = [(torch.randn(1, 16, 16, 16),)]
+    build, _, _ = compile_and_run(
+        model, data, spec, partitioner=keeping_on_cpu(spec, "1"), channels_last=True
+    )
+    npu_memory = max(buffer.size for buffer in build.report.buffers)
+    assert npu_memory >= 4096 and build.report.arena_bytes <= npu_memory + 32
+
+
+def test_without_the_cortex_m_backend_the_report_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "smidgen.cortex_m", None)
+    spec, x = arm.EthosUCompileSpec("ethos-u55-128"), torch.randn(1, 4)
+    options = {"calibration": [x], "partitioner": keeping_on_cpu(spec, "0"), "allow_cpu": True}
+    model = nn.Sequential(nn.Linear(4, 4)).eval()
+    build = arm.compile(model, (x,), **options)
+    assert not build.files and build.report.arena_bytes is None
+    assert "install smidgen-arm-backend[cortex-m]" in build.report.notes[-1]
+    with pytest.raises(UnsupportedError, match="not installed"):
+        arm.compile(model, (x,), self_test=True, **options)
