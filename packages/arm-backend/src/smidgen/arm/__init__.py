@@ -16,24 +16,38 @@ if TYPE_CHECKING:
     from smidgen.arm.partitioners import EthosUPartitioner, TOSAPartitioner, VgfPartitioner
     from smidgen.arm.pass_manager import ArmPassManager
     from smidgen.arm.quantizers import EthosUQuantizer, TOSAQuantizer, VgfQuantizer
+    from smidgen.arm.registry import (
+        Registration,
+        clear_registered_pass_insertions,
+        register_pass_insertions_after,
+        register_pass_insertions_before,
+    )
+    from smidgen.arm.vgf.shader import ComputeShader
 
 _MODULES = {
     "ArmBuild": "build",
     "ArmPassManager": "pass_manager",
+    "ComputeShader": "vgf.shader",
     "EthosUPartitioner": "partitioners",
     "EthosUQuantizer": "quantizers",
+    "Registration": "registry",
     "TOSAPartitioner": "partitioners",
     "TOSAQuantizer": "quantizers",
     "VgfPartitioner": "partitioners",
     "VgfQuantizer": "quantizers",
+    "clear_registered_pass_insertions": "registry",
     "compile": "compiler",
     "compile_graph": "compiler",
+    "register_pass_insertions_after": "registry",
+    "register_pass_insertions_before": "registry",
 }
 
 __all__ = [
-    "TARGETS", "ArmBuild", "ArmPassManager", "EthosUCompileSpec", "EthosUPartitioner",
-    "EthosUQuantizer", "TOSAPartitioner", "TOSAQuantizer", "TosaCompileSpec", "VgfCompileSpec",
-    "VgfPartitioner", "VgfQuantizer", "compile", "compile_graph",
+    "TARGETS", "ArmBuild", "ArmPassManager", "ComputeShader", "EthosUCompileSpec",
+    "EthosUPartitioner", "EthosUQuantizer", "Registration", "TOSAPartitioner", "TOSAQuantizer",
+    "TosaCompileSpec", "VgfCompileSpec", "VgfPartitioner", "VgfQuantizer",
+    "clear_registered_pass_insertions", "compile", "compile_graph",
+    "register_pass_insertions_after", "register_pass_insertions_before",
 ]  # fmt: skip
 
 
