@@ -72,6 +72,7 @@ def backend_for(target: str) -> Backend:
 def _nearest(typed: str, names: list[str]) -> str | None:
     typed = typed.lower().replace("+", "plus").replace("_", "-")
     shortened = [name for name in names if f"-{typed}-" in f"-{name}-"]  # "m4", "u55"
+    shortened += [name for name in names if name.startswith(typed)]
     return next(iter(shortened or difflib.get_close_matches(typed, names, 1, 0.5)), None)
 
 

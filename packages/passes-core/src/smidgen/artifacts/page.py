@@ -69,14 +69,16 @@ def _template() -> jinja2.Template:
 def _arena_map(report: Report) -> _ArenaMap:
     steps = max(len(report.layers), 1)
     size = max(report.arena_bytes or 1, *(each.offset + each.size for each in report.buffers))
-    boxes, live = [], [0] * steps
-    for buffer in report.buffers:
+    boxes, live, top = [], [0] * steps, [0] * steps
+    for buffer in sorted(report.buffers, key=lambda each: each.offset):
         # Ports live from before the first step or until after the last.
         first, last = (min(max(at, 0), steps - 1) for at in (buffer.first_step, buffer.last_step))
         shares = first / steps, (last + 1 - first) / steps, buffer.offset / size, buffer.size / size
         boxes.append(_Box(buffer, *(round(100 * share, 3) for share in shares)))
-        for step in range(first, last + 1):
-            live[step] += buffer.size
+        end = buffer.offset + buffer.size
+        for step in range(first, last + 1):  # bytes that two buffers share count once
+            live[step] += max(0, end - max(buffer.offset, top[step]))
+            top[step] = max(top[step], end)
     return _ArenaMap(
         boxes,
         [(step, round(100 * (step + 0.5) / steps, 3)) for step in _ticks(steps, 24)],

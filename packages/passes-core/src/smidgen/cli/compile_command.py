@@ -35,7 +35,7 @@ def _size(text: str) -> int:
     return int(number * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]])
 
 
-@click.command("compile")
+@click.command("compile", short_help="Compile a .pt2 model for a target.")
 @click.argument("model", type=_PATH)
 @click.option("-t", "--target", required=True, help="One of `smidgen targets`.")
 @click.option("-c", "--calibration", type=_PATH, help="Samples: .npz, .npy or a folder of .npy.")

@@ -13,7 +13,7 @@ from smidgen.errors import SmidgenError
 _PATH = click.Path(path_type=Path)
 
 
-@click.command("run")
+@click.command("run", short_help="Run a build, and compare it with the reference.")
 @click.argument("folder", type=_PATH)
 @click.option(
     "-i", "--input", "samples", type=_PATH, help="Samples, as for calibration.  [default: zeros]"

@@ -30,6 +30,8 @@ def as_text(result: RunResult, saved: Path | None) -> str:
         lines += [f"    {_row(row)}" for row in tensor[:_MOST_ROWS]]
         if len(tensor) > _MOST_ROWS:
             lines.append("    ..." if saved else "    ... (-o FILE.npz saves them all)")
+    if result.top1 is not None:
+        lines.append(f"Top-1 against the labels: {result.top1:.1%}")
     if result.differing:
         lines.append(
             f"FAILED: {len(result.differing):,} of {samples} differ from the reference, first "
@@ -60,6 +62,7 @@ def as_json(result: RunResult) -> str:
         "on": result.on,
         "samples": result.samples,
         "matches_reference": not result.differing,
+        "top1": result.top1,
         "outputs": {port.name: tensor.tolist() for port, tensor in outputs},
     }
     if result.on == "qemu":

@@ -12,7 +12,7 @@ from torch import Tensor
 from smidgen.artifacts import Build, Report, batches, load
 from smidgen.artifacts.figures import printable
 from smidgen.cli.array_files import ArrayFiles
-from smidgen.cli.samples import read_samples
+from smidgen.cli.samples import read_labels, read_samples
 from smidgen.cli.terminal import progress
 from smidgen.ir import type_of
 
@@ -30,6 +30,7 @@ class RunResult:
         samples: How many times it ran.
         outputs: Each output in PyTorch's form, joined over the samples.
         differing: The samples whose results are not the reference's.
+        top1: The share of rows whose highest score is their label's, if there are labels.
         profiled: Whether each layer's instructions were counted.
         warnings: What looks wrong about the inputs.
     """
@@ -39,6 +40,7 @@ class RunResult:
     samples: int
     outputs: list[Tensor]
     differing: list[int]
+    top1: float | None
     profiled: bool
     warnings: list[str]
 
@@ -48,7 +50,9 @@ def run_saved(folder: Path, arrays: ArrayFiles | None, on: str, profile: bool) -
     build = load(folder)
     graph, ports = build.graph, build.graph.signature.inputs
     zeros = [tuple(torch.zeros(port.shape, dtype=port.dtype) for port in ports)]
-    samples = read_samples(arrays, ports) if arrays else zeros
+    first = type_of(graph.inputs[0])
+    camera = first.quant if first.dtype == torch.uint8 else None
+    samples = read_samples(arrays, ports, camera) if arrays else zeros
     runs = [batches.split(sample, graph) for sample in samples]
     buffers = [graph.encode(run.samples[0]) for run in runs]
     progress.info("Running on %s", on)
@@ -64,7 +68,16 @@ def run_saved(folder: Path, arrays: ArrayFiles | None, on: str, profile: bool) -
     decoded = [run.join([graph.decode(found)]) for run, found in zip(runs, results, strict=True)]
     outputs = [_joined(parts) for parts in zip(*decoded, strict=True)]
     warnings = _saturation_warnings(build, samples)
-    return RunResult(build.report, on, len(runs), outputs, differing, profile, warnings)
+    top1 = _top1(outputs, read_labels(arrays, ports, len(outputs[0]))) if arrays else None
+    return RunResult(build.report, on, len(runs), outputs, differing, top1, profile, warnings)
+
+
+def _top1(outputs: Sequence[Tensor], labels: Tensor | None) -> float | None:
+    scores = outputs[0]
+    classifies = len(outputs) == 1 and scores.dim() == 2 and scores.is_floating_point()
+    if labels is None or not classifies or scores.shape[1] <= max(int(labels.max()), 1):
+        return None
+    return float((scores.argmax(1) == labels).double().mean())
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -14,15 +14,18 @@ from torch import Tensor
 from smidgen.cli.array_files import ArrayFiles, StoredArray, read_arrays
 from smidgen.cli.matching import match_arrays
 from smidgen.errors import SmidgenError
-from smidgen.ir import Port
+from smidgen.ir import Port, Quant
 
 MAX_SAMPLES = 1_000_000
 
 
-def read_samples(files: ArrayFiles, ports: Sequence[Port]) -> list[tuple[Tensor, ...]]:
+def read_samples(
+    files: ArrayFiles, ports: Sequence[Port], camera: Quant | None = None
+) -> list[tuple[Tensor, ...]]:
     """One tensor per input for each run. Only the last run may have a shorter batch.
 
     The result depends on the numbers alone, not on their dtype or how they were split over files.
+    Only with `camera`, which says what the first input's bytes mean, are uint8 arrays its codes.
     """
     matched = match_arrays(files, ports)
     counts = [_count(files, arrays, port) for arrays, port in zip(matched, ports, strict=True)]
@@ -32,9 +35,25 @@ def read_samples(files: ArrayFiles, ports: Sequence[Port]) -> list[tuple[Tensor,
             f"'{files.path}' has different numbers of samples: {each}", "save as many of each"
         )
     columns = [_read(arrays, port) for arrays, port in zip(matched, ports, strict=True)]
+    if camera and all(array.dtype == np.uint8 for array in matched[0]):
+        columns[0] = [camera.dequantize(codes).to(codes.dtype) for codes in columns[0]]
     # An input with one sample, such as a fixed mask, serves every run.
     filled = ([*column] * (max(counts) // len(column)) for column in columns)
     return list(zip(*filled, strict=True))
+
+
+def read_labels(files: ArrayFiles, ports: Sequence[Port], rows: int) -> Tensor | None:
+    """The class of each of `rows` rows, if just one array that is no input could be that."""
+    inputs = {array for arrays in match_arrays(files, ports) for array in arrays}
+    found = [
+        array
+        for array in files.arrays
+        if array not in inputs and array.shape == (rows,) and array.dtype.kind in "iu"
+    ]
+    if len(found) != 1:
+        return None
+    [labels] = read_arrays(found)
+    return torch.from_numpy(labels.astype(np.int64))
 
 
 def _count(files: ArrayFiles, arrays: Sequence[StoredArray], port: Port) -> int:
