@@ -11,7 +11,14 @@ from smidgen.firmware import Buffer, Interface, render_sources, run_on_host, run
 from smidgen.firmware.cores import CORES, find_core
 from smidgen.firmware.runners.qemu import _sample_instructions
 from smidgen.firmware.runners.records import Kind, Record
-from smidgen_testing.firmware import CROSS_TOOLS, EXPECTED, SAMPLES, copying_model, toy_model
+from smidgen_testing.firmware import (
+    CROSS_TOOLS,
+    EXPECTED,
+    SAMPLES,
+    byte_model,
+    copying_model,
+    toy_model,
+)
 
 cross = pytest.mark.needs(*CROSS_TOOLS)
 
@@ -222,3 +229,13 @@ def test_a_temporary_folder_with_any_name(tmp_path, monkeypatch):
 def test_a_mistyped_core_gets_a_suggestion(typed, meant):
     with pytest.raises(SmidgenError, match=f"did you mean 'cortex-{meant}'"):
         find_core(typed)
+
+
+@cross
+@pytest.mark.parametrize("name", ["model", "harness"])
+def test_a_models_name_does_not_collide_with_the_harness(name):
+    sample = [torch.ones(4, dtype=torch.int8)]
+    torch.testing.assert_close(run_on_host(*byte_model(name), [sample]).outputs, [sample])
+    run = run_on_qemu(*byte_model(name), "cortex-m4", [sample], trace=True)
+    torch.testing.assert_close(run.outputs, [sample])
+    assert run.flash_bytes > 0

@@ -7,7 +7,7 @@
 #define GUARD_BYTES 0 /* AddressSanitizer guards the arena itself, against reads too. */
 #else
 /* The arena gets the alignment that it asks for and no more. */
-#define GUARD_BYTES (256 + MODEL_ARENA_ALIGNMENT)
+#define GUARD_BYTES (256 + MODEL__ARENA_ALIGNMENT)
 #endif
 #define GUARD 0xA5
 
@@ -36,15 +36,15 @@ static void write_output(const void *data, size_t bytes)
 static void poison(uint8_t *arena, uint32_t seed)
 {
     size_t i = 0;
-    for (; i + 4 <= MODEL_ARENA_BYTES; i += 4) {
+    for (; i + 4 <= MODEL__ARENA_BYTES; i += 4) {
         seed = seed * 1664525u + 1013904223u;
         *(uint32_t *)(void *)(arena + i) = seed;
     }
-    for (; i != MODEL_ARENA_BYTES; i++) arena[i] = (uint8_t)(seed >> 24);
+    for (; i != MODEL__ARENA_BYTES; i++) arena[i] = (uint8_t)(seed >> 24);
 }
 
-#ifdef MODEL_RUN_TRACED
-static void on_layer(const MODEL_LAYER *layer, const void *result, void *context)
+#ifdef MODEL__RUN_TRACED
+static void on_layer(const MODEL__LAYER *layer, const void *result, void *context)
 {
     uint32_t *start = context;
     const uint32_t ticks = platform_ticks() - *start;
@@ -56,38 +56,38 @@ static void on_layer(const MODEL_LAYER *layer, const void *result, void *context
 static int run(void *arena)
 {
     uint32_t start = platform_ticks();
-#if MODEL_FALLIBLE
-    return MODEL_RUN_TRACED(arena, on_layer, &start);
+#if MODEL__FALLIBLE
+    return MODEL__RUN_TRACED(arena, on_layer, &start);
 #else
-    MODEL_RUN_TRACED(arena, on_layer, &start);
+    MODEL__RUN_TRACED(arena, on_layer, &start);
     return 0;
 #endif
 }
 #else
-#define run MODEL_RUN
+#define run MODEL__RUN
 #endif
 
 int harness_main(void)
 {
-    uint8_t *const before = platform_memory(MODEL_ARENA_BYTES + 2 * GUARD_BYTES);
+    uint8_t *const before = platform_memory(MODEL__ARENA_BYTES + 2 * GUARD_BYTES);
     uint8_t *const arena = before + GUARD_BYTES;
-    uint8_t *const after = arena + MODEL_ARENA_BYTES;
+    uint8_t *const after = arena + MODEL__ARENA_BYTES;
     for (int i = 0; i < GUARD_BYTES; i++) before[i] = after[i] = GUARD;
 
-    for (int sample = 0; sample < MODEL_SAMPLES; sample++) {
+    for (int sample = 0; sample < MODEL__SAMPLES; sample++) {
         struct harness_timing timing;
         poison(arena, (uint32_t)sample);
-        MODEL_EACH_INPUT(platform_read, arena)
+        MODEL__EACH_INPUT(platform_read, arena)
         const int status = platform_call((harness_function)run, arena, &timing);
         for (int i = 0; i < GUARD_BYTES; i++) {
             if (before[i] != GUARD) harness_fail("it wrote before the start of its arena");
             if (after[i] != GUARD) harness_fail("it wrote past the end of its arena");
         }
-        if (MODEL_FALLIBLE && status != 0) {
+        if (MODEL__FALLIBLE && status != 0) {
             harness_record(RECORD_STATUS, (uint32_t)status, 0, 0, NULL, 0);
             return 0;
         }
-        MODEL_EACH_OUTPUT(write_output, arena)
+        MODEL__EACH_OUTPUT(write_output, arena)
         harness_record(RECORD_SAMPLE, timing.ticks, timing.hundredths, timing.empty_ticks, NULL, 0);
     }
     harness_record(RECORD_END, platform_stack_used(), 0, 0, NULL, 0);

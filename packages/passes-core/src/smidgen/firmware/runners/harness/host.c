@@ -37,7 +37,7 @@ uint32_t platform_stack_used(void) { return 0; }
 int platform_call(harness_function run, void *arena, struct harness_timing *timing)
 {
     timing->ticks = timing->hundredths = timing->empty_ticks = 0;
-#if MODEL_FALLIBLE || defined(MODEL_RUN_TRACED)
+#if MODEL__FALLIBLE || defined(MODEL__RUN_TRACED)
     return ((int (*)(void *))run)(arena);
 #else
     ((void (*)(void *))run)(arena);
