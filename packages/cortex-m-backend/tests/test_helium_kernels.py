@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 from smidgen.cortex_m.kernels import helium
+from smidgen.cortex_m.kernels.kernel import Input, Loop
+from smidgen.firmware import RunError
 from smidgen.ir import TensorType, UnsupportedError, ops
 from smidgen.ir.types import BOOLEAN, Quant
 from smidgen_testing.kernel_rig import check_layers
@@ -143,10 +146,34 @@ def all_cases(make):
     return cases
 
 
+def trapping(layer):
+    """The layer's kernel with a probe before each word-sized vector access.
+
+    A real core faults if such an address is not aligned. QEMU only does so for `ldrd`.
+    """
+
+    def probed(call):
+        if isinstance(call, Loop):
+            return replace(call, calls=tuple(map(probed, call.calls)))
+        lines, block, left = [], 0, 0
+        for line in call.function.text.splitlines():
+            mnemonic = line.split()[0]
+            if left == 0:
+                block = len(lines)  # a probe must not split a predicated block
+            left = mnemonic.count("t") if mnemonic.startswith("vpst") else max(0, left - 1)
+            if access := re.match(r" +v(?:ldrw|strw|ld40).*\[(r\d+)", line):
+                lines.insert(block, f"push {{r0, r1}}; ldrd r0, r1, [{access[1]}]; pop {{r0, r1}}")
+            lines.append(line)
+        return replace(call, function=replace(call.function, text="\n".join(lines)))
+
+    kernel = helium.select(layer)
+    return kernel and replace(kernel, calls=tuple(map(probed, kernel.calls)))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_int8_case_has_an_exact_kernel(family):
     cases = list(family(LayerFactory(seed=1)))
-    results = check_layers(cases, "cortex-m55", select=helium.select, interrupts=True)
+    results = check_layers(cases, "cortex-m55", select=trapping, interrupts=True)
     assert len(results) == len(cases)
 
 
@@ -162,7 +189,17 @@ def test_every_int8_case_has_an_exact_kernel(family):
 def test_extreme_parameters_in_every_width(optimize, dtype, output_dtype):
     make = LayerFactory(seed=2, extreme=True, dtype=dtype, output_dtype=output_dtype)
     cases = all_cases(make)
-    check_layers(cases, "cortex-m55", optimize=optimize, select=helium.select)
+    check_layers(cases, "cortex-m55", optimize=optimize, select=trapping)
+
+
+def test_the_alignment_probe_traps():
+    def misaligned(layer):
+        kernel = trapping(layer)
+        (call,) = kernel.calls
+        return replace(kernel, calls=(replace(call, arguments=(Input(0, 1), *call.arguments[1:])),))
+
+    with pytest.raises(RunError):
+        check_layers([LayerFactory().linear((1, 32), 4)], "cortex-m55", select=misaligned)
 
 
 @pytest.mark.needs("clang-19")

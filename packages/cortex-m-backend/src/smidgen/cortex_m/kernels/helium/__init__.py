@@ -8,6 +8,7 @@
   zero point is folded into the bias, and padding is filled with it.
 - **Rescaling** is one multiply, which also rounds and adds the zero point (`rescaling`).
 - **Tails** of any length use predicates, so no shape falls back to scalar code.
+- **For size**, one `compact` routine that reads the shape from flash serves most weighted layers.
 - **Order.** Loads stand between multiplies, since different units overlap and one unit does not.
 
 Zero points and addresses are arguments, so layers of one shape share a routine. A residual add is
@@ -23,6 +24,7 @@ from typing import Any
 import torch
 
 from smidgen.cortex_m.kernels.helium import arithmetic, copies, lookup, matmul, pool, rows
+from smidgen.cortex_m.kernels.helium.compact import compact
 from smidgen.cortex_m.kernels.helium.convolution import convolution
 from smidgen.cortex_m.kernels.helium.depthwise import depthwise
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
@@ -31,16 +33,20 @@ from smidgen.ir import Op, ops
 __all__ = ["select"]
 
 
-def _any_convolution(layer: Layer, op: ops.Conv2d) -> Kernel | None:
-    return (depthwise(layer, op) if op.depthwise else None) or convolution(layer, op)
+def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+    if layer.optimize == "size" and (kernel := compact(layer, op)):
+        return kernel
+    if isinstance(op, ops.Conv2d) and op.depthwise and (kernel := depthwise(layer, op)):
+        return kernel
+    return convolution(layer, op)
 
 
 _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.Add: arithmetic.add,
     ops.AvgPool2d: pool.average_pool,
-    ops.Conv2d: _any_convolution,
+    ops.Conv2d: _weighted,
     ops.Extremum: arithmetic.extremum,
-    ops.Linear: convolution,
+    ops.Linear: _weighted,
     ops.MatMul: matmul.matmul,
     ops.MaxPool2d: pool.max_pool,
     ops.Mul: arithmetic.multiply,

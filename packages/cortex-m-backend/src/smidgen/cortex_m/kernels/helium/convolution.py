@@ -25,11 +25,11 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     geometry = lying(Geometry.of(window, x, layer.output))
     kind = _pointwise if geometry.pointwise else _windowed
-    return kind(geometry, channels, groups, layer.optimize == "size")
+    return kind(geometry, channels, groups)
 
 
 def _plan(
-    geometry: Geometry, channels: Channels, groups: int, pixels: int, source: Access, compact: bool
+    geometry: Geometry, channels: Channels, groups: int, pixels: int, source: Access
 ) -> tuple[Dense, Data]:
     """The code for one group, and the streams of all groups."""
     size = len(channels) // groups
@@ -41,7 +41,6 @@ def _plan(
         source=source,
         output_step=geometry.output_pixel_bytes,
         rescaler=ChannelRescaler.of(channels, geometry.output_width),
-        compact=compact,
     )
     firsts = range(0, len(channels), size)
     streams = [dense.stream(channels.pick(slice(first, first + size))) for first in firsts]
@@ -49,11 +48,11 @@ def _plan(
     return dense, Data(content, "weights", stride=len(streams[0]) * (groups > 1))
 
 
-def _pointwise(geometry: Geometry, channels: Channels, groups: int, compact: bool) -> Kernel:
+def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     """Each output pixel reads one input pixel where it lies."""
     pixel_in, pixel_out = geometry.input_pixel_bytes, geometry.output_pixel_bytes
     source = Access.whole(pixel_in // groups)
-    dense, stream = _plan(geometry, channels, groups, geometry.pixels, source, compact)
+    dense, stream = _plan(geometry, channels, groups, geometry.pixels, source)
     routine = pointwise_routine(dense, pixel_in)
     calls = [
         Call(
@@ -103,12 +102,12 @@ def pointwise_routine(dense: Dense, input_step: int) -> Routine:
     return asm.finish()
 
 
-def _windowed(geometry: Geometry, channels: Channels, groups: int, compact: bool) -> Kernel:
+def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     """Each output pixel's window is first copied to scratch."""
     rows, columns = geometry.rows, geometry.columns
     pixels, pixel_out = rows.size * columns.size, geometry.output_pixel_bytes
-    dense, stream = _plan(geometry, channels, groups, pixels, WORDS, compact)
-    windows = Windows(geometry, geometry.input_pixel_bytes // groups, dense.pixels, compact)
+    dense, stream = _plan(geometry, channels, groups, pixels, WORDS)
+    windows = Windows(geometry, geometry.input_pixel_bytes // groups, dense.pixels)
     routine = _windowed_routine(dense, windows)
     image_in, image_out = geometry.input_image_bytes, geometry.output_image_bytes
 

@@ -80,7 +80,6 @@ class Dense:
         width: The bytes of an input value.
         source: How to load inputs, given how they are aligned.
         output_step: The bytes from one pixel's output to the next one's.
-        compact: Prefer loops to unrolled code.
         weights_zero_point: Only for a stream that is written at run time, in whole chunks.
     """
 
@@ -91,7 +90,6 @@ class Dense:
     source: Access
     output_step: int
     rescaler: ChannelRescaler
-    compact: bool
     weights_zero_point: int | None = None
 
     @property
@@ -109,8 +107,7 @@ class Dense:
     @property
     def _passing_chunks(self) -> int:
         """How many chunks each tile loads anew. They come first in the input."""
-        staying = 1 if self.compact else len(_STAYING) // self.pixels
-        return max(0, self._chunks - staying)
+        return max(0, self._chunks - len(_STAYING) // self.pixels)
 
     @property
     def chunk_order(self) -> list[int]:
@@ -126,7 +123,7 @@ class Dense:
         """The lanes of a last chunk whose other lanes are zeroed, to save padding the weights."""
         lanes = self.depth % self._lanes if self.weights_zero_point is None else 0
         padding = (self._lanes - lanes) // 4 * 4 * self.channels
-        return lanes if padding > (0 if self.compact else _CHEAP_PADDING) else 0
+        return lanes if padding > _CHEAP_PADDING else 0
 
     def _weight_bytes(self, chunk: int) -> int:
         """What one channel's weights for a chunk take in the stream, which stays word-aligned."""
@@ -158,8 +155,7 @@ class Dense:
         starts = self._sum_inputs(asm) if self.weights_zero_point else None
         self._load_staying(asm)
         tiles, rest = divmod(self.channels, self._tile_channels)
-        short = not self.compact and self._chunks <= _SHORT_TILE
-        unroll = 2 if short and tiles % 2 == 0 else 1
+        unroll = 2 if self._chunks <= _SHORT_TILE and tiles % 2 == 0 else 1
         for count in asm.unrolled(tiles, unroll, _TILES):
             for _ in range(count):
                 self._tile(asm, self._tile_channels, zero_point, starts)
@@ -201,8 +197,6 @@ class Dense:
     def _unroll(self) -> int:
         """The passing chunks per turn of their loop."""
         most = _UNROLLED_PRODUCTS // (len(SUMS) * QUAD)
-        if self.compact:
-            return 1
         if self._passing_chunks <= most * self.pixels // 2:
             return max(1, self._passing_chunks)
         return min(range(most // 2, 3, -1), key=lambda unroll: self._passing_chunks % unroll)

@@ -81,7 +81,7 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     if geometry.pointwise and geometry.channels == geometry.depth and sums_fit(channels):
         return affine(layer, channels)
     rescaler = ChannelRescaler.of(channels, geometry.output_width)
-    plan = _Depthwise(geometry, rescaler, stacked=False, compact=layer.optimize == "size")
+    plan = _Depthwise(geometry, rescaler, stacked=False)
     rows = geometry.rows
     if rows.stride == rows.dilation == 1 and min(rows.size, rows.kernel) > 1:
         stacked = replace(plan, stacked=True)
@@ -112,7 +112,6 @@ class _Depthwise:
     geometry: Geometry
     rescaler: ChannelRescaler
     stacked: bool
-    compact: bool
 
     @property
     def multiplier(self) -> int:
@@ -120,7 +119,7 @@ class _Depthwise:
 
     @cached_property
     def strips(self) -> Strips:
-        return Strips(self.geometry, self.geometry.rows.kernel + self.stacked, self.compact)
+        return Strips(self.geometry, self.geometry.rows.kernel + self.stacked)
 
     @property
     def _rows_per_step(self) -> int:
@@ -250,7 +249,7 @@ class _Depthwise:
             self._load_weights(asm)
         columns = self.geometry.columns.size
         tiles, single = (columns, 0) if self.stacked else divmod(columns, 2)
-        lean = self.compact or not self._weights_stay or self.multiplier > 1
+        lean = not self._weights_stay or self.multiplier > 1
         for count in asm.unrolled(tiles, 1 if lean else 3 if tiles % 3 == 0 else 2, _TILES):
             for _ in range(count):
                 self._tile(asm, quad, 2)

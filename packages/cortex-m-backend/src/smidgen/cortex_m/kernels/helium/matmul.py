@@ -74,7 +74,6 @@ def matmul(layer: Layer, op: ops.MatMul) -> Kernel | None:
         source=Access.whole(depth),
         output_step=output_step,
         rescaler=rescaler,
-        compact=layer.optimize == "size",
         weights_zero_point=b.q.zero_point,
     )
     pack = _Packer(dense, rescale, a.q.zero_point, b.q.zero_point).routine()

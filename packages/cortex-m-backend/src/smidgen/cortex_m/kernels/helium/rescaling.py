@@ -24,12 +24,12 @@ from smidgen.ir.types import Pair
 QUAD = 4
 """The channels of one vector of sums."""
 
-_LEAST_SHIFT, _GREATEST_SHIFT = 16, 31
+LEAST_SHIFT, _GREATEST_SHIFT = 16, 31
 
 
 def _split(rescale: Rescale, *, two_steps: bool) -> tuple[int, int, int]:
     """The shift up before multiplying, the 32-bit multiplier, and the shift down after it."""
-    up = max(0, _LEAST_SHIFT - rescale.shift)
+    up = max(0, LEAST_SHIFT - rescale.shift)
     shift = rescale.shift + up
     if two_steps:
         return up, rescale.multiplier << 16, shift - 15
@@ -92,14 +92,14 @@ class ChannelRescaler:
         results = rescale_channels(sums, channels.rescales) + channels.zero_point
         short = fits_short(int(results.min()), int(results.max()))
         return cls(
-            int(channels.shifts.min()) < _LEAST_SHIFT,
+            int(channels.shifts.min()) < LEAST_SHIFT,
             int(channels.shifts.max()) > _GREATEST_SHIFT,
             Narrowing(width, channels.limits, short),
         )
 
     @classmethod
     def uniform(cls, rescale: Rescale, narrowing: Narrowing) -> ChannelRescaler:
-        return cls(rescale.shift < _LEAST_SHIFT, rescale.shift > _GREATEST_SHIFT, narrowing)
+        return cls(rescale.shift < LEAST_SHIFT, rescale.shift > _GREATEST_SHIFT, narrowing)
 
     @property
     def vectors(self) -> int:

@@ -51,7 +51,6 @@ class Strips:
 
     geometry: Geometry
     height: int
-    compact: bool
 
     @property
     def count(self) -> int:
@@ -85,7 +84,7 @@ class Strips:
         asm.ldr(_SPARE, zero_point)
         asm.lanewise("vdup.", self.geometry.input_width, Q0, _SPARE)
         asm.ldr(_TARGET, scratch)
-        unroll = 1 if self.compact else 4
+        unroll = 4
         with asm.hardware_loop(-(-self.count * self.strip_bytes // (unroll * VECTOR_BYTES))):
             for _ in range(unroll):
                 asm.store(WORDS, Q0, _TARGET.post(VECTOR_BYTES))
@@ -97,7 +96,7 @@ class Strips:
         asm.comment("copy rows into the strips")
         aligned = self.geometry.input_width == 1 and self.geometry.depth % QUAD == 0
         # A gather takes four rows at once, but only from aligned words.
-        gathered = self.height - (self.height % QUAD == 1) if aligned and not self.compact else 0
+        gathered = self.height - (self.height % QUAD == 1) if aligned else 0
         for first in range(0, gathered, QUAD):
             self._gather_rows(asm, range(first, min(first + QUAD, gathered)), image, scratch)
         if gathered < self.height:
@@ -159,7 +158,7 @@ class Strips:
                 asm.add_product(_SOURCE, _SOURCE, _ROW, geometry.input_row_bytes, _SPARE)
                 asm.mov(_TARGET, _START)
                 with asm.loop(_QUADS, self.count):
-                    unroll = 1 if self.compact else columns if columns < 8 else 4
+                    unroll = columns if columns < 8 else 4
                     for count in asm.unrolled(columns, unroll):
                         for _ in range(count):
                             self._copy_cell(asm)

@@ -73,7 +73,6 @@ class Windows:
     geometry: Geometry
     tap_bytes: int
     pixels: int
-    compact: bool
 
     @property
     def _window_bytes(self) -> int:
@@ -124,7 +123,7 @@ class Windows:
     @property
     def _has_runs(self) -> bool:
         small = len(self._vectors) <= _UNROLLED_VECTORS
-        return small and self.pixels == 2 and not self.compact and min(self._last_inside) >= 0
+        return small and self.pixels == 2 and min(self._last_inside) >= 0
 
     def prepare(self, asm: HeliumAssembler, state: WindowState) -> None:
         if self._has_runs:
@@ -231,7 +230,7 @@ class Windows:
         asm.lanewise("vdup.", self.geometry.input_width, Q0, _SPARE)
         asm.mov(_TO, _SLOT)
         vectors = -(-self._window_bytes // VECTOR_BYTES)
-        for count in asm.unrolled(vectors, 1 if self.compact else 9):
+        for count in asm.unrolled(vectors, 9):
             for _ in range(count):
                 asm.store(WORDS, Q0, _TO.post(VECTOR_BYTES))
 
