@@ -189,7 +189,9 @@ def test_macros_place_weights_and_code(way, tmp_path):
     sections = {"TOY_WEIGHTS_SECTION": '".qspi"', "TOY_CODE_SECTION": '".itcm"'}
     flags = [f"-D{macro}={value}" for macro, value in sections.items() if way == "flags"]
     if not flags:
-        files["toy_config.h"] = "".join(f"#define {m} {value}\n" for m, value in sections.items())
+        files["toy_smidgen_config.h"] = "".join(
+            f"#define {m} {value}\n" for m, value in sections.items()
+        )
     write_files(tmp_path, files)
     command = [*CORES["cortex-m4"].flags, *STRICT, *flags, "-c"]
     shell(GCC, *command, "toy.c", cwd=tmp_path)

@@ -73,7 +73,7 @@ def _merged(request: Request, compiled: Report) -> Report:
         first = len(layers)
         if step.kernel in streams:
             layers += streams[step.kernel]
-        elif step.layer in reasons and step.operator != NpuResult.__name__:
+        elif step.layer in reasons and step.operator != "NpuResult":
             layers.append(replace(step, placement="cpu", reason=reasons[step.layer]))
         last = max(len(layers) - 1, 0)
         spans.append((min(first, last), last))
