@@ -1,0 +1,95 @@
+"""Small steps that all the generators here share: codes in memory, and words in the frame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from smidgen.cortex_m.assembler import LR, R0, R8, R9, R10, R11, R12, SP, Assembler, Mem, Reg
+
+Block = TypeVar("Block")
+
+HIGH = (R8, R9, R10, R11, R12, LR)
+"""Only `mov`, `add` and `cmp` can name these, which is just enough for accumulators."""
+
+
+def low_registers(count: int, role: str, first: Reg = R0) -> list[Reg]:
+    return [Reg(first.number + index, role) for index in range(count)]
+
+
+def load_code(asm: Assembler, target: Reg, address: Mem, width: int) -> None:
+    """Load a signed code of `width` bytes. That takes one instruction only with an index."""
+    if isinstance(address.offset, Reg):
+        (asm.ldrsb if width == 1 else asm.ldrsh)(target, address)
+    else:
+        (asm.ldrb if width == 1 else asm.ldrh)(target, address)
+        (asm.sxtb if width == 1 else asm.sxth)(target, target)
+
+
+def store_code(asm: Assembler, source: Reg, address: Mem, width: int) -> None:
+    (asm.strb if width == 1 else asm.strh)(source, address)
+
+
+def set_constant(asm: Assembler, target: Reg | Mem, value: int, spare: Reg) -> None:
+    """Put a number into any register or word of the frame."""
+    direct = isinstance(target, Reg) and target.low
+    work = target if direct and isinstance(target, Reg) else spare
+    asm.constant(work, value)
+    asm.move(target, work)
+
+
+def copy_word(asm: Assembler, target: Reg | Mem, source: Mem, spare: Reg) -> None:
+    """Copy a word of the frame to another, or to a high register. Keeps the flags."""
+    asm.ldr(spare, source)
+    asm.move(target, spare)
+
+
+def add_word(asm: Assembler, target: Reg, addend: Mem, spare: Reg) -> None:
+    """Add a word of the frame to a register. Keeps the flags."""
+    asm.ldr(spare, addend)
+    asm.add(target, target, spare)
+
+
+def compare_word(asm: Assembler, value: Reg, other: Mem, spare: Reg) -> None:
+    asm.ldr(spare, other)
+    asm.cmp(value, spare)
+
+
+def address_of(asm: Assembler, target: Reg, local: Mem) -> None:
+    assert isinstance(local.offset, int)
+    asm.add(target, SP, local.offset)
+
+
+def keep(asm: Assembler, *registers: Reg) -> list[Mem]:
+    """Store registers in new words of the frame."""
+    slots = [asm.local() for _ in registers]
+    for register, slot in zip(registers, slots, strict=True):
+        asm.str_(register, slot)
+    return slots
+
+
+def read_block(
+    asm: Assembler, kind: Callable[..., Block], count: int, source: Reg, spares: Sequence[Reg]
+) -> Block:
+    """Copy a parameter block of `count` words into the frame, and move `source` past it.
+
+    Returns the block with each word's place in the frame instead of its value.
+    """
+    start = asm.local(4 * count)
+    destination, *carriers = spares
+    address_of(asm, destination, start)
+    for done in range(0, count, len(carriers)):
+        asm.ldm(source.updated, carriers[: count - done])
+        asm.stm(destination.updated, carriers[: count - done])
+    return kind(*(start + 4 * index for index in range(count)))
+
+
+def pack_words(values: Iterable[int]) -> bytes:
+    """Numbers as little-endian words, modulo `2**32`."""
+    return np.array([value & 0xFFFFFFFF for value in values], "<u4").tobytes()
+
+
+def whole_words(content: bytes) -> bytes:
+    return content + bytes(-len(content) % 4)

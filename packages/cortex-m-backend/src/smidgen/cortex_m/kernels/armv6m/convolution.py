@@ -1,0 +1,180 @@
+"""Chooses between the two routines for convolutions and linear layers, and packs their data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from smidgen.cortex_m.assembler import Routine
+from smidgen.cortex_m.kernels.armv6m import matvec, spans, thresholds
+from smidgen.cortex_m.kernels.armv6m.access import pack_words, whole_words
+from smidgen.cortex_m.kernels.armv6m.cursor import Windows
+from smidgen.cortex_m.kernels.armv6m.paired import PairedBlock, paired_routine
+from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.weights import Channels, fold_channels
+from smidgen.ir import ops
+
+_FREE_SCRATCH = 3072
+"""Scratch that is always worth its speed. Larger layers may take an eighth of their tensors more."""
+
+_USUAL_PAIRS = 4
+_OTHER_TILE_PENALTY = 1.15
+"""Another tile size is another 2 KB routine, so it has to be this much faster."""
+
+
+def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+    (x,) = layer.inputs
+    window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
+    channels = fold_channels(op, x)
+    if int(channels.peaks.max()) >= 2**31:
+        return None
+    problem = _Problem(layer, Geometry.of(window, x, layer.output), groups, channels)
+    fast = layer.optimize == "speed" and x.dtype == torch.int8
+    return (problem.paired() if fast else None) or problem.by_vectors()
+
+
+@dataclass(frozen=True)
+class _Problem:
+    layer: Layer
+    geometry: Geometry
+    groups: int
+    channels: Channels
+
+    @property
+    def group_channels(self) -> int:
+        return len(self.channels) // self.groups
+
+    @property
+    def taps(self) -> int:
+        """The weights of one channel."""
+        return int(self.channels.values[0].numel())
+
+    def _each_group(self) -> list[slice]:
+        size = self.group_channels
+        return [slice(start, start + size) for start in range(0, len(self.channels), size)]
+
+    def _windows(self, *, several_runs: bool) -> Windows:
+        return Windows(self.geometry, self.groups, self.channels.input_zero_point, several_runs)
+
+    def paired(self) -> Kernel | None:
+        """None if there are too few pixels for it, too little room, or shifts that it lacks."""
+        geometry, windows = self.geometry, self._windows(several_runs=True)
+        if geometry.pixels < 4:
+            return None
+        runs = self.channels.values.reshape(len(self.channels), -1, windows.run_bytes)
+        weights = runs.flip(2).flatten(1).numpy()
+        lengths = spans.cut_spans(weights)
+
+        def scratch(pairs: int) -> int:
+            saved = 4 * pairs * (max(map(len, lengths)) - 1)
+            return 4 * pairs * self.taps + max(saved, 2 * windows.patch_bytes)
+
+        tensors = self.layer.inputs[0].nbytes + self.layer.output.nbytes
+        room = max(self.layer.spare_bytes, _FREE_SCRATCH + tensors // 8)
+        options = [n for n in (4, 3, 2) if 2 * n <= geometry.pixels and scratch(n) <= room]
+        mean_spans = sum(map(len, lengths)) / len(lengths)
+        costs = {pairs: self._paired_cost(pairs, mean_spans) for pairs in options}
+        if not costs or min(costs.values()) > geometry.pixels * self._vector_cost(self._block()):
+            return None
+        pairs = min(costs, key=costs.__getitem__)
+
+        tiles = -(-geometry.pixels // (2 * pairs))
+        first_tile = geometry.pixels - (tiles - 1) * 2 * pairs
+        block = PairedBlock(
+            tiles,
+            first_tile % (2 * pairs),
+            4 * pairs * self.taps,
+            windows.patch_bytes,
+            thresholds.RECORD_BYTES * self.group_channels,
+            geometry.output_pixel_bytes,
+            *self.channels.limits,
+        )
+        contents = []
+        for group in self._each_group():
+            records = thresholds.pack_records(self.channels.pick(group), geometry.output_width)
+            if records is None:
+                return None
+            stream = spans.pack_stream(weights[group], lengths[group])
+            contents.append(pack_words((*windows.block(), *block)) + records + stream)
+        return self._kernel(
+            "paired",
+            paired_routine(pairs, geometry.output_width),
+            contents,
+            scratch(pairs),
+            self._paired_lead(2 * pairs, first_tile),
+        )
+
+    def _paired_cost(self, pairs: int, spans_per_channel: float) -> float:
+        """Roughly the instructions of one group."""
+        channel = self.taps * (3 + 2 * pairs) + spans_per_channel * (6 + 3.5 * pairs)
+        tile = self.group_channels * (channel + 25 + 17 * pairs) + pairs * (6.5 * self.taps + 45)
+        penalty = 1 if pairs == _USUAL_PAIRS else _OTHER_TILE_PENALTY
+        return -(-self.geometry.pixels // (2 * pairs)) * tile * penalty
+
+    def _paired_lead(self, tile: int, first_tile: int) -> int:
+        """A tile reads before it writes. The first one writes a whole tile, however short it is."""
+        geometry = self.geometry
+        reads, pixel = geometry.first_reads(), geometry.output_pixel_bytes
+        if first_tile == geometry.pixels:
+            return 0
+        starts = torch.tensor([0, *range(first_tile, geometry.pixels, tile)])
+        after_first = tile * pixel - int(reads[first_tile:].min())
+        return max(after_first, overlap_lead(reads, starts, pixel, buffered=True))
+
+    def by_vectors(self) -> Kernel:
+        geometry, windows, block = self.geometry, self._windows(several_runs=False), self._block()
+        in_a_row = geometry.pointwise and self.groups == 1
+        parameters = matvec.MatvecBlock(
+            geometry.pixels,
+            windows.nbytes,
+            geometry.output_pixel_bytes - self.group_channels * geometry.output_width,
+            self.channels.zero_point,
+            *self.channels.limits,
+        )
+        header = pack_words((*(() if in_a_row else windows.block()), *parameters))
+        widths = geometry.input_width, geometry.output_width
+        return self._kernel(
+            "vector",
+            matvec.matvec_routine(block, *widths, windows=not in_a_row),
+            [header + matvec.pack_stream(self.channels.pick(g), block) for g in self._each_group()],
+            windows.patch_bytes,
+            geometry.lead(buffered=self.group_channels <= block),
+        )
+
+    def _block(self) -> int:
+        """How many channels to sum at once. Those that fill up the last block cost flash too."""
+        if self.layer.optimize == "size":
+            wasteful = -self.group_channels % 4 * self.taps * self.groups > 256
+            return next(
+                n for n in matvec.BLOCKS[1:] if not wasteful or self.group_channels % n == 0
+            )
+        return min(matvec.BLOCKS, key=self._vector_cost)
+
+    def _vector_cost(self, block: int) -> float:
+        """Roughly the instructions of one group for one pixel."""
+        per_block = self.taps * (3 * block + 3 + bool(block % 4)) + 20 + 5 * block
+        return (
+            -(-self.group_channels // block) * per_block + 22 * self.group_channels + 6 * self.taps
+        )
+
+    def _kernel(
+        self, method: str, routine: Routine, contents: Sequence[bytes], scratch: int, lead: int
+    ) -> Kernel:
+        """One call per group, each with its own part of the data."""
+        kind = "pointwise" if self.geometry.taps == 1 else "convolution"
+        name = f"armv6m {method} {'linear' if isinstance(self.layer.op, ops.Linear) else kind}"
+        if self.groups == 1:
+            call = Call(routine, (Input(), Output(), Scratch(), Data(contents[0], "weights")))
+            return Kernel(name, (call,), scratch, (lead,))
+        size = max(len(whole_words(content)) for content in contents)
+        data = b"".join(content.ljust(size, b"\0") for content in contents)
+        arguments = (
+            Input(stride=self.geometry.input_pixel_bytes // self.groups),
+            Output(stride=self.geometry.output_pixel_bytes // self.groups),
+            Scratch(),
+            Data(data, "weights", stride=size),
+        )
+        return Kernel(name, (Loop(self.groups, (Call(routine, arguments),)),), scratch)

@@ -1,0 +1,356 @@
+"""Depthwise convolution, one channel at a time, for any window.
+
+A channel's plane is widened to words in scratch (see `planes`). A tile is up to six neighbouring
+outputs of a row, and each tap is one `ldm` of what they see, then a multiply and an add for each.
+An output only replaces input of its own channel that is in scratch already, so the layer can run
+in place. The code depends on the plane's size but not on the number of channels.
+
+    r0-r5        inputs, then products            r6   weight         r7   window
+    r8-r12, lr   sums; the first four end in r0-r3
+
+A window of many taps loops over them instead, with four outputs:
+
+    r4   weights in flash     r5   steps between taps     r8   the steps' end
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
+
+from smidgen.cortex_m.assembler import (
+    LR,
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R7,
+    R8,
+    R9,
+    R10,
+    R11,
+    R12,
+    Assembler,
+    Mem,
+    Reg,
+    Routine,
+)
+from smidgen.cortex_m.kernels.armv6m import thresholds
+from smidgen.cortex_m.kernels.armv6m.access import (
+    add_word,
+    address_of,
+    copy_word,
+    keep,
+    load_code,
+    low_registers,
+    pack_words,
+    read_block,
+    set_constant,
+)
+from smidgen.cortex_m.kernels.armv6m.planes import Plane, PlaneLoader
+from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.weights import fold_channels
+from smidgen.ir import ops
+
+Word = TypeVar("Word")
+
+_UNROLLED_TAPS = 25
+_MOST_PHASES = 4
+"""With more of either, a branch would be too long to spare lr."""
+
+_FREE_SCRATCH = 4096
+
+WEIGHT, WINDOW = R6.named("weight"), R7.named("window")
+_SUMS = tuple(register.named("sums") for register in (R10, R11, R12, LR, R8, R9))
+
+
+class DepthwiseBlock(NamedTuple, Generic[Word]):
+    """The parameters. The steps between taps (if they loop), records and weights follow them."""
+
+    input_pixel_bytes: Word
+    output_pixel_bytes: Word
+    record_bytes: Word
+    padding: Word
+    low: Word
+    high: Word
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """All that the code depends on."""
+
+    plane: Plane
+    multiplier: int
+    input_width: int
+    output_width: int
+
+    @property
+    def taps(self) -> int:
+        return self.plane.rows.kernel * self.plane.columns.kernel
+
+    @property
+    def looped(self) -> bool:
+        return self.taps > _UNROLLED_TAPS
+
+    @property
+    def tile(self) -> int:
+        """A last tile that would be short steps back instead, and computes some outputs again."""
+        size = self.plane.columns.size
+
+        def cost(tile: int) -> int:
+            return -(-size // tile) * (self.taps * (3 + 2 * tile) + 8 * tile + 16)
+
+        return min(range(1, min(size, 4 if self.looped else 6) + 1), key=cost)
+
+    @property
+    def steps(self) -> list[int]:
+        """The bytes from the end of what one tap loads to the start of what the next does."""
+        offsets = self.plane.tap_offsets()
+        following = [*offsets[1:], self.tile]  # after the last: the next tile's first
+        return [4 * (b - a - self.tile) for a, b in zip(offsets, following, strict=True)]
+
+
+def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
+    (x,) = layer.inputs
+    geometry = _with_long_rows(Geometry.of(op.window, x, layer.output))
+    plane = Plane(geometry.rows, geometry.columns)
+    if len(plane.phases) > _MOST_PHASES or plane.nbytes > max(_FREE_SCRATCH, 2 * x.nbytes):
+        return None
+    channels = fold_channels(op, x)
+    records = thresholds.pack_records(channels, geometry.output_width)
+    if records is None:
+        return None
+    multiplier = geometry.channels // geometry.depth
+    shape = _Shape(plane, multiplier, geometry.input_width, geometry.output_width)
+    block = DepthwiseBlock(
+        geometry.input_pixel_bytes,
+        geometry.output_pixel_bytes,
+        len(records),
+        channels.input_zero_point,
+        *channels.limits,
+    )
+    header = pack_words((*block, *(shape.steps if shape.looped else ())))
+    arguments = (
+        Input(stride=geometry.input_image_bytes),
+        Output(stride=geometry.output_image_bytes),
+        Scratch(),
+        Data(header + records + channels.values.numpy().tobytes(), "weights"),
+    )
+    same_pixels = geometry.input_pixel_bytes == geometry.output_pixel_bytes and multiplier == 1
+    return Kernel(
+        "armv6m depthwise",
+        (Loop(geometry.batch, (Call(_routine(shape), arguments),)),),
+        plane.nbytes,
+        in_place=same_pixels and plane.stays_behind(),
+    )
+
+
+def _with_long_rows(geometry: Geometry) -> Geometry:
+    """The same layer with rows that fill tiles, where another view of its bytes has them."""
+    if geometry.pointwise:
+        divisors = (n for n in range(min(geometry.pixels, 96), 5, -1) if geometry.pixels % n == 0)
+        width = next(divisors, geometry.pixels)
+        height = geometry.pixels // width
+        return replace(geometry, batch=1, rows=Axis(height, height), columns=Axis(width, width))
+    if geometry.columns == Axis(1, 1):
+        return replace(geometry, rows=geometry.columns, columns=geometry.rows)
+    return geometry
+
+
+@cache
+def _routine(shape: _Shape) -> Routine:
+    return _Generator(shape).finish()
+
+
+class _Generator:
+    def __init__(self, shape: _Shape) -> None:
+        rows, columns = shape.plane.rows, shape.plane.columns
+        self.asm = asm = Assembler(
+            f"depthwise_{rows.kernel}x{columns.kernel}",
+            f"Depthwise convolution from {rows.extent}x{columns.extent} to "
+            f"{rows.size}x{columns.size}. Arguments: input, output, scratch, parameters and weights.",
+        )
+        self.shape, self.plane = shape, shape.plane
+        self.words, self.sums = low_registers(shape.tile, "products"), _SUMS[: shape.tile]
+
+        self.input, self.output, self.scratch = keep(asm, R0, R1, R2)
+        self.block: DepthwiseBlock[Mem] = read_block(
+            asm, DepthwiseBlock, len(DepthwiseBlock._fields), R3, (R0, R4, R5, R6, R7)
+        )
+        if shape.looped:
+            (self.steps,) = keep(asm, R3)
+            asm.add_constant(R3, R3, 4 * shape.taps, R0)
+            (self.steps_end,) = keep(asm, R3)
+        (self.next_record,) = keep(asm, R3)
+        add_word(asm, R3, self.block.record_bytes, R0)
+        (self.weights,) = keep(asm, R3)
+        # The channel's record, then where its next output goes: one `ldm` fetches the last four.
+        self.bias = asm.local(thresholds.RECORD_BYTES + 4)
+        self.target = self.bias + thresholds.RECORD_BYTES
+        self.window = asm.local()
+        self.wide_weights = asm.local(0 if shape.looped else 4 * shape.taps)
+        self.loader = PlaneLoader(
+            asm,
+            shape.plane,
+            shape.input_width,
+            start=self.scratch,
+            source=self.input,
+            pixel_bytes=self.block.input_pixel_bytes,
+            padding=self.block.padding,
+        )
+
+    def finish(self) -> Routine:
+        asm, shape = self.asm, self.shape
+        self.loader.prepare()
+        channel = asm.place("channel")
+        with asm.loop(asm.local(), shape.multiplier, spare=R0):
+            self._load_channel()
+            self._bands()
+            self._advance(self.weights, shape.taps)
+            self._advance(self.output, shape.output_width)
+        self._advance(self.input, shape.input_width)
+        asm.ldr(thresholds.SETTINGS, self.bias + 12)
+        thresholds.test_last(asm)
+        asm.branch(channel, "pl")
+        return asm.finish()
+
+    def _advance(self, pointer: Mem, distance: int) -> None:
+        if distance:
+            self.asm.ldr(R0, pointer)
+            self.asm.add_constant(R0, R0, distance, R1)
+            self.asm.str_(R0, pointer)
+
+    def _load_channel(self) -> None:
+        asm, record = self.asm, low_registers(4, "")
+        asm.ldr(R5, self.next_record)
+        asm.ldm(R5.updated, record)
+        asm.str_(R5, self.next_record)
+        asm.ldr(R4, self.output)
+        address_of(asm, R5, self.bias)
+        asm.stm(R5.updated, [*record, R4])
+        if not self.shape.looped:
+            asm.ldr(R0, self.weights)
+            for tap in range(self.shape.taps):
+                load_code(asm, R1, R0[tap], 1)
+                asm.str_(R1, self.wide_weights + 4 * tap)
+
+    def _bands(self) -> None:
+        asm, plane = self.asm, self.plane
+        self.loader.begin_channel()
+        if not plane.banded:
+            self.loader.load_band()
+            self._rows(asm.local(), plane.rows.size)
+            return
+        rows_left, band_rows = asm.local(), asm.local()
+        set_constant(asm, rows_left, plane.rows.size, R0)
+        load = asm.place("band")
+        self.loader.load_band()
+        asm.ldr(R0, rows_left)
+        asm.constant(R1, plane.band)
+        asm.cmp(R0, R1)
+        with asm.skip_if("hs"):
+            asm.movs(R1, R0)
+        asm.subs(R0, R0, R1)
+        asm.str_(R0, rows_left)
+        asm.str_(R1, band_rows)
+        self._rows(band_rows, None)
+        asm.ldr(R0, rows_left)
+        asm.cmp(R0, 0)
+        with asm.skip_if("eq"):
+            self.loader.keep_shared_rows()
+            asm.branch(load)
+
+    def _rows(self, counter: Mem, count: int | None) -> None:
+        asm, plane, tile = self.asm, self.plane, self.shape.tile
+        tiles, again = -(-plane.columns.size // tile), -plane.columns.size % tile
+        copy_word(asm, self.window, self.scratch, R0)
+        gap = 4 * (plane.rows.stride * plane.pitch - plane.columns.size)
+        with asm.loop(counter, count, spare=R0):
+            tiles_left = asm.local()
+            with asm.loop(tiles_left, tiles, spare=R0):
+                if again:
+                    self._step_back_if_last(tiles_left, again)
+                self._accumulate(gap if tiles == 1 else 0)
+                self._store()
+            self._advance(self.window, gap if tiles > 1 else 0)
+
+    def _step_back_if_last(self, tiles_left: Mem, outputs: int) -> None:
+        asm = self.asm
+        asm.ldr(R0, tiles_left)
+        asm.cmp(R0, 1)
+        with asm.skip_if("ne"):
+            self._advance(self.window, -4 * outputs)
+            asm.ldr(R0, self.block.output_pixel_bytes)
+            asm.movs(R1, outputs)
+            asm.muls(R1, R1, R0)
+            asm.ldr(R0, self.target)
+            asm.subs(R0, R0, R1)
+            asm.str_(R0, self.target)
+
+    def _accumulate(self, gap: int) -> None:
+        """Sum a tile, and move the window to the next one and `gap` bytes further."""
+        asm = self.asm
+        asm.ldr(WINDOW, self.window)
+        asm.ldr(WEIGHT, self.bias)
+        for total in self.sums:
+            asm.mov(total, WEIGHT)
+        if self.shape.looped:
+            self._loop_over_taps()
+            asm.add_constant(WINDOW, WINDOW, gap, WEIGHT)
+        else:
+            for tap, step in enumerate(self.shape.steps):
+                last = tap == self.shape.taps - 1
+                asm.ldr(WEIGHT, self.wide_weights + 4 * tap)
+                self._tap(last=last)
+                asm.add_constant(WINDOW, WINDOW, step + gap * last, WEIGHT)
+        asm.str_(WINDOW, self.window)
+
+    def _tap(self, *, last: bool) -> None:
+        asm = self.asm
+        asm.ldm(WINDOW.updated, self.words)
+        for word, total, result in zip(self.words, self.sums, self._results(), strict=True):
+            asm.muls(word, word, WEIGHT)
+            if last and result.low:
+                asm.add(word, word, total)
+            else:
+                asm.add(total, total, word)
+
+    def _results(self) -> list[Reg]:
+        return [*self.words[:4], *self.sums[4:]]
+
+    def _loop_over_taps(self) -> None:
+        asm, weights, steps, end = self.asm, R4.named("weights"), R5.named("steps"), R8
+        copy_word(asm, end, self.steps_end, steps)
+        asm.ldr(steps, self.steps)
+        asm.ldr(weights, self.weights)
+        top = asm.place("tap")
+        load_code(asm, WEIGHT, weights[0], 1)
+        asm.adds(weights, weights, 1)
+        self._tap(last=False)
+        asm.ldm(steps.updated, [WEIGHT])
+        asm.adds(WINDOW, WINDOW, WEIGHT)
+        asm.cmp(steps, end)
+        asm.branch(top, "ne")
+        for word, total in zip(self.words, self.sums, strict=True):
+            asm.mov(word, total)
+
+    def _store(self) -> None:
+        asm, block = self.asm, self.block
+        address_of(asm, R7, self.bias + 4)
+        asm.ldm(R7.updated, [R4, R5])
+        asm.mov(thresholds.LENGTH, R4)
+        asm.mov(thresholds.ADDEND, R5)
+        asm.ldm(R7.updated, [thresholds.SETTINGS, thresholds.OUTPUT])
+        thresholds.store_outputs(
+            asm,
+            self._results(),
+            thresholds.Destination(
+                block.output_pixel_bytes, block.low, block.high, self.shape.output_width
+            ),
+        )
+        asm.str_(thresholds.OUTPUT, self.target)

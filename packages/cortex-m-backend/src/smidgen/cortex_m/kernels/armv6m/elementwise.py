@@ -1,0 +1,149 @@
+"""Elementwise arithmetic on one or two tensors, with any broadcast, in int8 and int16.
+
+r0, r1   the ends of the inputs' rows       r2   the end of the output's row
+r3       index, up to 0                     r4, r5   codes       r6, r7   constants
+r10-r12  the finisher's constants
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+
+import torch
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Reg
+from smidgen.cortex_m.kernels.armv6m.access import load_code, store_code
+from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
+from smidgen.ir import Rescale, TensorType, ops
+
+A, B, INDEX = R4.named("first code"), R5.named("second code"), R3.named("index")
+
+_UNROLL = 4
+_UNROLLED_FROM = 1024
+"""Shorter tensors are not worth the flash."""
+
+
+def add(layer: Layer, op: ops.Add) -> Kernel:
+    *multipliers, shift = op.plan(*layer.inputs)
+    terms = list(zip(layer.inputs, multipliers, strict=True))
+    ranges = [sorted(code * multiplier for code in x.q.limits) for x, multiplier in terms]
+    finisher = Finisher(
+        (ranges[0][0] + ranges[1][0], ranges[0][1] + ranges[1][1]),
+        Rescale(1, shift),
+        op.q.zero_point,
+        op.limits,
+        offset=-sum(x.q.zero_point * multiplier for x, multiplier in terms),
+    )
+    asm = Assembler("add", "Adds two tensors. Arguments: the inputs, and the output.")
+    factors = R6.named("first multiplier"), R7.named("second multiplier")
+    for register, multiplier in zip(factors, multipliers, strict=True):
+        asm.constant(register, multiplier)
+    finisher.prepare(asm, None, A)
+
+    def combine() -> None:
+        for code, factor in zip((A, B), factors, strict=True):
+            asm.muls(code, code, factor)
+        asm.adds(A, A, B)
+        finisher.finish(asm, A, None, B)
+
+    return _kernel(asm, layer, combine)
+
+
+def multiply(layer: Layer, op: ops.Mul | ops.Requantize) -> Kernel | None:
+    """The product of the centered inputs, rescaled. A `Requantize` has only one."""
+    if layer.inputs[0].dtype == torch.uint8:
+        return None
+    corners = [math.prod(codes) for codes in product(*map(_centered_limits, layer.inputs))]
+    rescale = op.rescale(*layer.inputs)
+    finisher = Finisher((min(corners), max(corners)), rescale, op.q.zero_point, op.limits)
+    if not finisher.possible:
+        return None
+    name = "multiply" if isinstance(op, ops.Mul) else "requantize"
+    asm = Assembler(name, f"{name.title()}s codes. Arguments: each input, and the output.")
+    multiplier = R6.named("multiplier")
+    finisher.prepare(asm, multiplier, A)
+
+    def combine() -> None:
+        for code, x in zip((A, B), layer.inputs, strict=False):
+            asm.add_constant(code, code, -x.q.zero_point)
+        if len(layer.inputs) == 2:
+            asm.muls(A, A, B)
+        finisher.finish(asm, A, multiplier, B)
+
+    return _kernel(asm, layer, combine)
+
+
+def extremum(layer: Layer, op: ops.Extremum) -> Kernel:
+    name = "maximum" if op.largest else "minimum"
+    asm = Assembler(name, f"The {name} of two tensors. Arguments: the inputs, and the output.")
+
+    def combine() -> None:
+        asm.cmp(A, B)
+        with asm.skip_if("ge" if op.largest else "le"):
+            asm.movs(A, B)
+
+    return _kernel(asm, layer, combine)
+
+
+def _centered_limits(x: TensorType) -> list[int]:
+    return [code - x.q.zero_point for code in x.q.limits]
+
+
+def _kernel(asm: Assembler, layer: Layer, combine: Callable[[], None]) -> Kernel:
+    """Loop over the tensors; `combine` turns the codes in `A` and `B` into the output's in `A`."""
+    _Loops(asm, layer, combine).emit()
+    arguments = (*(Input(index) for index in range(len(layer.inputs))), Output())
+    call = Call(asm.finish(), arguments)
+    return Kernel(f"armv6m {asm.name}", (call,), leads=elementwise_leads(layer))
+
+
+class _Loops:
+    def __init__(self, asm: Assembler, layer: Layer, combine: Callable[[], None]) -> None:
+        self.asm, self.combine = asm, combine
+        *self.outer, self.row = broadcast_walk(layer)
+        *self.sources, output = (R0, R1, R2)[: len(layer.inputs) + 1]
+        self.output = output.named("output")
+        self.width, self.output_width = layer.inputs[0].dtype.itemsize, layer.output.dtype.itemsize
+        worthwhile = layer.optimize == "speed" and layer.output.numel >= _UNROLLED_FROM
+        divisors = (n for n in range(_UNROLL, 0, -1) if self.row.size % n == 0)
+        self.unroll = next(divisors) if worthwhile else 1
+
+    def emit(self) -> None:
+        self._move(self.sources, [step * self.row.size for step in self.row.steps])
+        self._axes(self.outer)
+
+    def _move(self, pointers: Sequence[Reg], distances: Sequence[int]) -> None:
+        for pointer, elements in zip(pointers, distances, strict=True):
+            self.asm.add_constant(pointer, pointer, elements * self.width, A)
+
+    def _axes(self, axes: Sequence[Stride]) -> None:
+        if not axes:
+            self._row()
+            return
+        axis, *inner = axes
+        walked = [step * inner[0].size for step in inner[0].steps] if inner else [0, 0]
+        with self.asm.loop(self.asm.local(), axis.size, spare=A):
+            self._axes(inner)
+            self._move(self.sources, [a - b for a, b in zip(axis.steps, walked, strict=False)])
+
+    def _row(self) -> None:
+        """An output as wide as the inputs shares their index; another moves its own pointer."""
+        asm, indexed = self.asm, self.width == self.output_width
+        asm.constant(INDEX, -self.row.size * self.width)
+        if indexed:
+            asm.subs(self.output, self.output, INDEX)
+        top = asm.place("element")
+        for turn in range(self.unroll):
+            for code, source, step in zip((A, B), self.sources, self.row.steps, strict=False):
+                load_code(asm, code, source[INDEX if step else 0], self.width)
+            self.combine()
+            place = INDEX if indexed else turn * self.output_width
+            store_code(asm, A, self.output[place], self.output_width)
+            if not indexed and turn == self.unroll - 1:
+                asm.adds(self.output, self.output, self.unroll * self.output_width)
+            asm.adds(INDEX, INDEX, self.width)
+        asm.branch(top, "ne")

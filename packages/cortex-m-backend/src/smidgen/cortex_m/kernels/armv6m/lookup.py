@@ -1,0 +1,87 @@
+"""Any function from a byte to a byte: int8 tables, clamps, and changes of quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.tables import byte_table
+
+SOURCE, TARGET, COUNT = R0.named("input"), R1.named("output"), R2.named("bytes left")
+
+_TURN = 16
+"""The bytes of one turn of the main loop."""
+
+
+def look_up(layer: Layer) -> Kernel:
+    (x,) = layer.inputs
+    table = byte_table(layer.op, x)
+    unrolled = layer.optimize == "speed"
+    if torch.equal(table.view(torch.uint8), torch.arange(256, dtype=torch.uint8) ^ 0x80):
+        call = Call(_flip_routine(unrolled=unrolled), (Input(), Output(), x.numel))
+        return Kernel("armv6m sign flip", (call,), leads=(0,))
+    arguments = Input(), Output(), x.numel, Data.of(table, "table")
+    return Kernel("armv6m table", (Call(_table_routine(unrolled=unrolled), arguments),), leads=(0,))
+
+
+@cache
+def _table_routine(*, unrolled: bool) -> Routine:
+    asm = Assembler("look_up", "Looks bytes up. Arguments: input, output, count, table.")
+    table, code = R3.named("table"), R4.named("code")
+
+    def convert(offset: int) -> None:
+        asm.ldrb(code, SOURCE[offset])
+        asm.ldrb(code, table[code])
+        asm.strb(code, TARGET[offset])
+
+    if unrolled:
+        with _whole_turns(asm):
+            for offset in range(_TURN):
+                convert(offset)
+            _advance(asm, _TURN)
+    with asm.loop(COUNT):
+        convert(0)
+        _advance(asm, 1)
+    return asm.finish()
+
+
+@cache
+def _flip_routine(*, unrolled: bool) -> Routine:
+    asm = Assembler("flip_signs", "From uint8 to int8. Arguments: input, output, count.")
+    signs, words = R3.named("sign bits"), (R4, R5, R6, R7)
+    asm.constant(signs, 0x80808080)
+    if unrolled:
+        with _whole_turns(asm):
+            asm.ldm(SOURCE.updated, words)
+            for word in words:
+                asm.eors(word, word, signs)
+            asm.stm(TARGET.updated, words)
+    with asm.loop(COUNT):
+        asm.ldrb(R4, SOURCE[0])
+        asm.eors(R4, R4, signs)
+        asm.strb(R4, TARGET[0])
+        _advance(asm, 1)
+    return asm.finish()
+
+
+def _advance(asm: Assembler, count: int) -> None:
+    asm.adds(SOURCE, SOURCE, count)
+    asm.adds(TARGET, TARGET, count)
+
+
+@contextmanager
+def _whole_turns(asm: Assembler) -> Iterator[None]:
+    """Repeat the block while more than a turn's bytes are left, so that at least one remains."""
+    test = asm.label("more_turns")
+    asm.branch(test)
+    top = asm.place("turn")
+    yield
+    asm.place(test)
+    asm.subs(COUNT, COUNT, _TURN)
+    asm.branch(top, "gt")
+    asm.adds(COUNT, COUNT, _TURN)

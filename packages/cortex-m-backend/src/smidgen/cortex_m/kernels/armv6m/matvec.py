@@ -1,0 +1,221 @@
+"""The routine that multiplies one vector at a time by a matrix: linear layers, and small code.
+
+Weights are stored as unsigned bytes, 128 too high, with those of four channels in one word. No
+byte is cut out of it: the word is multiplied as it is and shifted by 8, 16 and 24 bits, and since
+all of that is linear modulo `2**32`, the four sums are separated once, at the end:
+
+    sum[j] = total[j] - (total[j + 1] << 8) - 128 * sum(inputs)
+
+The stream holds, for each block of channels, its weights and then two words per channel: the bias,
+and the multiplier with flags and shift.
+
+    r0 weights    r1 product    r2 input    r3 index, up to 0    r4 the vector's end    r5 stream
+    r6-r12, lr    totals
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from smidgen.cortex_m.assembler import (
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R7,
+    R8,
+    R9,
+    R10,
+    Assembler,
+    Mem,
+    Routine,
+)
+from smidgen.cortex_m.kernels.armv6m.access import (
+    HIGH,
+    add_word,
+    address_of,
+    copy_word,
+    keep,
+    load_code,
+    pack_words,
+    read_block,
+    store_code,
+    whole_words,
+)
+from smidgen.cortex_m.kernels.armv6m.cursor import WINDOW, Cursor, CursorBlock
+from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.weights import Channels
+
+Word = TypeVar("Word")
+
+BLOCKS = (8, 4, 3, 2, 1)
+"""How many channels can be summed at once."""
+
+_BLOCK_END_BIT, _LAST_BIT = 14, 13
+
+WEIGHTS, PRODUCT, CODE = R0.named("weights"), R1.named("product"), R2.named("input")
+INDEX, VECTOR_END, STREAM = R3.named("index"), R4.named("vector's end"), R5.named("stream")
+
+
+class MatvecBlock(NamedTuple, Generic[Word]):
+    """The parameters that follow the cursor's, if there is one. The stream follows them."""
+
+    vectors: Word
+    vector_bytes: Word
+    output_gap: Word  # the other groups' bytes of an output pixel
+    zero_point: Word
+    low: Word
+    high: Word
+
+
+def pack_stream(channels: Channels, block: int) -> bytes:
+    weights = channels.values.flatten(1).numpy().view(np.uint8) ^ 0x80
+    weights = np.pad(weights, ((0, -len(weights) % block), (0, 0)))
+    settings = [settings_word(rescale) for rescale in channels.rescales]
+    settings[-1] |= 1 << _LAST_BIT
+    biases, parts = channels.bias.tolist(), []
+    for start in range(0, len(channels), block):
+        stop = min(start + block, len(channels))
+        settings[stop - 1] |= 1 << _BLOCK_END_BIT
+        parts.append(whole_words(weights[start : start + block].T.tobytes()))
+        parts += [pack_words((biases[i], settings[i])) for i in range(start, stop)]
+    return b"".join(parts)
+
+
+@cache
+def matvec_routine(block: int, input_width: int, output_width: int, *, windows: bool) -> Routine:
+    """`(input, output, scratch, data)`. The vectors are `windows`, or lie one after another."""
+    return _Generator(block, input_width, output_width).finish(windows=windows)
+
+
+class _Generator:
+    def __init__(self, block: int, input_width: int, output_width: int) -> None:
+        self.asm = asm = Assembler(
+            f"matrix_by_vector_{block}",
+            f"A matrix times each of some vectors, {block} output channels at a time. "
+            "Arguments: input, output, scratch, parameters and weights.",
+        )
+        self.input_width, self.output_width = input_width, output_width
+        self.totals = [register.named("totals") for register in (R6, R7, *HIGH)[:block]]
+        self.sums, self.vector_end, self.excess = asm.local(4 * block), asm.local(), asm.local()
+
+    def finish(self, *, windows: bool) -> Routine:
+        asm, spares = self.asm, (R0, R4, R5, R6, R7)
+        source, output = keep(asm, R0, R1)
+        cursor = None
+        if windows:
+            cursor = Cursor(asm, read_block(asm, CursorBlock, len(CursorBlock._fields), R3, spares))
+        block: MatvecBlock[Mem] = read_block(asm, MatvecBlock, len(MatvecBlock._fields), R3, spares)
+        (stream,) = keep(asm, R3)
+        if cursor:
+            cursor.use_patches(R2, R2)
+            cursor.rewind(source)
+        with asm.loop(block.vectors, spare=R0):
+            if cursor:
+                cursor.advance()
+            else:
+                asm.ldr(WINDOW, source)
+            asm.ldr(INDEX, block.vector_bytes)
+            asm.adds(VECTOR_END, WINDOW, INDEX)
+            asm.str_(VECTOR_END, self.vector_end)
+            if not cursor:
+                asm.str_(VECTOR_END, source)
+            self._sum_inputs()
+            asm.ldr(STREAM, stream)
+            channels = asm.place("block")
+            self._accumulate(block)
+            self._separate()
+            self._store(block, output)
+            asm.lsls(R0, R4, 31 - _LAST_BIT)
+            asm.branch(channels, "pl")
+            add_word(asm, R2, block.output_gap, R0)
+            asm.str_(R2, output)
+        return asm.finish()
+
+    def _sum_inputs(self) -> None:
+        """What the weights' offset of 128 adds to every channel."""
+        asm = self.asm
+        asm.rsbs(INDEX, INDEX, 0)
+        asm.movs(R0, 0)
+        top = asm.place("sum_inputs")
+        load_code(asm, CODE, VECTOR_END[INDEX], self.input_width)
+        asm.subs(R0, R0, CODE)
+        asm.adds(INDEX, INDEX, self.input_width)
+        asm.branch(top, "ne")
+        asm.lsls(R0, R0, 7)
+        asm.str_(R0, self.excess)
+
+    def _accumulate(self, block: MatvecBlock[Mem]) -> None:
+        asm, totals = self.asm, self.totals
+        asm.movs(totals[0], 0)
+        for total in totals[1:]:
+            asm.mov(total, totals[0])
+        asm.ldr(VECTOR_END, self.vector_end)
+        asm.ldr(INDEX, block.vector_bytes)
+        asm.rsbs(INDEX, INDEX, 0)
+        top = asm.place("accumulate")
+        load_code(asm, CODE, VECTOR_END[INDEX], self.input_width)
+        if len(totals) % 4:
+            for lane, total in enumerate(totals):
+                asm.ldrb(PRODUCT, STREAM[lane])
+                asm.muls(PRODUCT, PRODUCT, CODE)
+                asm.add(total, total, PRODUCT)
+            asm.adds(STREAM, STREAM, len(totals))
+        for start in range(0, len(totals) - 3, 4):
+            asm.ldm(STREAM.updated, [WEIGHTS])
+            for lane in (3, 2, 1, 0):
+                product = PRODUCT if lane else WEIGHTS
+                if lane:
+                    asm.lsrs(product, WEIGHTS, 8 * lane)
+                asm.muls(product, product, CODE)
+                asm.add(totals[start + lane], totals[start + lane], product)
+        asm.adds(INDEX, INDEX, self.input_width)
+        asm.branch(top, "ne")
+        if len(totals) % 4:
+            asm.adds(STREAM, STREAM, 3)
+            asm.lsrs(STREAM, STREAM, 2)
+            asm.lsls(STREAM, STREAM, 2)
+
+    def _separate(self) -> None:
+        """Store each channel's sum in the frame."""
+        asm, above = self.asm, R1
+        in_words = len(self.totals) % 4 == 0
+        for lane, total in reversed(list(enumerate(self.totals))):
+            work = total if total.low else R0
+            asm.move(work, total)
+            if in_words and lane % 4 < 3:
+                asm.subs(above, work, above)
+                asm.str_(above, self.sums + 4 * lane)
+            else:
+                asm.str_(work, self.sums + 4 * lane)
+            if in_words and lane % 4:
+                asm.lsls(above, work, 8)
+
+    def _store(self, block: MatvecBlock[Mem], output: Mem) -> None:
+        """Leaves the next output's address in r2, and the last channel's settings in r4."""
+        asm = self.asm
+        spare, sums, target, value, settings, zero_point, multiplier = R0, R1, R2, R3, R4, R6, R7
+        excess, low, high = R8, R9, R10
+        for register, word in ((excess, self.excess), (low, block.low), (high, block.high)):
+            copy_word(asm, register, word, spare)
+        asm.ldr(zero_point, block.zero_point)
+        asm.ldr(target, output)
+        address_of(asm, sums, self.sums)
+        top = asm.place("channel")
+        asm.ldm(STREAM.updated, [value, settings])
+        asm.ldm(sums.updated, [spare])
+        asm.adds(value, value, spare)
+        asm.add(value, value, excess)
+        rescale_by_settings(asm, value, settings, zero_point, (multiplier, spare))
+        clamp(asm, value, low, high)
+        store_code(asm, value, target[0], self.output_width)
+        asm.adds(target, target, self.output_width)
+        asm.lsls(spare, settings, 31 - _BLOCK_END_BIT)
+        asm.branch(top, "pl")
+        asm.str_(target, output)

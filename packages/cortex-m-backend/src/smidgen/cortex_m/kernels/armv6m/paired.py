@@ -1,0 +1,341 @@
+"""The routine of a paired convolution: each multiply serves two pixels.
+
+It knows only how many pairs make a tile, so a whole model usually shares one copy. For each tile
+it packs the windows into scratch, one word per tap and pair, and then runs every output channel
+over them:
+
+    scratch    | tap 0: pair 0, pair 1, ... | tap 1: ... | ... | each span's sums, or two patches |
+
+    a span     ldrsb weight; ldm words; muls each word; add each to its sum     (11 for 8 pixels)
+    its end    stm the sums, whose halves are about to overflow (see `spans`)
+    a channel  total += sum; upper += sum >> 16, rounded; lower = total - (upper << 16)
+
+Spans differ in length, so their taps stand unrolled in a *ladder* that a jump table enters at the
+right rung. There are three: for the first and the second span of a control byte, and for the last.
+
+    r0-r3   words, then products; after the ladders each pair's upper total
+    r4      weight                r5   packed words
+    r6      stream - r5, so that ldrsb, which has no immediate form, needs no index of its own
+    r7      where the next sums go
+    r8-r11  sums; after the ladders each pair's lower total
+    r12     control byte
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Generic, NamedTuple, TypeVar
+
+from smidgen.cortex_m.assembler import (
+    PC,
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R7,
+    R8,
+    R9,
+    R10,
+    R11,
+    R12,
+    Assembler,
+    Label,
+    Mem,
+    Reg,
+    Routine,
+)
+from smidgen.cortex_m.kernels.armv6m import thresholds
+from smidgen.cortex_m.kernels.armv6m.access import (
+    HIGH,
+    add_word,
+    compare_word,
+    copy_word,
+    keep,
+    low_registers,
+    read_block,
+)
+from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock
+from smidgen.cortex_m.kernels.armv6m.spans import CONTROLS, LONGEST
+
+Word = TypeVar("Word")
+
+WEIGHT, PACKED, STREAM, SAVED = (
+    R4.named("weight"),
+    R5.named("packed words"),
+    R6.named("weight stream"),
+    R7.named("saved sums"),
+)
+CONTROL = R12.named("control byte")
+
+_PACK_UNROLL = 4
+_PACK_STEP_BYTES = 12
+"""The code that packs one word."""
+
+
+class PairedBlock(NamedTuple, Generic[Word]):
+    """The parameters that follow the cursor's. The records and the weight stream follow them."""
+
+    tiles: Word
+    first_tile: Word  # its pixels that the second tile does not compute again
+    packed_bytes: Word
+    patch_bytes: Word
+    record_bytes: Word
+    pixel_bytes: Word  # of the output
+    low: Word
+    high: Word
+
+
+@cache
+def paired_routine(pairs: int, width: int) -> Routine:
+    """`(input, output, scratch, data)`, for tiles of `2 * pairs` pixels and `width`-byte outputs."""
+    return _Generator(pairs, width).finish()
+
+
+class _Generator:
+    def __init__(self, pairs: int, width: int) -> None:
+        self.asm = asm = Assembler(
+            f"paired_convolution_{2 * pairs}",
+            f"Convolution over tiles of {2 * pairs} pixels, two to a multiply. "
+            "Arguments: input, output, scratch, parameters and weights.",
+        )
+        self.pairs, self.width, self.tap_bytes = pairs, width, 4 * pairs
+        self.words = low_registers(pairs, "products")
+        self.sums = [register.named("sums") for register in HIGH[:pairs]]
+
+        self.input, self.output, self.packed = keep(asm, R0, R1, R2)
+        spares = R0, R4, R5, R6, R7
+        self.windows: CursorBlock[Mem] = read_block(
+            asm, CursorBlock, len(CursorBlock._fields), R3, spares
+        )
+        self.block: PairedBlock[Mem] = read_block(
+            asm, PairedBlock, len(PairedBlock._fields), R3, spares
+        )
+        self.cursor = Cursor(asm, self.windows)
+        add_word(asm, R2, self.block.packed_bytes, R0)
+        self.saved, self.records = keep(asm, R2, R3)
+        self.record, self.stream, self.target = asm.local(), asm.local(), asm.local()
+        asm.ldr(R0, self.block.patch_bytes)
+        asm.adds(R0, R0, R2)
+        self.cursor.use_patches(R2, R0)
+
+    def finish(self) -> Routine:
+        asm = self.asm
+        self.cursor.rewind(self.input)
+        tile, tile_done = asm.place("tile"), asm.label("tile_done")
+        self._pack_tile()
+        copy_word(asm, self.target, self.output, R0)
+        copy_word(asm, self.record, self.records, STREAM)
+        add_word(asm, STREAM, self.block.record_bytes, R0)
+        top = asm.label("span")
+        self._start_channel(top)
+        self._ladders(top)
+        self._separate_pixels()
+        block = self.block
+        thresholds.store_outputs(
+            asm,
+            [total for pair in zip(self.words, self.sums, strict=True) for total in pair],
+            thresholds.Destination(block.pixel_bytes, block.low, block.high, self.width),
+        )
+        thresholds.test_last(asm)
+        asm.branch(tile_done, "mi")
+        asm.ldr(STREAM, self.stream)
+        self._start_channel(top)
+        asm.place(tile_done)
+        self._next_tile(tile)
+        return asm.finish()
+
+    def _pack_tile(self) -> None:
+        """Pack each pair's windows. Within a run the taps come out last first."""
+        asm = self.asm
+        last, entry, lead_in = R10.named("run's last byte"), R11, R12
+        upper, upper_stride, index, to, word, spare = R2, R7, R3, R4, R5, R6
+        asm.comment("A run enters the unrolled loop so far down that it ends with a whole turn.")
+        asm.ldr(R0, self.windows.run_bytes)
+        asm.subs(R1, R0, 1)
+        asm.mov(last, R1)
+        asm.movs(R0, _PACK_UNROLL - 1)
+        asm.bics(R0, R0, R1)
+        asm.movs(R1, _PACK_STEP_BYTES)
+        asm.muls(R1, R1, R0)
+        asm.subs(R1, R1, 2)  # pc reads one instruction past the loop's start
+        asm.mov(entry, R1)
+        asm.movs(R1, self.tap_bytes)
+        asm.muls(R1, R1, R0)
+        asm.rsbs(R1, R1, 0)
+        asm.mov(lead_in, R1)
+
+        column = asm.local()
+        asm.movs(to, 0)
+        pair = asm.place("pair")
+        asm.str_(to, column)
+        self.cursor.advance()
+        asm.mov(R8, WINDOW)
+        asm.mov(R9, RUN_STRIDE)
+        self.cursor.advance()
+        asm.mov(upper, R8)
+        asm.mov(upper_stride, R9)
+        asm.ldr(to, column)
+        add_word(asm, to, self.packed, spare)
+        run = asm.place("run")
+        asm.mov(index, last)
+        asm.add(to, to, lead_in)
+        asm.add(PC, PC, entry)
+        turn = asm.place("pack")
+        for step in range(_PACK_UNROLL):
+            asm.ldrsb(word, upper[index])
+            asm.ldrsb(spare, WINDOW[index])
+            asm.lsls(word, word, 16)
+            asm.adds(word, word, spare)
+            asm.str_(word, to[step * self.tap_bytes])
+            if step == _PACK_UNROLL - 1:
+                asm.adds(to, to, _PACK_UNROLL * self.tap_bytes)
+            asm.subs(index, index, 1)
+        asm.branch(turn, "pl")
+        asm.adds(upper, upper, upper_stride)
+        asm.adds(WINDOW, WINDOW, RUN_STRIDE)
+        compare_word(asm, to, self.saved, spare)
+        asm.branch(run, "lo")
+        asm.subs(to, to, spare)
+        asm.adds(to, to, 4)
+        asm.cmp(to, self.tap_bytes)
+        asm.branch(pair, "ne")
+
+    def _start_channel(self, top: Label) -> None:
+        asm = self.asm
+        asm.ldr(PACKED, self.packed)
+        asm.ldr(SAVED, self.saved)
+        asm.subs(STREAM, STREAM, PACKED)
+        asm.branch(top)
+
+    def _tap(self, combine: Callable[[Reg, Reg], None]) -> None:
+        asm = self.asm
+        asm.ldrsb(WEIGHT, STREAM[PACKED])
+        asm.ldm(PACKED.updated, self.words)
+        asm.subs(STREAM, STREAM, self.tap_bytes - 1)
+        for word, total in zip(self.words, self.sums, strict=True):
+            asm.muls(word, word, WEIGHT)
+            combine(word, total)
+
+    def _first_tap(self) -> None:
+        self._tap(lambda product, total: self.asm.mov(total, product))
+
+    def _ladder(self, rungs: dict[int, Label]) -> None:
+        """The rest of a span, which leaves its sums in the low registers."""
+        asm = self.asm
+        for length in range(LONGEST, 2, -1):
+            asm.place(rungs[length])
+            self._tap(lambda product, total: asm.add(total, total, product))
+        asm.place(rungs[2])
+        self._tap(lambda product, total: asm.add(product, product, total))
+        asm.place(rungs[1])
+
+    def _jump(self, control: Reg, targets: Iterable[Label]) -> None:
+        self.asm.add(PC, PC, control)
+        self.asm.mov(R8, R8)  # pc reads past this
+        for target in targets:
+            self.asm.branch(target)
+
+    def _ladders(self, top: Label) -> None:
+        asm = self.asm
+        first, second, last = (
+            {length: asm.label(f"{name}_of_{length}") for length in range(1, LONGEST + 1)}
+            for name in ("first", "second", "last")
+        )
+        self._ladder(second)
+        asm.stm(SAVED.updated, self.words)
+
+        asm.place(top)
+        self._first_tap()
+        asm.ldrb(WEIGHT, STREAM[PACKED])
+        asm.adds(STREAM, STREAM, 1)
+        asm.mov(CONTROL, WEIGHT)
+        ladders = {"two": first, "one": second, "last": last}
+        self._jump(CONTROL, (ladders[kind][lengths[0]] for kind, lengths in CONTROLS))
+
+        self._ladder(first)
+        asm.stm(SAVED.updated, self.words)
+        self._first_tap()
+        self._jump(CONTROL, (second[lengths[1]] for kind, lengths in CONTROLS if kind == "two"))
+
+        self._ladder(last)
+        asm.adds(STREAM, STREAM, PACKED)
+        asm.str_(STREAM, self.stream)
+
+    def _separate_pixels(self) -> None:
+        """From the sums of all spans to each pixel's accumulator, and the channel's record."""
+        asm, bias, record = self.asm, R4, R7
+        pairs = list(zip(self.words, self.sums, strict=True))
+        asm.ldr(bias, self.record)
+        asm.ldr(bias, bias[0])
+        for upper, total in pairs:
+            asm.mov(total, upper)
+            asm.asrs(upper, upper, 16)
+            asm.adcs(upper, upper, bias)
+        self._add_saved_sums()
+
+        asm.ldr(record, self.record)
+        asm.ldm(record.updated, [bias, R5, R6])
+        asm.mov(thresholds.LENGTH, R5)
+        asm.mov(thresholds.ADDEND, R6)
+        asm.ldm(record.updated, [thresholds.SETTINGS])
+        asm.str_(record, self.record)
+        asm.comment("The upper totals hold the bias, so the lower ones get it back with their own.")
+        asm.lsls(R6, bias, 16)
+        asm.adds(bias, bias, R6)
+        for upper, total in pairs:
+            asm.lsls(R6, upper, 16)
+            asm.subs(R6, bias, R6)
+            asm.add(total, total, R6)
+        asm.ldr(thresholds.OUTPUT, self.target)
+        asm.adds(R7, thresholds.OUTPUT, self.width)
+        asm.str_(R7, self.target)
+
+    def _add_saved_sums(self) -> None:
+        """The saved sums start where the packed words end. The loop takes two spans a turn."""
+        asm, carriers = self.asm, (R4, R6)
+        turn, half, done = map(asm.label, ("two_spans", "one_span", "spans_added"))
+        asm.subs(R4, SAVED, PACKED)
+        asm.branch(done, "eq")
+        asm.lsls(R4, R4, 32 - (self.tap_bytes & -self.tap_bytes).bit_length())
+        asm.branch(half, "mi")
+        for label in (turn, half):
+            asm.place(label)
+            for start in range(0, self.pairs, 2):
+                pairs = list(zip(carriers, self.words[start:], self.sums[start:], strict=False))
+                asm.ldm(PACKED.updated, carriers[: len(pairs)])
+                for saved, upper, total in pairs:
+                    asm.add(total, total, saved)
+                    asm.asrs(saved, saved, 16)  # the carry undoes a negative lower half's borrow
+                    asm.adcs(upper, upper, saved)
+        asm.cmp(PACKED, SAVED)
+        asm.branch(turn, "ne")
+        asm.place(done)
+
+    def _next_tile(self, tile: Label) -> None:
+        """The second tile starts early, so that the last one ends with the last pixel."""
+        asm, block = self.asm, self.block
+        pixels, skipped = R8, R9
+        asm.movs(R0, 2 * self.pairs)
+        asm.mov(pixels, R0)
+        asm.ldr(R0, block.first_tile)
+        asm.cmp(R0, 0)
+        with asm.skip_if("eq"):
+            asm.mov(pixels, R0)
+            asm.mov(skipped, R0)
+            self.cursor.rewind(self.input)
+            with asm.loop(skipped, spare=R0):
+                self.cursor.advance()
+            asm.str_(R0, block.first_tile)
+        asm.ldr(R0, block.pixel_bytes)
+        asm.mov(R1, pixels)
+        asm.muls(R0, R0, R1)
+        add_word(asm, R0, self.output, R1)
+        asm.str_(R0, self.output)
+        asm.ldr(R0, block.tiles)
+        asm.subs(R0, R0, 1)
+        asm.str_(R0, block.tiles)
+        asm.branch(tile, "ne")
