@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from smidgen.arm.partitions import Partition
 from smidgen.arm.tosa.reference_model import run_tosa
+from smidgen.arm.vgf import run_vgf
 from smidgen.artifacts.build import Build, Executor, Samples
 from smidgen.firmware import Interface, lay_out
 from smidgen.ir import Op, TypedGraph, type_of
@@ -73,9 +74,7 @@ class ArmBuild(Build):
         return run_tosa(self.files[f"{stem}.tosa"], samples, [*map(type_of, graph.outputs)])
 
     def _on_vgf(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
-        from smidgen.arm import vgf  # noqa: PLC0415 (only a VGF needs it)
-
-        return vgf.run_vgf(self.files[f"{stem}.vgf"], graph, samples)
+        return run_vgf(self.files[f"{stem}.vgf"], graph, samples)
 
     def _run_stages(
         self, run: Callable[[str, TypedGraph, Samples], list[list[Tensor]]], samples: Samples

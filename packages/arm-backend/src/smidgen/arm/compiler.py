@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from smidgen.arm import reporting
+from smidgen.arm import reporting, vgf
 from smidgen.arm.build import ArmBuild, Stage
 from smidgen.arm.delegates import Delegate
 from smidgen.arm.ethos_u.compilation import compile_partitions
@@ -36,6 +36,7 @@ def compile(  # noqa: A001
     name: str = "model",
     quantizer: Any = None,
     partitioner: TOSAPartitioner | None = None,
+    pass_manager: ArmPassManager | None = None,
     allow_cpu: bool = False,
     channels_last: bool = False,
     input_dtype: str = "int8",
@@ -57,6 +58,7 @@ def compile(  # noqa: A001
         name: The prefix of the files and C symbols.
         quantizer: A configured quantizer; by default int8 with per-channel weights.
         partitioner: A partitioner with additional checks or custom ops.
+        pass_manager: A manager with passes inserted for it alone.
         allow_cpu: Leave what the target cannot run on the CPU, instead of refusing it.
         channels_last: Store inputs and outputs of rank 3 and 4 with their channels last.
         input_dtype: `uint8` takes camera bytes as they are.
@@ -75,9 +77,7 @@ def compile(  # noqa: A001
     spec, partitioner = _resolve(target, partitioner)
     _check_request(spec, self_test, ram_budget, flash_budget)
     name = model_name(name)
-    manager = ArmPassManager(
-        spec, remove_constant_channels=remove_constant_channels, dump_dir=dump_passes
-    )
+    manager = _manager(spec, pass_manager, remove_constant_channels, dump_passes)
     wants_integers = calibration is not None or quantizer is not None or not spec.limits.floating
     imported = import_model(
         model,
@@ -108,6 +108,7 @@ def compile_graph(
     target: str | CompileSpec | None = None,
     name: str = "model",
     partitioner: TOSAPartitioner | None = None,
+    pass_manager: ArmPassManager | None = None,
     allow_cpu: bool = False,
     self_test: bool = False,
     ram_budget: int | None = None,
@@ -118,9 +119,7 @@ def compile_graph(
     """Compile a typed graph, which is not modified. The arguments are those of `compile`."""
     spec, partitioner = _resolve(target, partitioner)
     _check_request(spec, self_test, ram_budget, flash_budget)
-    manager = ArmPassManager(
-        spec, remove_constant_channels=remove_constant_channels, dump_dir=dump_passes
-    )
+    manager = _manager(spec, pass_manager, remove_constant_channels, dump_passes)
     graph = manager.transform_to_backend_pipeline(graph.copy())
     name = model_name(name)
     return _build(
@@ -147,10 +146,25 @@ def _resolve(
     return (own if isinstance(target, str) else spec), partitioner
 
 
+def _manager(
+    spec: CompileSpec,
+    given: ArmPassManager | None,
+    remove_constant_channels: bool,
+    dump_passes: str | os.PathLike[str] | None,
+) -> ArmPassManager:
+    """This compile's own manager, with the passes that are inserted at its start."""
+    manager = (given or ArmPassManager(spec)).snapshot()
+    manager.remove_constant_channels &= remove_constant_channels
+    manager.dump_dir = dump_passes or manager.dump_dir
+    return manager
+
+
 def _check_request(
     spec: CompileSpec, self_test: bool, ram_budget: int | None, flash_budget: int | None
 ) -> None:
     """Refuse, before the long steps, what would be refused after them."""
+    if isinstance(spec, VgfCompileSpec):
+        vgf.require_converter()
     if isinstance(spec, EthosUCompileSpec):
         read_configuration(spec)
     elif self_test or ram_budget is not None or flash_budget is not None:
@@ -184,8 +198,6 @@ def _build(
     stems = [stage.stem for stage in stages if stage.stem is not None]
     files = {f"{stem}.tosa": one.tosa for stem, one in zip(stems, delegates, strict=True)}
     if isinstance(spec, VgfCompileSpec):
-        from smidgen.arm import vgf  # noqa: PLC0415 (only a VGF needs it)
-
         files |= {f"{stem}.vgf": vgf.convert(files[f"{stem}.tosa"], spec) for stem in stems}
     report = Report.of(graph, name=name, **reporting.describe(partitioning, delegates, spec))
     interface = None

@@ -54,7 +54,7 @@ def run_vgf(
             [sys.executable, "-P", str(_CHILD), str(len(samples))],
             folder,
             "the VGF did not run on Vulkan",
-            _GET_A_DRIVER,
+            'on="reference" runs any build' if PREFIX_VARIABLE in environment else _GET_A_DRIVER,
             environment,
         )
         with np.load(folder / "outputs.npz") as arrays:

@@ -51,8 +51,24 @@ def main(count: int) -> None:
             scenario.upload(handle, data[index])
         scenario.run()
         results.append([scenario.download(handle).ravel().view(np.uint8) for handle in outputs])
+        if index == 0:
+            _check_written(scenario, outputs)
     np.savez("outputs.npz", *map(np.stack, zip(*results, strict=True)))
 
 
+def _check_written(scenario: Any, outputs: list[Any]) -> None:
+    """Spoil the outputs and run again: the emulation layer is known to skip some silently."""
+    first = [scenario.download(handle) for handle in outputs]
+    for handle, data in zip(outputs, first, strict=True):
+        scenario.upload(handle, (~data.view(np.uint8)).view(data.dtype))
+    scenario.run()
+    for index, (handle, data) in enumerate(zip(outputs, first, strict=True)):
+        if (scenario.download(handle).view(np.uint8) == ~data.view(np.uint8)).all():
+            raise RuntimeError(f"nothing writes output {index}")
+
+
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    try:
+        main(int(sys.argv[1]))
+    except RuntimeError as error:
+        sys.exit(str(error))

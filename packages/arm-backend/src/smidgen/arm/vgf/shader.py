@@ -10,15 +10,18 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import torch
+from torch.utils import _pytree as pytree
 
 from smidgen.arm import limits
 from smidgen.arm.tosa.lowering import Operand, lowers
 from smidgen.arm.tosa.program import DType, Program, Variable
+from smidgen.arm.tosa.views import with_extent
 from smidgen.arm.vgf.tools import program, run_tool
 from smidgen.errors import UnsupportedError
 from smidgen.ir import TensorType, ops
 from smidgen.ir.op import require
-from smidgen.ir.types import NodeType
+from smidgen.ir.ops import custom
+from smidgen.ir.types import NodeType, Shape
 
 _DOMAIN = "com.arm.VulkanCustomShader"
 _FORMATS = {
@@ -33,9 +36,9 @@ _FORMATS = {
 class ComputeShader(ops.Custom):
     """A custom op that runs in a VGF as a GLSL compute shader. Its reference is the PyTorch op.
 
-    The shader's `main` finds the inputs and then the results as storage buffers in descriptor set
-    0, at bindings 0, 1, 2 and so on. Each holds its tensor's elements in row-major order: floats,
-    or the codes of a quantized tensor.
+    The shader's `main` finds the op's tensor arguments and then its results as storage buffers in
+    descriptor set 0, at bindings 0, 1, 2 and so on. Each holds its tensor's elements in row-major
+    order: floats, or the codes of a quantized tensor.
 
     Attributes:
         source: The GLSL.
@@ -72,7 +75,9 @@ def _shader(p: Program, op: ComputeShader, *inputs: Operand) -> Variable | list[
         "shader_code": op.source,
     }
     results = (op.results,) if isinstance(op.results, TensorType) else op.results
-    ports = [(f"input_{index}", x.type) for index, x in enumerate(inputs)]
+    places = [leaf for leaf in pytree.tree_leaves(op.arguments) if isinstance(leaf, custom.Operand)]
+    arguments = [inputs[place.index] for place in places]  # one tensor may be passed twice
+    ports = [(f"input_{index}", x.type) for index, x in enumerate(arguments)]
     ports += [(f"output_{index}", stored) for index, stored in enumerate(results)]
     for binding, (port, stored) in enumerate(ports):
         attributes |= {
@@ -82,11 +87,24 @@ def _shader(p: Program, op: ComputeShader, *inputs: Operand) -> Variable | list[
             f"{port}_vkformat": _FORMATS[stored.dtype],
             f"{port}_vkdescriptortype": "VK_DESCRIPTOR_TYPE_STORAGE_BUFFER",
         }
-    operands = [x.shaped(x.type.shape) for x in inputs]
-    outputs = [Variable(stored.shape, DType.of(stored.dtype)) for stored in results]
+    # The SDK cannot bind one tensor twice, or one of the graph's ports as a buffer and as a tensor
+    # too. Under a shape of its own, each of the shader's buffers is another tensor.
+    operands: list[Variable] = []
+    for x in arguments:
+        taken = [(x.variable.viewed or x.variable).shape, *(other.shape for other in operands)]
+        operands.append(x.shaped(_flat_shape(x.type.numel, taken)))
+    outputs = [Variable(_flat_shape(y.numel, [y.shape]), DType.of(y.dtype)) for y in results]
     text = json.dumps(attributes).encode()
     p.emit_into("CUSTOM", operands, outputs, str(op.overload), _DOMAIN, list(text))
     return outputs[0] if isinstance(op.results, TensorType) else outputs
+
+
+def _flat_shape(count: int, taken: Sequence[Shape]) -> Shape:
+    for rank in range(1, limits.MAX_RANK + 1):
+        for axis in range(rank):
+            if (shape := with_extent((1,) * rank, axis, count)) not in taken:
+                return shape
+    raise UnsupportedError("its shader has too many inputs of one size", "concatenate some of them")
 
 
 @functools.lru_cache(maxsize=64)
