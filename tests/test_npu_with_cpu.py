@@ -122,3 +122,16 @@ def test_without_the_cortex_m_backend_the_report_says_what_to_install(monkeypatc
     assert "install smidgen-arm-backend[cortex-m]" in build.report.notes[-1]
     with pytest.raises(UnsupportedError, match="not installed"):
         arm.compile(model, (x,), self_test=True, **options)
+
+
+def test_an_operator_that_neither_can_run_is_named_in_the_report():
+    class Sorting(nn.Module):
+        def forward(self, x):
+            return x.sort().values
+
+    x = torch.randn(1, 4)
+    build = arm.compile(
+        Sorting().eval(), (x,), calibration=[x], target="ethos-u55-128", allow_cpu=True
+    )
+    assert build.interface is None and not any(name.endswith(".c") for name in build.files)
+    assert "This build has no C" in build.report.notes[-1] and "sort" in build.report.notes[-1]

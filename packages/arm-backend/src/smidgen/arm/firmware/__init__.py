@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from smidgen.arm.delegates import Delegate
-from smidgen.arm.firmware import npu_only
+from smidgen.arm.firmware import hybrid, npu_only
 from smidgen.arm.firmware.request import Firmware, Request
 from smidgen.arm.partitioners import Partitioning
 from smidgen.arm.specs import EthosUCompileSpec
@@ -43,7 +42,7 @@ def generate_firmware(
     if all(partition.delegated for partition in partitioning.partitions):
         return npu_only.generate(request)
     try:
-        return _with_cpu(request)
+        return hybrid.generate(request)
     except UnsupportedError as refusal:
         if self_test or ram_budget is not None or flash_budget is not None:
             raise
@@ -59,14 +58,3 @@ def _noise(graph: TypedGraph) -> list[Tensor]:
         low, high = kind.quant.limits if kind.quant else (0, (port.limit or 1) - 1)
         buffers.append(torch.randint(low, high + 1, kind.shape, generator=generator).to(kind.dtype))
     return buffers
-
-
-def _with_cpu(request: Request) -> Firmware:
-    if find_spec("smidgen.cortex_m") is None:
-        raise UnsupportedError(
-            "the layers on the CPU need Cortex-M kernels, and that backend is not installed",
-            "install smidgen-arm-backend[cortex-m]",
-        )
-    from smidgen.arm.firmware import hybrid  # noqa: PLC0415 (it needs the extra)
-
-    return hybrid.generate(request)

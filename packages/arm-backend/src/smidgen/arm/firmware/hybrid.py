@@ -6,17 +6,25 @@ Each command stream becomes ops of the whole graph, and the Cortex-M backend com
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib.util import find_spec
 from itertools import groupby
 
 from smidgen.arm.firmware import driver
-from smidgen.arm.firmware.npu_ops import NpuResult, NpuRun
+from smidgen.arm.firmware.npu_ops import NpuResult, NpuRun, self_compiling
 from smidgen.arm.firmware.request import Firmware, Request
 from smidgen.artifacts import LayerReport, Report
-from smidgen.cortex_m import compile_graph
+from smidgen.errors import UnsupportedError
 from smidgen.ir import Builder, Op, TypedGraph, op_of, operands, ops, origin_of, type_of
 
 
 def generate(request: Request) -> Firmware:
+    if find_spec("smidgen.cortex_m") is None:
+        raise UnsupportedError(
+            "the layers on the CPU need Cortex-M kernels, and that backend is not installed",
+            "install smidgen-arm-backend[cortex-m]",
+        )
+    from smidgen.cortex_m import compile_graph  # noqa: PLC0415 (it is an extra)
+
     report = request.report
     build = compile_graph(
         _graph_with_npu_ops(request),
@@ -37,6 +45,7 @@ def _stream_name(index: int) -> str:
 
 def _graph_with_npu_ops(request: Request) -> TypedGraph:
     whole, streams = request.partitioning.graph, enumerate(request.streams)
+    npu_run, npu_result = self_compiling(NpuRun), self_compiling(NpuResult)
     b = Builder()
     copies = {node: b.input(node.name, type_of(node)) for node in whole.inputs}
     for partition in request.partitioning.partitions:
@@ -49,13 +58,13 @@ def _graph_with_npu_ops(request: Request) -> TypedGraph:
         index, stream = next(streams)
         layers = [node for node in partition.nodes if not op_of(node, ops.Constant)]
         b.origin = origin_of((layers or partition.nodes)[0])
-        run = NpuRun(_stream_name(index), partition.graph, driver.Memory(stream))
+        run = npu_run(_stream_name(index), partition.graph, driver.Memory(stream))
         memory = b.add(run, *(copies[node] for node in partition.inputs))
         results = zip(partition.outputs, stream.output_offsets, strict=True)
         # The largest comes last, since only the last can lie over the NPU's memory.
         for node, offset in sorted(results, key=lambda result: type_of(result[0]).nbytes):
             b.origin = origin_of(node)
-            copies[node] = b.add(NpuResult(offset, type_of(node)), memory)
+            copies[node] = b.add(npu_result(offset, type_of(node)), memory)
     return b.finish(*(copies[node] for node in whole.outputs), signature=whole.signature)
 
 

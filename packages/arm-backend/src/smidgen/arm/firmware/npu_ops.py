@@ -6,26 +6,37 @@ The NPU's memory is a tensor, and not a kernel's scratch, so that the planner ma
 input that dies there, and lay the last result over it.
 """
 
+# The Cortex-M backend is an extra, and this module imports without it.
+# ruff: noqa: PLC0415
+
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
 from smidgen.arm.firmware import driver
-from smidgen.cortex_m import SelfCompiling
-from smidgen.cortex_m.kernels.kernel import Call, CFunction, Data, Input, Kernel, Layer, Output
 from smidgen.firmware import Untraceable
-from smidgen.ir import Quant, TensorType, TypedGraph, Value
+from smidgen.ir import Op, Quant, TensorType, TypedGraph, Value
 
-_INVOKE = CFunction("invoke_npu", driver.INVOKE_SOURCE)
-_TRANSFER = CFunction("transfer_tensor", Path(__file__).with_name("transfer.c"))
+if TYPE_CHECKING:
+    from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+
+OpT = TypeVar("OpT", bound=Op)
+
+
+def self_compiling(kind: type[OpT]) -> type[OpT]:
+    """`kind` as an op whose `kernel` the Cortex-M backend asks for."""
+    from smidgen.cortex_m import SelfCompiling
+
+    return type(kind.__qualname__, (kind, SelfCompiling), {})
 
 
 @dataclass(frozen=True, eq=False)
-class NpuRun(SelfCompiling, Untraceable):
+class NpuRun(Untraceable):
     """Puts its inputs into the NPU's memory and runs the command stream of `graph` there."""
 
     name: str
@@ -43,19 +54,20 @@ class NpuRun(SelfCompiling, Untraceable):
         return memory
 
     def kernel(self, layer: Layer) -> Kernel:
+        from smidgen.cortex_m.kernels.kernel import Call, CFunction, Data, Input, Kernel, Output
+
         stream = self.memory.stream
         # Only one input may lie in the NPU's memory: it moves first, before others overwrite it.
         indices = sorted(range(len(layer.inputs)), key=lambda index: -layer.inputs[index].nbytes)
         transfers = [
-            Call(_TRANSFER, (Input(index), Output(offset), layer.inputs[index].nbytes))
+            _transfer(Input(index), Output(offset), layer.inputs[index].nbytes)
             for index in indices
             if (offset := stream.input_offsets[index]) is not None
         ]
         commands = Data(stream.commands, "npu_commands", driver.ALIGNMENT), len(stream.commands)
         weights = Data(stream.weights, "npu_weights", driver.ALIGNMENT), len(stream.weights)
-        invoke = Call(
-            _INVOKE, (*commands, *weights, Output(), *self.memory.arguments), checked=True
-        )
+        arguments = (*commands, *weights, Output(), *self.memory.arguments)
+        invoke = Call(CFunction("invoke_npu", driver.INVOKE_SOURCE), arguments, checked=True)
         return Kernel(
             self.name,
             (*transfers, invoke),
@@ -65,7 +77,7 @@ class NpuRun(SelfCompiling, Untraceable):
 
 
 @dataclass(frozen=True, eq=False)
-class NpuResult(SelfCompiling):
+class NpuResult(Op):
     """Takes the tensor at `offset` out of the NPU's memory."""
 
     offset: int
@@ -79,5 +91,14 @@ class NpuResult(SelfCompiling):
         return stored.clone().view(self.result.dtype).reshape(self.result.shape)
 
     def kernel(self, layer: Layer) -> Kernel:
-        transfer = Call(_TRANSFER, (Input(0, self.offset), Output(), self.result.nbytes))
+        from smidgen.cortex_m.kernels.kernel import Input, Kernel, Output
+
+        transfer = _transfer(Input(0, self.offset), Output(), self.result.nbytes)
         return Kernel("copy from the NPU", (transfer,), leads=(0,))
+
+
+def _transfer(source: Input, destination: Output, nbytes: int) -> Call:
+    from smidgen.cortex_m.kernels.kernel import Call, CFunction
+
+    function = CFunction("transfer_tensor", Path(__file__).with_name("transfer.c"))
+    return Call(function, (source, destination, nbytes))
