@@ -30,6 +30,9 @@ def dense(make):
     for channels in (63, 64, 127, 128):  # the reach of the second pixel's store
         yield make.linear((4, 20), channels)
     yield make.conv((1, 3, 3, 18), 15, groups=3)
+    for pixels in 1, 3:  # with int16 inputs, the sums outgrow 32 bits
+        yield make.linear((pixels, 1501), 9)
+    yield make.conv((1, 3, 3, 150), 5, 3, padding=1)
 
 
 def windows(make):
@@ -113,6 +116,16 @@ def rows(make):
         yield make.matmul(*shape)
 
 
+def resizes(make):
+    for channels, size in (1, 6), (4, 7), (7, 2):
+        x = make.tensor((2, 3, 3, channels))
+        sampling = ops.Sampling(size, 6, 3 - size, 2 * size)
+        quant = make.quant(
+            x.q.scale * 256**x.dtype.itemsize / 256**make.output_dtype.itemsize, make.output_dtype
+        )
+        yield Case(ops.ResizeBilinear(sampling, ops.Sampling(5, 2, 0, 4), quant=quant), (x,))
+
+
 def copies(make):
     for shape, order in (
         ((3, 37), (1, 0)),
@@ -133,7 +146,7 @@ def copies(make):
     yield Case(ops.Take(((0, 0, 1, 1), tuple(i // 2 for i in range(80)))), (x,))
 
 
-FAMILIES = dense, windows, depthwise, elementwise, pools, rows, copies
+FAMILIES = dense, windows, depthwise, elementwise, pools, rows, resizes, copies
 
 
 def all_cases(make):

@@ -23,7 +23,7 @@ from typing import Any
 
 import torch
 
-from smidgen.cortex_m.kernels.helium import arithmetic, copies, lookup, matmul, pool, rows
+from smidgen.cortex_m.kernels.helium import arithmetic, copies, lookup, matmul, pool, resize, rows
 from smidgen.cortex_m.kernels.helium.compact import compact
 from smidgen.cortex_m.kernels.helium.convolution import convolution
 from smidgen.cortex_m.kernels.helium.depthwise import depthwise
@@ -52,6 +52,7 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.Mul: arithmetic.multiply,
     ops.Normalize: rows.normalize,
     ops.Requantize: arithmetic.requantize,
+    ops.ResizeBilinear: resize.resize,
     ops.Softmax: rows.softmax,
     ops.Table: lookup.table,
 }

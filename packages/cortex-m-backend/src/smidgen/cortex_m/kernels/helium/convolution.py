@@ -9,19 +9,18 @@ from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.clipping import lying
 from smidgen.cortex_m.kernels.helium.dense import INPUTS, Dense
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, WORDS, Access, HeliumAssembler
-from smidgen.cortex_m.kernels.helium.rescaling import ChannelRescaler
+from smidgen.cortex_m.kernels.helium.rescaling import ChannelRescaler, Narrowing
 from smidgen.cortex_m.kernels.helium.tile import OUTPUT, lead_of_passes, passes, repeated, sums_fit
+from smidgen.cortex_m.kernels.helium.wide import WideDense
 from smidgen.cortex_m.kernels.helium.windows import Windows, WindowState
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
 from smidgen.cortex_m.kernels.weights import Channels, fold_channels
 from smidgen.ir import ops
 
 
-def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel:
     (x,) = layer.inputs
     channels = fold_channels(op, x)
-    if not sums_fit(channels):
-        return None
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     geometry = lying(Geometry.of(window, x, layer.output))
     kind = _pointwise if geometry.pointwise else _windowed
@@ -30,18 +29,17 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
 
 def _plan(
     geometry: Geometry, channels: Channels, groups: int, pixels: int, source: Access
-) -> tuple[Dense, Data]:
+) -> tuple[Dense | WideDense, Data]:
     """The code for one group, and the streams of all groups."""
     size = len(channels) // groups
-    dense = Dense(
-        depth=channels.values[0].numel(),
-        channels=size,
-        pixels=min(2, pixels),
-        width=geometry.input_width,
-        source=source,
-        output_step=geometry.output_pixel_bytes,
-        rescaler=ChannelRescaler.of(channels, geometry.output_width),
-    )
+    depth, step = channels.values[0].numel(), geometry.output_pixel_bytes
+    dense: Dense | WideDense
+    if sums_fit(channels):
+        rescaler = ChannelRescaler.of(channels, geometry.output_width)
+        dense = Dense(depth, size, min(2, pixels), geometry.input_width, source, step, rescaler)
+    else:
+        narrowing = Narrowing(geometry.output_width, channels.limits)
+        dense = WideDense(depth, size, min(2, pixels), step, narrowing)
     firsts = range(0, len(channels), size)
     streams = [dense.stream(channels.pick(slice(first, first + size))) for first in firsts]
     content = torch.cat(streams).numpy().tobytes()
@@ -78,7 +76,7 @@ def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     )
 
 
-def pointwise_routine(dense: Dense, input_step: int) -> Routine:
+def pointwise_routine(dense: Dense | WideDense, input_step: int) -> Routine:
     """Runs `dense` along pixels that are `input_step` bytes apart."""
     paired = dense.pixels == 2
     asm = HeliumAssembler(
@@ -146,7 +144,7 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     return Kernel("helium convolution", program, scratch_bytes, (lead,), OVERREAD)
 
 
-def _windowed_routine(dense: Dense, windows: Windows) -> Routine:
+def _windowed_routine(dense: Dense | WideDense, windows: Windows) -> Routine:
     rows, columns = windows.geometry.rows, windows.geometry.columns
     asm = HeliumAssembler(
         "convolution",

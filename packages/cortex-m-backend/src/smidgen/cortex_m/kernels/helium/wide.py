@@ -1,0 +1,109 @@
+"""What `Dense` does, for int16 layers whose sums need more than 32 bits.
+
+    r0 r9    the first pixel's sum       r4 r6     the places in their inputs
+    r2 r11   the second pixel's sum      r8        the channels left
+    r1 r3    the two pixels' inputs      r10 r12   the multiplier and the shift
+    r5 r7    the stream and the output
+
+The stream holds, channel by channel, the bias, the weights, the multiplier and the shift.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import (
+    LR,
+    Q0,
+    Q1,
+    R0,
+    R2,
+    R4,
+    R6,
+    R8,
+    R9,
+    R10,
+    R11,
+    R12,
+    Condition,
+    Mem,
+    Reg,
+)
+from smidgen.cortex_m.kernels.helium.dense import INPUTS
+from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.rescaling import Narrowing
+from smidgen.cortex_m.kernels.helium.tile import OUTPUT, STREAM, weight_access
+from smidgen.cortex_m.kernels.weights import Channels
+
+_SUMS = (R0.named("sum"), R9.named("sum, high")), (R2.named("sum"), R11.named("sum, high"))
+_PLACES, _CHANNELS = (R4, R6), R8.named("channels")
+_MULTIPLIER, _SHIFT = R10.named("multiplier"), R12.named("shift")
+_VALUES, _WEIGHTS = Q0.named("input"), Q1.named("weights")
+_BEYOND: tuple[Condition, Condition] = "lt", "gt"
+_WIDTH = 2
+_LANES = VECTOR_BYTES // _WIDTH
+
+
+@dataclass(frozen=True)
+class WideDense:
+    depth: int
+    channels: int
+    pixels: int
+    output_step: int
+    narrowing: Narrowing
+    buffered = False
+
+    def stream(self, channels: Channels) -> Tensor:
+        weights = torch.nn.functional.pad(channels.values.flatten(1), (0, -self.depth % _LANES))
+        rescales = torch.tensor(channels.rescales, dtype=torch.int16)
+        parts = channels.bias[:, None], weights, rescales
+        return torch.cat([part.contiguous().view(torch.int8) for part in parts], 1).flatten()
+
+    def prepare(self, asm: HeliumAssembler, zero_point: Mem) -> None:
+        """Nothing stays in a register from one step to the next."""
+
+    def emit(self, asm: HeliumAssembler, stream: Mem, zero_point: Mem) -> None:
+        """Compute the pixels at `INPUTS`, which stay, and move `OUTPUT` past them."""
+        sums, width = _SUMS[: self.pixels], self.narrowing.width
+        store = asm.strb if width == 1 else asm.strh
+        asm.ldr(STREAM, stream)
+        with asm.loop(_CHANNELS, self.channels):
+            self._accumulate(asm)
+            asm.ldrh(_MULTIPLIER, STREAM.post(2))
+            asm.ldrh(_SHIFT, STREAM.post(2))
+            for pixel, (low, high) in enumerate(sums):
+                self._rescale(asm, low, high, zero_point)
+                asm.add_constant(low, OUTPUT, pixel * self.output_step)
+                store(high, low[0])
+            asm.adds(OUTPUT, OUTPUT, width)
+        asm.add_constant(OUTPUT, OUTPUT, self.pixels * self.output_step - self.channels * width)
+
+    def _accumulate(self, asm: HeliumAssembler) -> None:
+        pixels = list(zip(_SUMS[: self.pixels], _PLACES, INPUTS, strict=False))
+        for (low, high), place, start in pixels:
+            asm.ldrd(low, high, STREAM[0])
+            asm.mov(place, start)
+        asm.adds(STREAM, STREAM, 8)
+        asm.constant(LR, self.depth)
+        with asm.element_loop(_WIDTH, LR):
+            asm.load_next(weight_access(_WIDTH), _WEIGHTS, STREAM, _LANES)
+            for (low, high), place, _ in pixels:
+                asm.load_next(Access(_WIDTH), _VALUES, place, VECTOR_BYTES)
+                asm.emit("vmlaldava.s16", low, high, _VALUES, _WEIGHTS)
+
+    def _rescale(self, asm: HeliumAssembler, low: Reg, high: Reg, zero_point: Mem) -> None:
+        """Leaves the output code in `high`. A 48-bit sum times a multiplier fits 64 bits."""
+        spare = _PLACES[0]
+        asm.umull(low, spare, low, _MULTIPLIER)
+        asm.mla(high, high, _MULTIPLIER, spare)
+        asm.emit("sqrshrl", low, high, 64, _SHIFT)
+        asm.emit("sqshll", low, high, 32)
+        asm.ldr(spare, zero_point)
+        asm.emit("qadd", high, high, spare)
+        for limit, beyond in zip(self.narrowing.limits, _BEYOND, strict=True):
+            asm.constant(spare, limit)
+            asm.cmp(high, spare)
+            asm.when(beyond, "mov", high, spare)
