@@ -167,7 +167,7 @@ class LayerFactory:
     def _output(self, spread):
         """`quant` and `bounds` for real results that are typically as large as `spread`."""
         dtype = self.output_dtype
-        quant = self.quant(4 * spread * max(self._factor(), 2**-7) / _codes(dtype), dtype)
+        quant = self.quant(4 * spread * max(self._factor(), 2**-5) / _codes(dtype), dtype)
         low, high = quant.limits
         bounds = None
         if self.extreme and self.random.random() < 0.5:

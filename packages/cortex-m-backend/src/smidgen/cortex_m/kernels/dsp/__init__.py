@@ -24,12 +24,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from smidgen.cortex_m.kernels.dsp import elementwise, pooling
 from smidgen.cortex_m.kernels.dsp.convolution import convolution
 from smidgen.cortex_m.kernels.dsp.depthwise import depthwise
 from smidgen.cortex_m.kernels.dsp.linear import linear
+from smidgen.cortex_m.kernels.dsp.matmul import matmul
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
 from smidgen.cortex_m.kernels.weights import fold_channels
@@ -58,6 +57,7 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.Conv2d: _weighted,
     ops.Extremum: elementwise.extremum,
     ops.Linear: _weighted,
+    ops.MatMul: matmul,
     ops.MaxPool2d: pooling.max_pool,
     ops.Mul: elementwise.multiply,
     ops.Requantize: elementwise.requantize,
@@ -69,14 +69,10 @@ def select(layer: Layer) -> Kernel | None:
     op, output = layer.op, layer.output
     if type(op) not in _KERNELS or output.quant is None:
         return None
-    limits = output.q.limits
-    if isinstance(op, Rescaling) and not isinstance(op, ops.Requantize):
-        limits = op.limits
-    if limits == output.q.limits:
-        return _KERNELS[type(op)](layer, op)
-    kernel = _KERNELS[type(op)](layer, op) if output.dtype == torch.int8 else None
-    if kernel is None:
-        return None
-    clamp = elementwise.clamp_output(output.nbytes, limits, layer.optimize)
-    overread = max(kernel.overread, -output.nbytes % 4)
-    return replace(kernel, calls=(*kernel.calls, clamp), overread=overread)
+    if isinstance(op, ops.Requantize) and (kernel := elementwise.clamp(layer, op)):
+        return kernel
+    kernel = _KERNELS[type(op)](layer, op)
+    if kernel is None or not isinstance(op, Rescaling) or op.limits == output.q.limits:
+        return kernel
+    calls = *kernel.calls, elementwise.clamp_output(layer, op.limits)
+    return replace(kernel, calls=calls, overread=max(kernel.overread, -output.nbytes % 4))

@@ -79,10 +79,15 @@ class BlockFrame:
 
 @dataclass(frozen=True)
 class Block:
-    """Lines of outputs, which may run along the image's rows or its columns."""
+    """Lines of outputs, which may run along the image's rows or its columns.
+
+    Attributes:
+        width: The bytes of an input element.
+    """
 
     along: Direction
     across: Direction
+    width: int
 
     @cached_property
     def _streaming(self) -> bool:
@@ -137,7 +142,7 @@ class Block:
         return sorted({self.along.position(o, t) for s in strands for t in s.taps for o in outputs})
 
     def pack(self, weights: Tensor, biases: Tensor, multipliers: Tensor) -> Tensor:
-        """Each channel's words in the order of use, from int8 weights `[channel, across, along]`."""
+        """Each channel's words in the order of use. `weights` is `[channel, across, along]`."""
         parts = [biases[:, None]]
         for strands in self._passes:
             halves = [
@@ -178,6 +183,7 @@ class _ChannelWriter:
     ) -> None:
         self._asm, self._frame, self._scaling, self._output = asm, frame, scaling, output
         self._along, self._across = block.along, block.across
+        self._load_element = asm.ldrsb if block.width == 1 else asm.ldrh
         self._free = set(_POOL)
         self._unstarted = block.along.outputs * block.across.outputs
         self._sums: dict[tuple[int, int], Reg] = {}
@@ -246,7 +252,7 @@ class _ChannelWriter:
             if offset is None:
                 self._asm.ldr(register, self._frame.zero_points)
             else:
-                self._asm.ldrsb(register, INPUT[offset])
+                self._load_element(register, INPUT[offset])
         if len(offsets) > 1:
             self._asm.pkhbt(operand, operand, _OPERANDS[1].lsl(16))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from smidgen.cortex_m.kernels.dsp.block import Block, Direction
 from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET
+from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
 from smidgen.cortex_m.kernels.dsp.staging import Rectangle, Side
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
 from smidgen.cortex_m.kernels.kernel import Optimize
@@ -22,9 +23,6 @@ _MAX_INSTRUCTIONS = 250
 """A block of more than one output stays within a 1 KB flash cache."""
 
 _MAX_CHUNK, _MAX_OVERREAD = 128, 15
-
-_RAM_PRICE, _SMALL_TENSOR = 0.3, 8192
-"""A kernel may be 3 % slower to save a tenth of its input, or of a small tensor, in RAM."""
 
 
 @dataclass(frozen=True)
@@ -77,15 +75,20 @@ class Blocking:
     """One way to divide a layer.
 
     Attributes:
-        chunk: The channels that are staged together, a multiple of 4.
+        chunk_bytes: What is staged of each pixel at a time, in whole words.
         upright: Whether lines run down the columns rather than along the rows.
     """
 
     shape: Geometry
     rows: Span
     columns: Span
-    chunk: int
+    chunk_bytes: int
     upright: bool
+
+    @property
+    def chunk(self) -> int:
+        """The channels that are staged together."""
+        return self.chunk_bytes // self.shape.input_width
 
     @property
     def chunks(self) -> int:
@@ -93,7 +96,7 @@ class Blocking:
 
     @property
     def overread(self) -> int:
-        return -self.shape.depth % self.chunk
+        return -self.shape.input_pixel_bytes % self.chunk_bytes
 
     @cached_property
     def rectangle(self) -> Rectangle:
@@ -101,22 +104,23 @@ class Blocking:
         return Rectangle(
             self.rows.side(shape.input_row_bytes),
             self.columns.side(shape.input_pixel_bytes),
-            self.chunk,
-            aligned=shape.depth % 4 == 0,
+            self.chunk_bytes,
+            aligned=shape.input_pixel_bytes % 4 == 0,
             padded=any(span.axis.padded and span.blocks > 1 for span in (self.rows, self.columns)),
         )
 
     @cached_property
     def block(self) -> Block:
-        row_bytes = len(self.columns.cells) * self.chunk
+        row_bytes = len(self.columns.cells) * self.chunk_bytes
         down = self.rows.direction(row_bytes, self.shape.output_row_bytes)
-        right = self.columns.direction(self.chunk, self.shape.output_pixel_bytes)
-        return Block(down, right) if self.upright else Block(right, down)
+        right = self.columns.direction(self.chunk_bytes, self.shape.output_pixel_bytes)
+        along, across = (down, right) if self.upright else (right, down)
+        return Block(along, across, self.shape.input_width)
 
     def cost(self) -> float:
         """The instructions of one image, raised by the price of the RAM that it takes."""
         shape, rectangle = self.shape, self.rectangle
-        words = self.chunk // 4
+        words = self.chunk_bytes // 4
         loads = -(-words // 8) if rectangle.aligned else words
         # A word that is copied takes two cycles, however few instructions: count half of them.
         cell = 4 + 2 * rectangle.padded + loads + -(-words // 8) + words
@@ -126,8 +130,8 @@ class Blocking:
         staged_whole = self.chunks == 1 and self.columns.blocks == 1
         rows_ahead = -shape.rows.size % self.rows.outputs if staged_whole else self.rows.outputs
         ram = rectangle.nbytes + rows_ahead * shape.output_row_bytes
-        price = 1 + _RAM_PRICE * ram / max(shape.input_image_bytes, _SMALL_TENSOR)
-        return self.rows.blocks * self.columns.blocks * block * price
+        instructions = self.rows.blocks * self.columns.blocks * block
+        return with_ram_price(instructions, ram, shape.input_image_bytes)
 
     def lead(self) -> int:
         shape, rows, columns = self.shape, self.rows.starts(), self.columns.starts()
@@ -150,7 +154,7 @@ def _blockings(shape: Geometry, most: int) -> Iterator[Blocking]:
         outputs, cells = rows.outputs * columns.outputs, len(rows.cells) * len(columns.cells)
         if outputs > most or not cells:
             continue
-        chunks = _chunks(shape.depth, min(_MAX_CHUNK, (MAX_OFFSET + 1) // cells))
+        chunks = _chunks(shape.input_pixel_bytes, min(_MAX_CHUNK, (MAX_OFFSET + 1) // cells))
         for chunk, upright in product(chunks, (False, True)):
             blocking = Blocking(shape, rows, columns, chunk, upright)
             block = blocking.block
@@ -164,9 +168,8 @@ def _spans(axis: Axis, most: int) -> list[Span]:
     return [Span(axis, -(-axis.size // count)) for count in sorted(counts)]
 
 
-def _chunks(depth: int, most: int) -> list[int]:
-    """The largest chunk up to `most` that reads little past the channels, and a small one."""
-    usable = [
-        size for size in range(4, min(most, depth + 3) + 1, 4) if -depth % size <= _MAX_OVERREAD
-    ]
+def _chunks(pixel_bytes: int, most: int) -> list[int]:
+    """The largest chunk up to `most` that reads little past a pixel's end, and a small one."""
+    sizes = range(4, min(most, pixel_bytes + 3) + 1, 4)
+    usable = [size for size in sizes if -pixel_bytes % size <= _MAX_OVERREAD]
     return sorted({*usable[-1:], *[size for size in usable if size <= _MAX_CHUNK // 4][-1:]})

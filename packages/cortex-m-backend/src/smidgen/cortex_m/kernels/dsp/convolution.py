@@ -17,6 +17,7 @@ from smidgen.cortex_m.kernels.dsp import tile as tiles
 from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
 from smidgen.cortex_m.kernels.dsp.patch import SLOT, Patch
+from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
 from smidgen.cortex_m.kernels.dsp.tile import MAX_PIXELS, Tile, TileFrame
 from smidgen.cortex_m.kernels.dsp.walk import SOURCE, Walk, Windows
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
@@ -71,47 +72,40 @@ def convolution(
         return None
     shape = _simplified(shape)
     plan = _plan(replace(shape, batch=1), groups, pairing, optimize)
-    per_group, order = len(channels) // groups, plan.patch.order()
-    streams = [
-        torch.cat([pairing.addends(channels.zero_point), pairing.pack(group, order, 2)])
-        for group in (
-            channels.pick(slice(g * per_group, (g + 1) * per_group)) for g in range(groups)
-        )
-    ]
-    stream = Data.of(torch.stack(streams), "weights")
-    padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
-
-    def call(source: Input, target: Output, weights: Data) -> Call:
-        arguments: tuple[Argument, ...] = source, target, weights, Scratch()
-        return Call(_routine(plan), (*arguments, padding) if shape.padded else arguments)
-
-    image, result = shape.input_image_bytes, shape.output_image_bytes
+    weights = _streams(channels, groups, plan)
+    rest: tuple[Argument, ...] = weights, Scratch()
+    if shape.padded:
+        rest += (plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width),)
+    routine, images = _routine(plan), (shape.input_image_bytes, shape.output_image_bytes)
     if groups == 1:
-        loops = [Loop(shape.batch, (call(Input(stride=image), Output(stride=result), stream),))]
+        call = Call(routine, (Input(stride=images[0]), Output(stride=images[1]), *rest))
+        loops = [Loop(shape.batch, (call,))]
     else:
-        stream = replace(stream, stride=4 * len(streams[0]))
-        source = Input(stride=plan.windows.cell_bytes)
-        target = Output(stride=per_group * shape.output_width)
-        loops = [
-            Loop(
-                groups,
-                (
-                    call(
-                        replace(source, offset=n * image),
-                        replace(target, offset=n * result),
-                        stream,
-                    ),
-                ),
-            )
-            for n in range(shape.batch)
-        ]
+        steps = shape.input_pixel_bytes // groups, shape.output_pixel_bytes // groups
+        starts = (
+            (Input(0, image * images[0], steps[0]), Output(image * images[1], steps[1]))
+            for image in range(shape.batch)
+        )
+        loops = [Loop(groups, (Call(routine, (*buffers, *rest)),)) for buffers in starts]
     return Kernel(
-        f"dsp {'pointwise' if shape.taps == 1 else 'convolution'}",
+        f"dsp {routine.name}",
         tuple(loops),
         plan.patch.nbytes + plan.windows.scratch_bytes,
         (_lead(shape, plan) if groups == 1 else None,),
         plan.windows.overread,
     )
+
+
+def _streams(channels: Channels, groups: int, plan: _Plan) -> Data:
+    """Each group's stream in turn, with the stride of a loop over the groups."""
+    pairing, order, size = plan.tile.pairing, plan.patch.order(), plan.tile.channels
+    addends = pairing.addends(channels.zero_point)
+    streams = [
+        torch.cat([addends, pairing.pack(channels.pick(slice(first, first + size)), order, 2)])
+        for first in range(0, len(channels), size)
+    ]
+    data = Data.of(torch.stack(streams), "weights")
+    return data if groups == 1 else replace(data, stride=streams[0].nbytes)
 
 
 def _simplified(shape: Geometry) -> Geometry:
@@ -124,13 +118,18 @@ def _simplified(shape: Geometry) -> Geometry:
 
 
 def _plan(shape: Geometry, groups: int, pairing: Pairing, optimize: Optimize) -> _Plan:
-    fitting = range(1, min(MAX_PIXELS, shape.pixels) + 1)
-    pixels = min(fitting, key=lambda size: -(-shape.pixels // size) * _TILE_COST[size])
     multiplied, widened = _UNROLL[optimize]
     windows = Windows(shape, shape.input_pixel_bytes // groups)
-    patch = Patch.of(windows, pixels, widened)
+
+    def cost(patch: Patch) -> float:
+        work = -(-shape.pixels // patch.pixels) * _TILE_COST[patch.pixels]
+        tensors = shape.input_image_bytes + shape.output_image_bytes
+        return with_ram_price(work, patch.nbytes, tensors)
+
+    fitting = range(1, min(MAX_PIXELS, shape.pixels) + 1)
+    patch = min((Patch.of(windows, pixels, widened) for pixels in fitting), key=cost)
     per_group = shape.channels // groups
-    tile = Tile(pixels, patch.words, per_group, shape.output_pixel_bytes, pairing, multiplied)
+    tile = Tile(patch.pixels, patch.words, per_group, shape.output_pixel_bytes, pairing, multiplied)
     return _Plan(windows, patch, tile)
 
 
@@ -152,7 +151,8 @@ def _routine(plan: _Plan) -> Routine:
         f"{shape.channels} channels over {plan.pixels} pixels, {tile.pixels} at a time",
     )
     frame = TileFrame(asm)
-    output, stream, counted, tiles_left = asm.local(), asm.local(), asm.local(), asm.local()
+    output = asm.local(8)  # with the stream in its second word
+    counted, tiles_left = asm.local(), asm.local()
     source = _Abreast(asm, plan) if plan.abreast else _Windowed(asm, plan)
 
     asm.read(R2, [R4, R5])

@@ -16,7 +16,7 @@ import torch
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Mem, Routine
 from smidgen.cortex_m.kernels.dsp import block, staging
 from smidgen.cortex_m.kernels.dsp.blocking import Blocking, Span, best_blocking
-from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler
+from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, in_each_lane
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
@@ -35,14 +35,13 @@ from smidgen.cortex_m.kernels.weights import Channels, wrap32
 
 def depthwise(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel | None:
     """With a channel multiplier, each call computes one output channel of every input channel."""
-    if shape.input_width > 1:
-        return None
     scaling = Scaling.of(channels.rescales, int(channels.peaks.max()), shape.output_width)
     blocking = best_blocking(shape, optimize)
     if scaling is None or blocking is None:
         return None
     multiplier = shape.channels // shape.depth
-    padding = blocking.rectangle.padding(channels.input_zero_point)
+    padding = blocking.rectangle.padding(channels.input_zero_point, shape.input_width)
+    routine = _routine(replace(blocking, shape=replace(shape, batch=1)), scaling)
     calls = []
     for index in range(multiplier):
         arguments: tuple[Argument, ...] = (
@@ -52,9 +51,7 @@ def depthwise(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel
             Scratch(),
             *([padding] if blocking.rectangle.padded else []),
         )
-        calls.append(
-            Call(_routine(replace(blocking, shape=replace(shape, batch=1)), scaling), arguments)
-        )
+        calls.append(Call(routine, arguments))
     return Kernel(
         "dsp depthwise",
         (Loop(shape.batch, tuple(calls)),),
@@ -66,7 +63,7 @@ def depthwise(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel
 
 def _stream(channels: Channels, blocking: Blocking, scaling: Scaling) -> Data:
     """The addend, the input's zero point in both halfwords, and then channel by channel."""
-    header = [scaling.addend(channels.zero_point), (channels.input_zero_point & 0xFFFF) * 0x10001]
+    header = [scaling.addend(channels.zero_point), in_each_lane(channels.input_zero_point, 2)]
     weights = channels.values[..., 0]
     multipliers = torch.tensor([scaling.multiplier(rescale) for rescale in channels.rescales])
     packed = blocking.block.pack(
@@ -142,10 +139,10 @@ class _Writer:
             self._channels()
             if blocking.chunks > 1:
                 asm.str_(block.OUTPUT, self._output)
-                asm.add_to_local(self._corner.image, blocking.chunk, R0)
+                asm.add_to_local(self._corner.image, blocking.chunk_bytes, R0)
         if blocking.chunks > 1:
             asm.add_to_local(self._output, -self._shape.depth * self._channel_step, R0)
-            asm.add_to_local(self._corner.image, -blocking.chunks * blocking.chunk, R0)
+            asm.add_to_local(self._corner.image, -blocking.chunks * blocking.chunk_bytes, R0)
 
     def _channels(self) -> None:
         """Compute the staged channels. Their end in the stream is what ends the loop."""
@@ -164,7 +161,7 @@ class _Writer:
         top, output = asm.place("channel"), Cursor(asm, block.OUTPUT)
         blocking.block.emit(asm, frame, self._scaling, output)
         output.move_to(self._channel_step)
-        asm.adds(block.INPUT, block.INPUT, 1)
+        asm.adds(block.INPUT, block.INPUT, self._shape.input_width)
         asm.ldrd(block.STREAM, end, frame.stream)
         asm.cmp(block.STREAM, end)
         asm.branch(top, "ne")

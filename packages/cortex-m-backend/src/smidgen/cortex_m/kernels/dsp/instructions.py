@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
 from smidgen.cortex_m.assembler.encoding import is_modified_immediate
+from smidgen.cortex_m.kernels.kernel import Data
+from smidgen.cortex_m.kernels.weights import wrap32
 
 MAX_OFFSET = 4095
 """The largest offset that a load or a store can hold."""
@@ -19,11 +23,23 @@ def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
     return tuple(Reg(number, role) for number in numbers)
 
 
+def in_each_lane(code: int, width: int) -> int:
+    """A word that holds `code` in each lane of `width` bytes."""
+    mask = (1 << 8 * width) - 1
+    return (code & mask) * (0xFFFFFFFF // mask)
+
+
+def words_of(numbers: Sequence[int]) -> Data:
+    """A routine's parameters, as 32-bit words in flash."""
+    return Data.of(wrap32(torch.tensor(numbers)), "parameters")
+
+
 class DspAssembler(Thumb2Assembler):
     """Armv7E-M without an FPU."""
 
     sxtb16 = Opcode[Reg, Reg | Shifted]()
     sxtab = Opcode[Reg, Reg, Reg | Shifted]()
+    sxtah = Opcode[Reg, Reg, Reg | Shifted]()
     sxtab16 = Opcode[Reg, Reg, Reg | Shifted]()
     pkhbt = Opcode[Reg, Reg, Reg | Shifted]()
     pkhtb = Opcode[Reg, Reg, Shifted]()
@@ -36,6 +52,7 @@ class DspAssembler(Thumb2Assembler):
     smmla = Opcode[Reg, Reg, Reg, Reg]()
     smmlar = Opcode[Reg, Reg, Reg, Reg]()
     ssub8 = Opcode[Reg, Reg, Reg]()
+    ssub16 = Opcode[Reg, Reg, Reg]()
     sel = Opcode[Reg, Reg, Reg]()
 
     def widen(self, even: Reg, odd: Reg, word: Reg) -> None:
@@ -43,10 +60,15 @@ class DspAssembler(Thumb2Assembler):
         self.sxtb16(odd, word.ror(8))
         self.sxtb16(even, word)
 
-    def pick_bytes(self, best: Reg, other: Reg, spare: Reg, *, largest: bool) -> None:
-        """Keep in each byte of `best` the larger, or the smaller, of it and `other`'s."""
-        self.ssub8(spare, best, other)
-        self.sel(best, *((best, other) if largest else (other, best)))
+    def pick_lanes(
+        self, best: Reg, a: Reg, b: Reg, spare: Reg, width: int, *, largest: bool
+    ) -> None:
+        """Put the larger, or the smaller, of each two lanes of `width` bytes in `best`."""
+        (self.ssub8 if width == 1 else self.ssub16)(spare, a, b)
+        self.sel(best, *((a, b) if largest else (b, a)))
+
+    def store_code(self, code: Reg, address: Mem, width: int) -> None:
+        (self.strb if width == 1 else self.strh)(code, address)
 
     def compare(self, register: Reg, value: int, spare: Reg) -> None:
         """Set the flags by `register - value`."""

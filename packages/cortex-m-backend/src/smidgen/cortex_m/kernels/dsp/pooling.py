@@ -10,17 +10,20 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-import torch
-
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R7, R9, R12, Mem, Routine
-from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import (
+    Cursor,
+    DspAssembler,
+    in_each_lane,
+    registers,
+    words_of,
+)
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, Walk, Windows
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
     Call,
-    Data,
     Input,
     Kernel,
     Layer,
@@ -28,7 +31,6 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
 )
-from smidgen.cortex_m.kernels.weights import wrap32
 from smidgen.ir.ops import AvgPool2d, MaxPool2d
 
 _ROW, _WORD, _OUTPUT = R1.named("row start"), R2.named("word"), R9.named("output")
@@ -59,8 +61,7 @@ def average_pool(layer: Layer, op: AvgPool2d) -> Kernel | None:
     if scaling is None:
         return None
     start = -shape.taps * x.q.zero_point
-    words = [start, scaling.multiplier(rescale), scaling.addend(op.q.zero_point)]
-    parameters = Data.of(wrap32(torch.tensor(words)), "parameters")
+    parameters = words_of([start, scaling.multiplier(rescale), scaling.addend(op.q.zero_point)])
     return _pool(layer, shape, scaling, parameters, x.q.zero_point)
 
 
@@ -113,7 +114,7 @@ def _routine(plan: _Plan) -> Routine:
             if plan.scaling:
                 _average_word(asm, plan, plan.scaling, parameters)
             else:
-                asm.constant(_SUMS[0], 0x80808080)
+                asm.constant(_SUMS[0], in_each_lane(-128, 1))
                 _reduce_window(asm, plan)
                 asm.str_(_SUMS[0], _OUTPUT.post(_LANES))
             asm.adds(SOURCE, SOURCE, _LANES)
@@ -149,7 +150,7 @@ def _reduce_window(asm: DspAssembler, plan: _Plan) -> None:
                 for lane, total in enumerate(_SUMS):
                     asm.sxtab(total, total, _WORD.ror(8 * lane))
             else:
-                asm.pick_bytes(_SUMS[0], _WORD, _SUMS[1], largest=True)
+                asm.pick_lanes(_SUMS[0], _SUMS[0], _WORD, _SUMS[1], 1, largest=True)
         row.move_to(advance * pixel)
 
     def reduce_rows(count: int) -> None:

@@ -75,4 +75,4 @@ class Scaling:
         asm.ssat(total, 8 * self.width, total.asr(shift))
 
     def store(self, asm: DspAssembler, code: Reg, address: Mem) -> None:
-        (asm.strb if self.width == 1 else asm.strh)(code, address)
+        asm.store_code(code, address, self.width)

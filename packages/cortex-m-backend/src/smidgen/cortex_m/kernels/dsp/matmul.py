@@ -1,0 +1,197 @@
+"""The product of two int8 matrices, three rows by two columns at a time.
+
+Three rows of the left matrix are centred and widened into scratch. The right one is read where it
+lies: a halfword from each of two rows gives two columns' operands for `smlad`.
+
+    r0  patch           r2-r4  left words; at the end the output, a counter and the multiplier
+    r1  right matrix    r5-r6  right words; at the end r5 is the addend
+    r7  the negated zero point of the matrix being read, in both halfwords        r8-lr  sums
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R7, Reg, Routine
+from smidgen.cortex_m.kernels.dsp.instructions import (
+    Cursor,
+    DspAssembler,
+    in_each_lane,
+    registers,
+    words_of,
+)
+from smidgen.cortex_m.kernels.dsp.pairs import Pair
+from smidgen.cortex_m.kernels.dsp.scaling import Scaling
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.ir.ops import MatMul
+
+_PATCH, _SOURCE, _CENTERING = R0.named("patch"), R1.named("source"), R7.named("centering")
+_LEFT = registers("left", 2, 3, 4)
+_RIGHT = Pair(*registers("right", 5, 6))
+_SUMS = [Pair(*registers("sum", *numbers)) for numbers in ((8, 9), (10, 11), (12, 14))]
+_OUTPUT, _COUNTER = R2.named("output"), R3.named("items left")
+_MULTIPLIER, _ADDEND = R4.named("multiplier"), R5.named("addend")
+_UNROLL = {"speed": 8, "size": 1}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """`[rows, depth]` times `[depth, columns]`, with `unroll` words of depth in a turn."""
+
+    rows: int
+    depth: int
+    columns: int
+    scaling: Scaling
+    unroll: int
+
+    @property
+    def tile(self) -> int:
+        return min(len(_LEFT), self.rows)
+
+    @property
+    def patch_bytes(self) -> int:
+        """The elements after a row's last whole word take a word each."""
+        return 4 * self.tile * (self.depth // 4 * 2 + self.depth % 4)
+
+
+def matmul(layer: Layer, op: MatMul) -> Kernel | None:
+    a, b = layer.inputs
+    rescale = op.rescale(a, b)
+    scaling = Scaling.of([rescale], op.accumulator_bound(a, b), layer.output.dtype.itemsize)
+    if scaling is None or a.dtype != torch.int8:
+        return None
+    batch, rows, depth = a.shape
+    plan = _Plan(rows, depth, b.shape[2], scaling, _UNROLL[layer.optimize])
+    words = [in_each_lane(-x.q.zero_point, 2) for x in (a, b)]
+    words += [scaling.multiplier(rescale), scaling.addend(op.q.zero_point)]
+    arguments = (
+        Input(0, stride=a.nbytes // batch),
+        Input(1, stride=b.nbytes // batch),
+        Output(stride=layer.output.nbytes // batch),
+        Scratch(),
+        words_of(words),
+    )
+    loop = Loop(batch, (Call(_routine(plan), arguments),))
+    return Kernel("dsp matmul", (loop,), plan.patch_bytes, overread=int(plan.columns == 1))
+
+
+@lru_cache(maxsize=256)
+def _routine(plan: _Plan) -> Routine:
+    """`(left, right, output, scratch, parameters)`."""
+    return _Writer(plan).routine()
+
+
+class _Writer:
+    def __init__(self, plan: _Plan) -> None:
+        summary = f"{plan.rows}x{plan.depth} times {plan.depth}x{plan.columns}"
+        self._plan, self._asm = plan, DspAssembler("matmul", summary)
+        local = self._asm.local
+        self._left, self._right, self._output, self._patch = (local() for _ in range(4))
+        self._centerings, self._rescaling = local(8), local(8)
+        self._row_bytes = plan.columns * plan.scaling.width
+
+    def routine(self) -> Routine:
+        asm, plan = self._asm, self._plan
+        asm.strd(R0, R1, self._left)
+        asm.strd(R2, R3, self._output)
+        asm.ldr(R0, asm.argument(4))
+        asm.ldm(R0, [R0, R1, R2, R3])
+        asm.strd(R0, R1, self._centerings)
+        asm.strd(R2, R3, self._rescaling)
+        rows_left = asm.local()
+
+        def advance(rows: int) -> None:
+            asm.add_to_local(self._left, rows * plan.depth, R0)
+            asm.add_to_local(self._output, rows * self._row_bytes, R0)
+
+        with asm.covering(_COUNTER, plan.rows, plan.tile, lambda rows: advance(-rows)):
+            asm.str_(_COUNTER, rows_left)
+            self._widen_rows()
+            self._columns()
+            advance(plan.tile)
+            asm.ldr(_COUNTER, rows_left)
+        return asm.finish()
+
+    def _widen_rows(self) -> None:
+        asm, plan = self._asm, self._plan
+        evens, odds = _LEFT[: plan.tile], registers("left", 8, 9, 10)[: plan.tile]
+
+        def widen(*, whole_word: bool) -> None:
+            source, step = Cursor(asm, _SOURCE), 4 if whole_word else 1
+            for row, word in reversed(list(enumerate(evens))):
+                address = source.at(row * plan.depth, then=None if row else step)
+                (asm.ldr if whole_word else asm.ldrb)(word, address)
+            for word, odd in zip(evens, odds, strict=True):
+                if whole_word:
+                    asm.sxtab16(odd, _CENTERING, word.ror(8))
+                asm.sxtab16(word, _CENTERING, word)
+            asm.write(_PATCH, evens + odds * whole_word)
+
+        asm.comment("centre and widen the rows")
+        asm.ldr(_SOURCE, self._left)
+        asm.ldr(_PATCH, self._patch)
+        asm.ldr(_CENTERING, self._centerings)
+        asm.repeat(plan.depth // 4, 1, R5.named("words left"), lambda _: widen(whole_word=True))
+        for _ in range(plan.depth % 4):
+            widen(whole_word=False)
+
+    def _columns(self) -> None:
+        asm, plan = self._asm, self._plan
+        state, width = asm.local(8), plan.scaling.width
+        step = min(2, plan.columns)
+
+        def back_up(columns: int) -> None:
+            asm.add_constant(_SOURCE, _SOURCE, -columns)
+            asm.add_constant(_OUTPUT, _OUTPUT, -columns * width)
+
+        asm.ldrd(_SOURCE, _OUTPUT, self._right)
+        asm.ldr(_CENTERING, self._centerings + 4)
+        with asm.covering(_COUNTER, plan.columns, step, back_up):
+            asm.strd(_OUTPUT, _COUNTER, state)
+            self._accumulate()
+            asm.add_constant(_SOURCE, _SOURCE, step - plan.depth * plan.columns)
+            asm.comment("rescale and store")
+            asm.ldrd(_OUTPUT, _COUNTER, state)
+            asm.ldrd(_MULTIPLIER, _ADDEND, self._rescaling)
+            output = Cursor(asm, _OUTPUT)
+            for row, sums in enumerate(_SUMS[: plan.tile]):
+                for column, total in enumerate(sums[:step]):
+                    plan.scaling.apply(asm, total, _MULTIPLIER, _ADDEND)
+                    plan.scaling.store(
+                        asm, total, output.at(row * self._row_bytes + column * width)
+                    )
+            output.move_to(step * width)
+
+    def _accumulate(self) -> None:
+        asm, plan = self._asm, self._plan
+        asm.ldr(_PATCH, self._patch)
+        for sums in _SUMS[: plan.tile]:
+            asm.constant(sums.low, 0)
+            asm.constant(sums.high, 0)
+        turns, words = divmod(plan.depth // 4, plan.unroll)
+        if turns:
+            with asm.loop(asm.local(), turns, spare=_LEFT[0]):
+                self._multiply(plan.unroll, 0)
+        self._multiply(words, plan.depth % 4)
+
+    def _multiply(self, words: int, singles: int) -> None:
+        """Multiply whole words of depth, then single elements, and move `_SOURCE` past them."""
+        asm, plan, source = self._asm, self._plan, Cursor(self._asm, _SOURCE)
+        left: tuple[Reg, ...] = _LEFT[: plan.tile]
+        steps = [(4 * word + odd, 4 * word + odd + 2) for word in range(words) for odd in (0, 1)]
+        for depths in [*steps, *((4 * words + single,) for single in range(singles))]:
+            for register, depth in zip(_RIGHT, depths, strict=False):
+                asm.ldrh(register, source.at(depth * plan.columns))
+            asm.read(_PATCH, left)
+            if len(depths) > 1:
+                asm.pkhbt(_RIGHT.low, _RIGHT.low, _RIGHT.high.lsl(16))
+            asm.sxtab16(_RIGHT.high, _CENTERING, _RIGHT.low.ror(8))
+            asm.sxtab16(_RIGHT.low, _CENTERING, _RIGHT.low)
+            multiply = asm.smlad if len(depths) > 1 else asm.smlabb
+            for word, sums in zip(left, _SUMS, strict=False):
+                multiply(sums.low, word, _RIGHT.low, sums.low)
+                multiply(sums.high, word, _RIGHT.high, sums.high)
+        source.move_to((4 * words + singles) * plan.columns)
