@@ -37,6 +37,13 @@ def test_poor_accuracy_ends_the_summary_with_the_layer_and_the_advice():
     assert "block.10" in warning and warning.endswith("quantizer.set_module_name(...)")
 
 
+def test_estimates_show_until_there_are_measurements():
+    report = replace(rich_report(), estimated_flash_bytes=12_000, estimated_stack_bytes=120)
+    assert "about" not in str(report)
+    text = str(replace(report, flash_bytes=None, stack_bytes=None))
+    assert "about 12,000 bytes" in text and "the stack adds about 120" in text
+
+
 def test_a_report_without_figures_can_be_shown():
     report = Report(name="net", target="tosa-fp")
     assert "not checked" in str(report) and "not checked" in report.to_html()

@@ -25,9 +25,13 @@ def headline_figures(report: Report) -> list[Figure]:
         parts = f"arena {arena:,} + stack {stack:,}"
         figures.append(Figure("RAM", f"{arena + stack:,} bytes", parts))
     elif arena:
-        figures.append(Figure("RAM", f"{arena:,} bytes", "arena, without the stack"))
+        guess = report.estimated_stack_bytes
+        rest = f"the stack adds about {guess:,}" if guess else "without the stack"
+        figures.append(Figure("RAM", f"{arena:,} bytes", f"arena; {rest}"))
     if report.flash_bytes is not None:
         figures.append(Figure("Flash", f"{report.flash_bytes:,} bytes"))
+    elif report.estimated_flash_bytes is not None:
+        figures.append(Figure("Flash", f"about {report.estimated_flash_bytes:,} bytes", "estimate"))
     elif report.constant_bytes is not None:
         figures.append(Figure("Flash", f"{report.constant_bytes:,} bytes", "constants, no code"))
     if report.instructions is not None:

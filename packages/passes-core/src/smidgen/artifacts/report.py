@@ -150,6 +150,8 @@ class Report:
         constant_bytes: Weights, tables and command streams, known without a compiler.
         flash_bytes: Code and constants as compiled for the target.
         stack_bytes: The deepest stack of a run on QEMU.
+        estimated_flash_bytes: What the compiler expects of `flash_bytes` without running any tool.
+        estimated_stack_bytes: The same for `stack_bytes`.
         instructions: The instructions of a run on QEMU. They are not cycles.
         npu_cycles: Vela's estimate for one run.
         cpu_operators: What the Arm backend did not delegate.
@@ -168,6 +170,8 @@ class Report:
     constant_bytes: int | None = None
     flash_bytes: int | None = None
     stack_bytes: int | None = None
+    estimated_flash_bytes: int | None = None
+    estimated_stack_bytes: int | None = None
     instructions: int | None = None
     npu_cycles: int | None = None
     cpu_operators: list[CpuOperator] = field(default_factory=list)

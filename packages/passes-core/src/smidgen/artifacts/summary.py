@@ -39,8 +39,8 @@ def format_warning(accuracy: Accuracy) -> str:
     poor = [output for output in accuracy.outputs if output.poor]
     found = "; ".join(f"{each.name}: {figures.describe_accuracy(each)}" for each in poor)
     lines = [f"WARNING: the results are far from the float model's ({found})."]
-    if any(layer not in accuracy.advice for layer in accuracy.culprits):
-        lines.append(f"The layers that lose most: {', '.join(accuracy.culprits)}.")
+    if accuracy.culprits:
+        lines.append(f"The layers that lose most: {', '.join(map(repr, accuracy.culprits))}.")
     return "\n".join(map(figures.printable, lines + accuracy.advice.splitlines()))
 
 

@@ -168,6 +168,6 @@ def _next_command(build: Build, output: Path, calibration: Path | None) -> str:
     if build.report.instructions is not None:
         place = "qemu"
     else:
-        place = next((on for on in ("host", "vgf", "tosa") if on in places), "reference")
+        place = next((on for on in ("host", "tosa", "vgf") if on in places), "reference")
     samples = ["--input", str(calibration)] if calibration else []
     return shlex.join(["smidgen", "run", str(output), *samples, "--on", place])

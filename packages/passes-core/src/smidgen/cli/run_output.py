@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,10 @@ def save_outputs(result: RunResult, path: Path) -> None:
     arrays: dict[str, Any] = {port.name: tensor.numpy() for port, tensor in outputs}
     content = io.BytesIO()
     if path.suffix == ".npz":
-        np.savez(content, **arrays)
+        with zipfile.ZipFile(content, "w") as archive:  # np.savez reserves names such as "file"
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
     elif len(arrays) == 1:
         np.save(content, *arrays.values())
     else:
