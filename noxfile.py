@@ -32,6 +32,9 @@ ARM_EXTRAS = "ethos-u,vgf,cortex-m"
 DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
 LAVAPIPE = ROOT / ".nox/lavapipe"
+TEST_SUPPORT = {"PYTHONPATH": str(ROOT / "testing")}
+TIMM = ("torch==2.14.1", "torchvision==0.29.1", "timm", "safetensors")
+"""torchvision does not import beside the checks' own torch."""
 
 
 def task(**settings: Any) -> Callable[[Callable[..., None]], Any]:
@@ -190,9 +193,28 @@ def vgf(session: nox.Session) -> None:
 
 @task(requires=["dev", "tools"])
 def bench(session: nox.Session) -> None:
-    """Measure the MLPerf Tiny models. Arguments after -- go to the benchmarks."""
+    """Measure the MLPerf Tiny models on Cortex-M; with real weights after -- --data DIR."""
     need_qemu(session)
     DEV.run("python", "-m", "benchmarks.cortex_m", *session.posargs)
+
+
+@task(name="bench-npu", requires=["dev"])
+def bench_npu(session: nox.Session) -> None:
+    """Measure the MLPerf Tiny models on Ethos-U; with real weights after -- --data DIR."""
+    DEV.run("python", "-m", "benchmarks.ethos_u", *session.posargs)
+
+
+@task(requires=["dev", "tools"])
+def fuzz(session: nox.Session) -> None:
+    """Compare all executors on seeded random models; on more after -- --models N."""
+    need_qemu(session)
+    DEV.run("python", "-m", "smidgen_testing.fuzz", *session.posargs, env=TEST_SUPPORT)
+
+
+@task(requires=["dev"])
+def operators(session: nox.Session) -> None:
+    """Check the docs' table of operators against the code; rewrite it after -- --write."""
+    DEV.run("python", SCRIPTS / "operator_table.py", *session.posargs, env=TEST_SUPPORT)
 
 
 @task()
@@ -211,3 +233,31 @@ def api(session: nox.Session) -> None:
     if not (revision := session.posargs or tag):
         session.skip("there is no tag yet; name a revision: ci/nox -s api -- main")
     DEV.run("python", SCRIPTS / "compare_api.py", *revision)
+
+
+# Long measurements, which CI leaves out
+
+
+@task(default=False, requires=["dev", "tools"])
+def sweep(session: nox.Session) -> None:
+    """Print instructions per MAC for random layer shapes."""
+    need_qemu(session)
+    DEV.run("python", "-m", "benchmarks.sweep", *session.posargs, env=TEST_SUPPORT)
+
+
+@task(default=False, requires=["tools"])
+def zoo(session: nox.Session) -> None:
+    """Compile four timm models, in an environment of several GB."""
+    need_qemu(session)
+    environment = Environment(ROOT / ".nox/zoo").ensure()
+    environment.install(*TIMM, *editable(*PACKAGES[:-1], "arm-backend[ethos-u]"), pinned=False)
+    environment.run("python", "-m", "benchmarks.zoo", *session.posargs)
+
+
+@task(name="compile-time", default=False, requires=["dev"], allow_parallel=False)
+def compile_time(session: nox.Session) -> None:
+    """Time compiles beside ExecuTorch, which gets an environment of several GB."""
+    peer = Environment(ROOT / ".nox/executorch").ensure()
+    peer.install(*TIMM, "executorch[ethos-u]==1.5.1", pinned=False)
+    python = peer.path / "bin/python"
+    DEV.run("python", "-m", "benchmarks.compile_time", "--executorch", python, *session.posargs)
