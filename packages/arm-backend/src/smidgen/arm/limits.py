@@ -21,6 +21,7 @@ class Limits:
         kernel: The most rows and columns that a window may reach over.
         taps: The most taps of a convolution's window.
         stride: The longest stride of a window.
+        dilation: The longest dilation that needs no help from Vela.
         extent: The longest axis that may be summed over or transposed.
         weight_sum: The largest sum of one output channel's absolute weights.
         temporary: Rows of a softmax or a norm go in groups of about so many elements, because
@@ -38,6 +39,7 @@ class Limits:
     kernel: tuple[int, int] = (8192, 8192)
     taps: int = 2**26
     stride: int = 8192
+    dilation: int = 8192
     extent: int = 2**31
     weight_sum: int = 2**47
     temporary: int = 2**31
@@ -57,6 +59,7 @@ ETHOS_U85 = Limits(
     kernel=(64, 4096),
     taps=4096,
     stride=3,
+    dilation=2,
     extent=65536,
     weight_sum=127 * 65536,
     temporary=40_000,

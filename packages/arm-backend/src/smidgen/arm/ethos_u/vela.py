@@ -7,17 +7,17 @@ import logging
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from smidgen.arm.ethos_u.attribution import costs_by_node
 from smidgen.arm.ethos_u.configuration import read_configuration
 from smidgen.arm.specs import EthosUCompileSpec
 from smidgen.arm.tosa.program import Program
-from smidgen.arm.tosa.serialization import owner_of, serialize
+from smidgen.arm.tosa.serialization import serialize
 from smidgen.errors import SmidgenError
 
 _SCRATCH_REGION = 1
@@ -105,7 +105,7 @@ def _read_result(folder: Path, program: Program) -> VelaResult:
             raise VelaError("Vela dropped an input or an output that is in use")
         offsets = dict(zip(used, inputs, strict=True))
         (summary,) = _rows(next(folder.glob("model_summary_*.csv")))
-        node_cycles, node_sram = _by_node(_rows(folder / "model_per-layer.csv"))
+        node_cycles, node_sram = costs_by_node(program, _rows(folder / "model_per-layer.csv"))
         return VelaResult(
             commands=raw["cmd_data"].tobytes(),
             weights=raw["weight_data"].tobytes(),
@@ -123,16 +123,3 @@ def _read_result(folder: Path, program: Program) -> VelaResult:
 def _rows(path: Path) -> list[dict[str, str]]:
     with path.open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
-
-
-def _by_node(rows: Sequence[Mapping[str, str]]) -> tuple[dict[int, int], dict[int, int]]:
-    """Vela names an operation after its result; one of its own making goes to the next of ours."""
-    cycles: Counter[int] = Counter()
-    sram: Counter[int] = Counter()
-    owners = [owner_of(row["Name"]) for row in rows]
-    node = next((owner for owner in reversed(owners) if owner is not None), 0)
-    for row, owner in zip(reversed(rows), reversed(owners), strict=True):
-        node = node if owner is None else owner
-        cycles[node] += round(float(row["Op Cycles"]))
-        sram[node] = max(sram[node], round(float(row["Staging Usage"])))
-    return dict(cycles), dict(sram)

@@ -84,6 +84,7 @@ class Program:
         self.outputs: list[Variable] = []
         self.instructions: list[Instruction] = []
         self.owner = 0
+        self.producers: dict[Variable, Instruction] = {}
         self._views: dict[tuple[Variable, Shape], Variable] = {}
 
     def emit(
@@ -107,9 +108,9 @@ class Program:
         *attributes: Any,
     ) -> None:
         """Add an operator that defines `outputs`."""
-        self.instructions.append(
-            Instruction(operator, tuple(inputs), tuple(outputs), attributes, self.owner)
-        )
+        step = Instruction(operator, tuple(inputs), tuple(outputs), attributes, self.owner)
+        self.instructions.append(step)
+        self.producers.update(dict.fromkeys(outputs, step))
 
     def reshape(self, x: Variable, shape: Sequence[int]) -> Variable:
         """`x` under `shape`, by at most one RESHAPE of the tensor that was computed."""

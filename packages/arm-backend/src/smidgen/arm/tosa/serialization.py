@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -28,7 +27,7 @@ def serialize(program: Program, *, strict: bool = True) -> bytes:
     for count, step in enumerate(steps):
         inputs = [file.name_of(variable) for variable in step.inputs]
         outputs = [
-            file.declare(variable, f"node{step.owner}_{step.operator.lower()}_{count}_{index}")
+            file.declare(variable, result_name(step, count, index))
             for index, variable in enumerate(step.outputs)
         ]
         file.add(step.operator, inputs, outputs, *step.attributes)
@@ -54,10 +53,9 @@ def _with_wide_concats(program: Program) -> list[Instruction]:
     return p.instructions
 
 
-def owner_of(tensor_name: str) -> int | None:
-    """The `Instruction.owner` behind a tensor of ours, or one that Vela named after it."""
-    found = re.search(r"node(\d+)_", tensor_name)
-    return int(found[1]) if found else None
+def result_name(step: Instruction, count: int, index: int = 0) -> str:
+    """The name in the file of a result of the instruction that has `count` before it."""
+    return f"node{step.owner}_{step.operator.lower()}_{count}_{index}"
 
 
 class _File:

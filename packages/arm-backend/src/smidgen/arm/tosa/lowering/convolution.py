@@ -12,7 +12,7 @@ from tosa_tools import tosa_serializer as ts
 from smidgen.arm.tosa import views
 from smidgen.arm.tosa.arithmetic import UNIT, binary, rescale, saturate
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
-from smidgen.arm.tosa.lowering.windows import Sweep, fit, one_window_a_row, patches, strides_fit
+from smidgen.arm.tosa.lowering.windows import Sweep, fit, needs_patches, one_window_a_row, patches
 from smidgen.arm.tosa.program import DType, Program, Variable, constant
 from smidgen.errors import UnsupportedError
 from smidgen.ir import ops
@@ -41,7 +41,7 @@ def accumulate(p: Program, x: Variable, zero_point: int, kernel: Filter) -> Vari
 
     One that is too large for the target is the sum of its halves, in 32 bits.
     """
-    if not strides_fit(p, kernel.sweeps):
+    if needs_patches(p, x, kernel.sweeps):
         unfolded, channels = patches(p, x, kernel.sweeps, zero_point), len(kernel.bias)
         if kernel.depthwise:
             x, sweeps = one_window_a_row(p, unfolded, x.shape[3])
@@ -73,7 +73,10 @@ def accumulate(p: Program, x: Variable, zero_point: int, kernel: Filter) -> Vari
             half = replace(half, sweeps=sweeps)
         source = views.crop(p, x, {3: taps}) if axis == 3 else x
         halves.append(narrow_sums(p, accumulate(p, source, zero_point, half)))
-    return binary(p, "ADD", *halves)
+    first, second = halves
+    if x.dtype is DType.INT16:  # or Vela folds both narrowings into an ADD of 48 bits, and crashes
+        first = binary(p, "ADD", first, 0)
+    return binary(p, "ADD", first, p.reshape(second, first.shape))
 
 
 def narrow_sums(p: Program, sums: Variable) -> Variable:
@@ -151,7 +154,8 @@ def _conv2d(p: Program, op: ops.Conv2d, x: Operand) -> Variable:
         channels = slice(group * width, (group + 1) * width)
         source = views.crop(p, x.standard, {3: range(group * depth, (group + 1) * depth)})
         kernel = Filter(weights[channels], bias[channels], sweeps, op.depthwise)
-        parts.append(_layer(p, op, x, source, kernel, channels))
+        result = _layer(p, op, x, source, kernel, channels)
+        parts.append(p.reshape(result, parts[0].shape) if parts else result)
     return views.concat(p, parts, 3)
 
 

@@ -118,7 +118,8 @@ def lower(graph: TypedGraph, limits: Limits) -> Program:
 def lower_node(node: Node, limits: Limits) -> None:
     """Lower one node alone, to learn whether it can be: raises the refusal if not."""
     p = Program(limits)
-    _lower_node(p, node, [_new_input(p, type_of(arg)) for arg in operands(node)])
+    with blaming(origin_of(node)):
+        _lower_node(p, node, [_new_input(p, type_of(arg)) for arg in operands(node)])
 
 
 def lower_graph(

@@ -35,7 +35,8 @@ MAX_ONE_HOT = 65536
 @lowers(ops.ArgMax)
 def _argmax(p: Program, op: ops.ArgMax, x: Operand) -> Variable:
     _, before, extent, after = views.around(x.type.shape, op.axis)
-    source, axis = (x.rows, 3) if after == 1 else (x.shaped((1, before, extent, after)), 2)
+    is_last = op.axis == x.type.rank - 1
+    source, axis = (x.rows, 3) if is_last else (x.shaped((1, before, extent, after)), 2)
     if p.limits.argmax and extent <= p.limits.extent:
         shape = source.shape[:axis] + source.shape[axis + 1 :]
         return p.emit("ARGMAX", [source], shape, DType.INT32, axis, PROPAGATE)

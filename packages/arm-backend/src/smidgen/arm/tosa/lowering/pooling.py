@@ -18,7 +18,7 @@ from smidgen.arm.tosa.arithmetic import (
 )
 from smidgen.arm.tosa.lowering.convolution import Filter, accumulate, narrow_sums
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
-from smidgen.arm.tosa.lowering.windows import Sweep, fit, one_window_a_row, patches, strides_fit
+from smidgen.arm.tosa.lowering.windows import Sweep, fit, needs_patches, one_window_a_row, patches
 from smidgen.arm.tosa.program import DType, Program, Variable
 from smidgen.ir import ops
 
@@ -79,7 +79,7 @@ def _sum_in_two_steps(p: Program, x: Operand) -> Variable:
         height = count // width
     sweeps = Sweep(0, height, 1, 1, 1), Sweep.identity(width)
     sums = _window_sums(p, x.shaped((batch, height, width, depth)), x.zero_point, sweeps)
-    sums, left_over = narrow_sums(p, sums), []
+    sums, left_over = narrow_sums(p, sums) if width > 1 else sums, []
     while width > 1:
         if width % 2:
             left_over.append(views.crop(p, sums, {2: range(width - 1, width)}))
@@ -97,7 +97,7 @@ def _maximum(p: Program, op: ops.MaxPool2d, x: Operand) -> Variable:
     if length := _whole_rows(x, sweeps):
         return reduce(p, "REDUCE_MAX", _as_rows(x, length), 3)
     source = x.standard
-    if not strides_fit(p, sweeps):
+    if needs_patches(p, source, sweeps):
         unfolded = patches(p, source, sweeps, _lowest(source))
         source, sweeps = one_window_a_row(p, unfolded, source.shape[3])
     rows, columns = sweeps

@@ -50,6 +50,14 @@ class Sweep:
     def stop(self) -> int:
         return self.start + (self.outputs - 1) * self.stride + self.reach
 
+    def touches(self, extent: int) -> bool:
+        """Whether any tap of any output reads the input, and not the padding."""
+        taps = np.arange(self.taps) * self.dilation + self.start
+        first_inside = np.maximum(0, -(taps // self.stride))
+        return bool(
+            ((first_inside < self.outputs) & (taps + first_inside * self.stride < extent)).any()
+        )
+
     def part(self, taps: range) -> Sweep:
         """The sweep of some neighbouring taps."""
         start, dilation = self.start + taps.start * self.dilation, self.dilation
@@ -71,15 +79,32 @@ def fit(
             explicit[axis], amounts = amounts, (0, 0)
         padding += amounts
     strides = [sweep.stride for sweep in sweeps]
-    if not all(parts.values()):  # every tap is in the padding
+    if not all(sweep.touches(x.shape[axis]) for axis, sweep in enumerate(sweeps, 1)):
         shape = (x.shape[0], *(sweep.stop - sweep.start for sweep in sweeps), x.shape[3])
         return constant(np.full(shape, fill), x.dtype), [0, 0, 0, 0], strides
     return views.pad(p, views.crop(p, x, parts), explicit, fill), padding, strides
 
 
-def strides_fit(p: Program, sweeps: tuple[Sweep, Sweep]) -> bool:
-    """Whether the target can step that far. If not, work on `patches`."""
-    return all(sweep.stride <= p.limits.stride for sweep in sweeps)
+def needs_patches(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep]) -> bool:
+    """Whether the target cannot make these sweeps over NHWC `x`."""
+    if any(sweep.stride > p.limits.stride for sweep in sweeps):
+        return True
+    # Vela splits a long dilation into phases. It leaves out those that start past the input's end,
+    # and it measures them from the start of the tensor that the input was sliced from.
+    return any(
+        sweep.dilation > p.limits.dilation
+        and (sweep.start > 0 or x.shape[axis] < sweep.dilation * sweep.stride or _is_offset(p, x))
+        for axis, sweep in enumerate(sweeps, 1)
+    )
+
+
+def _is_offset(p: Program, x: Variable) -> bool:
+    """Whether `x` is a slice that leaves out the start of a tensor."""
+    while (step := p.producers.get(x)) and step.operator in ("SLICE", "RESHAPE", "PAD"):
+        if step.operator == "SLICE" and np.any(step.inputs[1].data):
+            return True
+        x = step.inputs[0]
+    return False
 
 
 def patches(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep], fill: float) -> Variable:
