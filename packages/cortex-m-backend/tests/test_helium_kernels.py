@@ -49,7 +49,7 @@ def windows(make):
     yield make.conv((1, 4, 5, 80), 4, 3, padding=1)
     yield make.conv((3, 3, 3, 7), 11, 3)
     yield make.conv((2, 4, 5, 12), 9, 3, padding=1, groups=3)
-    yield make.depthwise((1, 4, 4, 2), multiplier=9)
+    yield make.depthwise((1, 4, 4, 2), multiplier=33)
 
 
 def depthwise(make):

@@ -75,8 +75,8 @@ class Opcode(Generic[*_Operands]):
         self._mnemonic = name.rstrip("_").replace("_", ".")
 
     def __get__(self, assembler: _Emitter, owner: type) -> Callable[[*_Operands], None]:
-        if assembler is None:
-            return self  # type: ignore[unreachable]
+        if assembler is None:  # looked up on the class
+            return self
         return partial(assembler.emit, self._mnemonic)  # type: ignore[return-value]
 
 

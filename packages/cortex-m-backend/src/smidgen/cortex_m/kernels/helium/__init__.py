@@ -11,9 +11,12 @@
 - **For size**, one `compact` routine that reads the shape from flash serves most weighted layers.
 - **Order.** Loads stand between multiplies, since different units overlap and one unit does not.
 
-Zero points and addresses are arguments, so layers of one shape share a routine. A residual add is
-not fused into its convolution: a tile has no registers left for the add's constants, and reloading
-them costs more than the add's own loads and stores, which run in place.
+Layers with weights take their zero points as arguments, so those of one shape share a routine. Each
+of their outputs costs about two instructions beyond its products, and a depthwise one about five in
+all, so layers with very few products per output cost the most per product.
+
+A residual add is not fused into its convolution: a tile has no registers left for the add's
+constants, and the add alone runs in place at under two instructions an element.
 """
 
 from __future__ import annotations

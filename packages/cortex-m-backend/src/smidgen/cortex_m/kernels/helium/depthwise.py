@@ -63,15 +63,13 @@ from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Ou
 from smidgen.cortex_m.kernels.weights import Channels, fold_channels
 from smidgen.ir import ops
 
-MAX_MULTIPLIER = 8
-"""Each output channel per input channel adds code. Beyond this, groups of channels do better."""
-
 _WINDOW, _OUTPUT_BELOW, _TILES = R1.named("window"), R3.named("output below"), R11.named("tiles")
 _TAPS = tuple(register.named("window, result") for register in (Q0, Q1, Q2, Q3))
 _WEIGHTS = tuple(register.named("weights") for register in (Q4, Q5, Q6, Q7))
 _SPARE = R0
-_UNROLLED_CHUNKS = 16
-"""Larger windows would take too much code, and go to the general convolution."""
+_UNROLLED_CHUNKS = 32
+"""Code grows with the chunks of a window times the outputs per input channel. Beyond this many,
+the layer runs as a grouped convolution."""
 
 
 def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
@@ -86,8 +84,7 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     if rows.stride == rows.dilation == 1 and min(rows.size, rows.kernel) > 1:
         stacked = replace(plan, stacked=True)
         plan = stacked if len(stacked.chunks) == len(plan.chunks) else plan
-    small = plan.multiplier <= MAX_MULTIPLIER and len(plan.chunks) <= _UNROLLED_CHUNKS
-    if not (small and sums_fit(channels)):
+    if plan.multiplier * len(plan.chunks) > _UNROLLED_CHUNKS or not sums_fit(channels):
         return None
     arguments = (
         Input(stride=geometry.input_image_bytes),

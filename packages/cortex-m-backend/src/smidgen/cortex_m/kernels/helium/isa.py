@@ -83,10 +83,7 @@ class HeliumAssembler(Thumb2Assembler):
     vmovlt_s16 = Opcode[QReg, QReg]()
     vmovnt_i32 = Opcode[QReg, QReg]()
     vmov_i8 = Opcode[QReg, int]()
-    veor = Opcode[QReg, QReg, QReg]()
     vmov = Opcode[Lane, Lane, Reg, Reg]()
-    vldr = Opcode[str, Mem]()
-    vstr = Opcode[str, Mem]()
     dls = Opcode[Reg, Reg]()
     le = Opcode[Reg, Label]()
 

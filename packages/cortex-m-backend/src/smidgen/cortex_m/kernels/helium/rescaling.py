@@ -115,9 +115,8 @@ class ChannelRescaler:
         """The bytes that `finish` reads, one row per quad."""
         rows = [channels.bias, *torch.tensor(list(map(self.words, channels.rescales))).T]
         table = torch.nn.functional.pad(wrap32(torch.stack(rows)), (0, -len(channels) % QUAD))
-        return (
-            table.unflatten(1, (-1, QUAD)).transpose(0, 1).flatten(1).contiguous().view(torch.int8)
-        )
+        quads: Tensor = table.unflatten(1, (-1, QUAD)).transpose(0, 1)
+        return quads.flatten(1).contiguous().view(torch.int8)
 
     def finish(
         self,

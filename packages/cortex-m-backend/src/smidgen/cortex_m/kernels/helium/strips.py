@@ -6,6 +6,10 @@ A strip is a sequence of cells of four channels, column after column with the pa
     [row 0][row 1][row 2]  [row 0][row 1][row 2]  ...
 
 A window is then a stretch of neighbouring cells, which `vld4` splits into one vector per channel.
+
+    r2 r4    from and to             r0 r10   a row, and the rows left     q0 q1   columns of cells
+    r11      the strips left         r8       that row's first cell        q2      their addresses
+    r12      the top row             r6       a word on its way            q3      the rows' offsets
 """
 
 from __future__ import annotations

@@ -3,6 +3,15 @@
 Pixels pair up in order, across the ends of rows. Pairs whose windows lie inside the input come in
 runs, and take straight-line copies at constant offsets. Any other pair takes the general path,
 which fills the window with the zero point and copies the taps that are inside.
+
+Between two steps of `Dense`, all registers but r7 and r9 are free:
+
+    in a run                              on the general path
+    r0       the first window             r0 r2      a row of taps, and its copy
+    r2       the pairs left               r3 r4 r5   rows and columns inside; the first of them
+    r4 r6    the two copies               r6 r8      from and to, within a row
+                                          r10 r11    the window's row and column
+                                          r12        the window's copy
 """
 
 from __future__ import annotations
@@ -35,7 +44,6 @@ from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.clipping import clip
 from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, WORDS, Access, HeliumAssembler
 
-# Every register but the output (r7) and the zero point (r9) is free between two tiles.
 _SOURCE, _RUN, _TARGETS = R0, R2, (R4, R6)
 _Y, _X, _SLOT, _SPARE = R10, R11, R12, R1
 _TARGET, _ROWS, _COLUMNS, _FIRST = R2, R3, R4, R5
