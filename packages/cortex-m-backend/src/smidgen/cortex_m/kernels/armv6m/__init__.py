@@ -8,7 +8,7 @@ saturation. The kernels make up for that as follows:
 - `matvec`: linear layers multiply four channels' weights straight from the word that holds them.
   It is also the convolution for int16 inputs, for few pixels, and for `optimize="size"`.
 - `depthwise`: one channel at a time, widened in scratch, so that one `ldm` feeds six outputs. It
-  runs in place.
+  runs in place. `compact_depthwise` is its small and general stand-in.
 - `thresholds`: saturating before the rescale makes it a single multiply. `rescaling` is the
   general form, with two.
 - `cursor` takes a convolution's shape as data, so all of a model's convolutions share their code.
@@ -21,9 +21,11 @@ from __future__ import annotations
 import torch
 
 from smidgen.cortex_m.kernels.armv6m import elementwise
+from smidgen.cortex_m.kernels.armv6m.compact_depthwise import compact_depthwise
 from smidgen.cortex_m.kernels.armv6m.convolution import convolution
 from smidgen.cortex_m.kernels.armv6m.depthwise import depthwise
 from smidgen.cortex_m.kernels.armv6m.lookup import look_up
+from smidgen.cortex_m.kernels.armv6m.matmul import matmul
 from smidgen.cortex_m.kernels.armv6m.pools import pool
 from smidgen.cortex_m.kernels.armv6m.softmax import softmax
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
@@ -42,7 +44,10 @@ def select(layer: Layer) -> Kernel | None:
     kernel = None
     match layer.op:
         case ops.Conv2d(depthwise=True) as op:
-            kernel = depthwise(layer, op)
+            fast = depthwise(layer, op) if layer.optimize == "speed" else None
+            kernel = fast or compact_depthwise(layer, op)
+        case ops.MatMul() as op:
+            kernel = matmul(layer, op)
         case ops.Conv2d() | ops.Linear() as op:
             kernel = convolution(layer, op)
         case ops.Add() as op:

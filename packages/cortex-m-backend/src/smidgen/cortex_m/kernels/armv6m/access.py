@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from smidgen.cortex_m.assembler import LR, R0, R8, R9, R10, R11, R12, SP, Assembler, Mem, Reg
+from smidgen.cortex_m.assembler import LR, R0, R4, R8, R9, R10, R11, R12, SP, Assembler, Mem, Reg
 
-Block = TypeVar("Block")
+Word = TypeVar("Word")
+"""In a parameter block: an int when it is packed, and a place in the frame when it is read."""
 
 HIGH = (R8, R9, R10, R11, R12, LR)
 """Only `mov`, `add` and `cmp` can name these, which is just enough for accumulators."""
@@ -34,8 +35,7 @@ def store_code(asm: Assembler, source: Reg, address: Mem, width: int) -> None:
 
 def set_constant(asm: Assembler, target: Reg | Mem, value: int, spare: Reg) -> None:
     """Put a number into any register or word of the frame."""
-    direct = isinstance(target, Reg) and target.low
-    work = target if direct and isinstance(target, Reg) else spare
+    work = target if isinstance(target, Reg) and target.low else spare
     asm.constant(work, value)
     asm.move(target, work)
 
@@ -50,6 +50,15 @@ def add_word(asm: Assembler, target: Reg, addend: Mem, spare: Reg) -> None:
     """Add a word of the frame to a register. Keeps the flags."""
     asm.ldr(spare, addend)
     asm.add(target, target, spare)
+
+
+def advance_word(asm: Assembler, word: Mem, distance: int, *spares: Reg) -> None:
+    """Add a constant to a word of the frame, through two spare registers."""
+    if distance:
+        work, spare = spares
+        asm.ldr(work, word)
+        asm.add_constant(work, work, distance, spare)
+        asm.str_(work, word)
 
 
 def compare_word(asm: Assembler, value: Reg, other: Mem, spare: Reg) -> None:
@@ -70,19 +79,17 @@ def keep(asm: Assembler, *registers: Reg) -> list[Mem]:
     return slots
 
 
-def read_block(
-    asm: Assembler, kind: Callable[..., Block], count: int, source: Reg, spares: Sequence[Reg]
-) -> Block:
-    """Copy a parameter block of `count` words into the frame, and move `source` past it.
+def read_block(asm: Assembler, kind: type[Any], source: Reg) -> Any:
+    """Copy a parameter block, a named tuple of words, into the frame, and move `source` past it.
 
-    Returns the block with each word's place in the frame instead of its value.
+    Returns the block with each word's place in the frame as its value. Changes r0 and r4 to r7.
     """
+    count, carriers = len(kind._fields), low_registers(4, "", R4)
     start = asm.local(4 * count)
-    destination, *carriers = spares
-    address_of(asm, destination, start)
+    address_of(asm, R0, start)
     for done in range(0, count, len(carriers)):
         asm.ldm(source.updated, carriers[: count - done])
-        asm.stm(destination.updated, carriers[: count - done])
+        asm.stm(R0.updated, carriers[: count - done])
     return kind(*(start + 4 * index for index in range(count)))
 
 

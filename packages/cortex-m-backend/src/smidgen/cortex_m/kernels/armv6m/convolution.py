@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,11 +18,11 @@ from smidgen.cortex_m.kernels.weights import Channels, fold_channels
 from smidgen.ir import ops
 
 _FREE_SCRATCH = 3072
-"""Scratch that is always worth its speed. Larger layers may take an eighth of their tensors more."""
+"""Scratch that is always worth its speed. A layer may take an eighth of its tensors more."""
 
 _USUAL_PAIRS = 4
-_OTHER_TILE_PENALTY = 1.15
-"""Another tile size is another 2 KB routine, so it has to be this much faster."""
+_INSTRUCTIONS_PER_BYTE = 50
+"""What a byte of flash has to save in each run. Layers with many weights and few pixels fail it."""
 
 
 def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
@@ -32,8 +32,13 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
     if int(channels.peaks.max()) >= 2**31:
         return None
     problem = _Problem(layer, Geometry.of(window, x, layer.output), groups, channels)
-    fast = layer.optimize == "speed" and x.dtype == torch.int8
-    return (problem.paired() if fast else None) or problem.by_vectors()
+    if layer.optimize == "size" or x.dtype != torch.int8 or problem.geometry.pixels < 4:
+        return problem.by_vectors()
+    if kernel := problem.paired():
+        return kernel
+    # Only a kernel that takes scratch is told how much more there is, which may let it pair.
+    kernel = problem.by_vectors()
+    return replace(kernel, scratch_bytes=max(kernel.scratch_bytes, 4))
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,8 @@ class _Problem:
         return Windows(self.geometry, self.groups, self.channels.input_zero_point, several_runs)
 
     def paired(self) -> Kernel | None:
-        """None if there are too few pixels for it, too little room, or shifts that it lacks."""
+        """None if it does not pay, has too little room, or meets a shift that it lacks."""
         geometry, windows = self.geometry, self._windows(several_runs=True)
-        if geometry.pixels < 4:
-            return None
         runs = self.channels.values.reshape(len(self.channels), -1, windows.run_bytes)
         weights = runs.flip(2).flatten(1).numpy()
         lengths = spans.cut_spans(weights)
@@ -108,11 +111,13 @@ class _Problem:
         )
 
     def _paired_cost(self, pairs: int, spans_per_channel: float) -> float:
-        """Roughly the instructions of one group."""
+        """Roughly the instructions of one group, with the flash that pairing adds at its price."""
         channel = self.taps * (3 + 2 * pairs) + spans_per_channel * (6 + 3.5 * pairs)
         tile = self.group_channels * (channel + 25 + 17 * pairs) + pairs * (6.5 * self.taps + 45)
-        penalty = 1 if pairs == _USUAL_PAIRS else _OTHER_TILE_PENALTY
-        return -(-self.geometry.pixels // (2 * pairs)) * tile * penalty
+        flash = self.group_channels * (8 + spans_per_channel / 2)
+        if pairs != _USUAL_PAIRS:  # other layers are unlikely to share the routine
+            flash += paired_routine(pairs, self.geometry.output_width).size / self.groups
+        return -(-self.geometry.pixels // (2 * pairs)) * tile + _INSTRUCTIONS_PER_BYTE * flash
 
     def _paired_lead(self, tile: int, first_tile: int) -> int:
         """A tile reads before it writes. The first one writes a whole tile, however short it is."""
@@ -147,18 +152,15 @@ class _Problem:
     def _block(self) -> int:
         """How many channels to sum at once. Those that fill up the last block cost flash too."""
         if self.layer.optimize == "size":
-            wasteful = -self.group_channels % 4 * self.taps * self.groups > 256
-            return next(
-                n for n in matvec.BLOCKS[1:] if not wasteful or self.group_channels % n == 0
-            )
+            spare_weights = {n: -self.group_channels % n * self.taps for n in matvec.BLOCKS[1:]}
+            return next(n for n, spare in spare_weights.items() if spare * self.groups <= 256)
         return min(matvec.BLOCKS, key=self._vector_cost)
 
     def _vector_cost(self, block: int) -> float:
         """Roughly the instructions of one group for one pixel."""
         per_block = self.taps * (3 * block + 3 + bool(block % 4)) + 20 + 5 * block
-        return (
-            -(-self.group_channels // block) * per_block + 22 * self.group_channels + 6 * self.taps
-        )
+        blocks = -(-self.group_channels // block)
+        return blocks * per_block + 22 * self.group_channels + 6 * self.taps
 
     def _kernel(
         self, method: str, routine: Routine, contents: Sequence[bytes], scratch: int, lead: int

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from smidgen.cortex_m.assembler import (
     LR,
@@ -27,11 +27,9 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
 )
-from smidgen.cortex_m.kernels.armv6m.access import add_word, compare_word, copy_word
+from smidgen.cortex_m.kernels.armv6m.access import Word, add_word, compare_word, copy_word
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.strides import Stride, merged
-
-Word = TypeVar("Word")
 
 WINDOW, RUN_STRIDE = R0.named("window"), R1.named("run stride")
 """What `Cursor.advance` returns."""

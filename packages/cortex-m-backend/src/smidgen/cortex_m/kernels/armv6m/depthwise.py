@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from smidgen.cortex_m.assembler import (
     LR,
@@ -41,8 +41,10 @@ from smidgen.cortex_m.assembler import (
 )
 from smidgen.cortex_m.kernels.armv6m import thresholds
 from smidgen.cortex_m.kernels.armv6m.access import (
+    Word,
     add_word,
     address_of,
+    advance_word,
     copy_word,
     keep,
     load_code,
@@ -56,8 +58,6 @@ from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
 from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import ops
-
-Word = TypeVar("Word")
 
 _UNROLLED_TAPS = 25
 _MOST_PHASES = 4
@@ -173,15 +173,14 @@ class _Generator:
         self.asm = asm = Assembler(
             f"depthwise_{rows.kernel}x{columns.kernel}",
             f"Depthwise convolution from {rows.extent}x{columns.extent} to "
-            f"{rows.size}x{columns.size}. Arguments: input, output, scratch, parameters and weights.",
+            f"{rows.size}x{columns.size}. "
+            "Arguments: input, output, scratch, parameters and weights.",
         )
         self.shape, self.plane = shape, shape.plane
         self.words, self.sums = low_registers(shape.tile, "products"), _SUMS[: shape.tile]
 
         self.input, self.output, self.scratch = keep(asm, R0, R1, R2)
-        self.block: DepthwiseBlock[Mem] = read_block(
-            asm, DepthwiseBlock, len(DepthwiseBlock._fields), R3, (R0, R4, R5, R6, R7)
-        )
+        self.block: DepthwiseBlock[Mem] = read_block(asm, DepthwiseBlock, R3)
         if shape.looped:
             (self.steps,) = keep(asm, R3)
             asm.add_constant(R3, R3, 4 * shape.taps, R0)
@@ -211,19 +210,13 @@ class _Generator:
         with asm.loop(asm.local(), shape.multiplier, spare=R0):
             self._load_channel()
             self._bands()
-            self._advance(self.weights, shape.taps)
-            self._advance(self.output, shape.output_width)
-        self._advance(self.input, shape.input_width)
+            advance_word(asm, self.weights, shape.taps, R0, R1)
+            advance_word(asm, self.output, shape.output_width, R0, R1)
+        advance_word(asm, self.input, shape.input_width, R0, R1)
         asm.ldr(thresholds.SETTINGS, self.bias + 12)
         thresholds.test_last(asm)
         asm.branch(channel, "pl")
         return asm.finish()
-
-    def _advance(self, pointer: Mem, distance: int) -> None:
-        if distance:
-            self.asm.ldr(R0, pointer)
-            self.asm.add_constant(R0, R0, distance, R1)
-            self.asm.str_(R0, pointer)
 
     def _load_channel(self) -> None:
         asm, record = self.asm, low_registers(4, "")
@@ -277,14 +270,14 @@ class _Generator:
                     self._step_back_if_last(tiles_left, again)
                 self._accumulate(gap if tiles == 1 else 0)
                 self._store()
-            self._advance(self.window, gap if tiles > 1 else 0)
+            advance_word(asm, self.window, gap if tiles > 1 else 0, R0, R1)
 
     def _step_back_if_last(self, tiles_left: Mem, outputs: int) -> None:
         asm = self.asm
         asm.ldr(R0, tiles_left)
         asm.cmp(R0, 1)
         with asm.skip_if("ne"):
-            self._advance(self.window, -4 * outputs)
+            advance_word(asm, self.window, -4 * outputs, R0, R1)
             asm.ldr(R0, self.block.output_pixel_bytes)
             asm.movs(R1, outputs)
             asm.muls(R1, R1, R0)

@@ -16,7 +16,7 @@ and the multiplier with flags and shift.
 from __future__ import annotations
 
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,7 @@ from smidgen.cortex_m.assembler import (
 )
 from smidgen.cortex_m.kernels.armv6m.access import (
     HIGH,
+    Word,
     add_word,
     address_of,
     copy_word,
@@ -51,8 +52,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 from smidgen.cortex_m.kernels.armv6m.cursor import WINDOW, Cursor, CursorBlock
 from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
 from smidgen.cortex_m.kernels.weights import Channels
-
-Word = TypeVar("Word")
 
 BLOCKS = (8, 4, 3, 2, 1)
 """How many channels can be summed at once."""
@@ -106,12 +105,12 @@ class _Generator:
         self.sums, self.vector_end, self.excess = asm.local(4 * block), asm.local(), asm.local()
 
     def finish(self, *, windows: bool) -> Routine:
-        asm, spares = self.asm, (R0, R4, R5, R6, R7)
+        asm = self.asm
         source, output = keep(asm, R0, R1)
         cursor = None
         if windows:
-            cursor = Cursor(asm, read_block(asm, CursorBlock, len(CursorBlock._fields), R3, spares))
-        block: MatvecBlock[Mem] = read_block(asm, MatvecBlock, len(MatvecBlock._fields), R3, spares)
+            cursor = Cursor(asm, read_block(asm, CursorBlock, R3))
+        block: MatvecBlock[Mem] = read_block(asm, MatvecBlock, R3)
         (stream,) = keep(asm, R3)
         if cursor:
             cursor.use_patches(R2, R2)

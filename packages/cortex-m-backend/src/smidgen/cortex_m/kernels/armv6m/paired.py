@@ -25,7 +25,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from smidgen.cortex_m.assembler import (
     PC,
@@ -51,6 +51,7 @@ from smidgen.cortex_m.assembler import (
 from smidgen.cortex_m.kernels.armv6m import thresholds
 from smidgen.cortex_m.kernels.armv6m.access import (
     HIGH,
+    Word,
     add_word,
     compare_word,
     copy_word,
@@ -60,8 +61,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock
 from smidgen.cortex_m.kernels.armv6m.spans import CONTROLS, LONGEST
-
-Word = TypeVar("Word")
 
 WEIGHT, PACKED, STREAM, SAVED = (
     R4.named("weight"),
@@ -91,7 +90,7 @@ class PairedBlock(NamedTuple, Generic[Word]):
 
 @cache
 def paired_routine(pairs: int, width: int) -> Routine:
-    """`(input, output, scratch, data)`, for tiles of `2 * pairs` pixels and `width`-byte outputs."""
+    """`(input, output, scratch, data)`, for tiles of `pairs` and outputs of `width` bytes."""
     return _Generator(pairs, width).finish()
 
 
@@ -107,13 +106,8 @@ class _Generator:
         self.sums = [register.named("sums") for register in HIGH[:pairs]]
 
         self.input, self.output, self.packed = keep(asm, R0, R1, R2)
-        spares = R0, R4, R5, R6, R7
-        self.windows: CursorBlock[Mem] = read_block(
-            asm, CursorBlock, len(CursorBlock._fields), R3, spares
-        )
-        self.block: PairedBlock[Mem] = read_block(
-            asm, PairedBlock, len(PairedBlock._fields), R3, spares
-        )
+        self.windows: CursorBlock[Mem] = read_block(asm, CursorBlock, R3)
+        self.block: PairedBlock[Mem] = read_block(asm, PairedBlock, R3)
         self.cursor = Cursor(asm, self.windows)
         add_word(asm, R2, self.block.packed_bytes, R0)
         self.saved, self.records = keep(asm, R2, R3)

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Assembler, Mem
 from smidgen.cortex_m.kernels.armv6m.access import (
     add_word,
+    advance_word,
     keep,
     load_code,
     set_constant,
@@ -69,7 +70,8 @@ class _Generator:
     ) -> None:
         self.asm = asm = Assembler(
             "average_pool" if finisher else "max_pool",
-            f"A pool of {geometry.rows.kernel}x{geometry.columns.kernel}. Arguments: input, output.",
+            f"A pool of {geometry.rows.kernel}x{geometry.columns.kernel}. "
+            "Arguments: input, output.",
         )
         self.geometry, self.finisher = geometry, finisher
         self.zero_point, self.lowest = zero_point, lowest
@@ -95,7 +97,10 @@ class _Generator:
                 asm.ldr(CODE, last_tap)
                 asm.mov(LAST_TAP, CODE)
             channel = asm.place("channel")
-            self._unrolled_window() if unrolled else self._looped_window(last_row)
+            if unrolled:
+                self._unrolled_window()
+            else:
+                self._looped_window(last_row)
             if finisher:
                 finisher.finish(asm, RESULT, MULTIPLIER, CODE)
             store_code(asm, RESULT, OUTPUT[0], geometry.output_width)
@@ -127,9 +132,7 @@ class _Generator:
                 asm.str_(RESULT, span)
             yield start, span
             if axis.size > 1:
-                asm.ldr(CODE, position)
-                asm.add_constant(CODE, CODE, axis.stride * unit, INDEX)
-                asm.str_(CODE, position)
+                advance_word(asm, position, axis.stride * unit, CODE, INDEX)
 
     def _combine(self) -> None:
         asm = self.asm

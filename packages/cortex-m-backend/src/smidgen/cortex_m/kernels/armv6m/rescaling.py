@@ -102,7 +102,7 @@ class Finisher:
 
     @property
     def _whole_addend(self) -> int | None:
-        """Offset, rounding and zero point as one addend before the shift, if that cannot overflow."""
+        """Offset, rounding and zero point as one addend before the shift, if it cannot overflow."""
         shift = self.rescale.shift - 16 * self._is_long
         rounding = (2 * self.zero_point + 1) << (shift - 1)
         sums = [(product >> 16 * self._is_long) + rounding for product in self._products]
@@ -114,9 +114,8 @@ class Finisher:
             asm.constant(multiplier, self.rescale.multiplier)
         addend = self._whole_addend
         set_constant(asm, self.ADDEND, self.offset if addend is None else addend, spare)
-        for register, limit, needed in zip(
-            (self.LOW, self.HIGH), self.limits, self._clips(), strict=True
-        ):
+        limits = zip((self.LOW, self.HIGH), self.limits, self._clips(), strict=True)
+        for register, limit, needed in limits:
             if needed:
                 set_constant(asm, register, limit, spare)
 

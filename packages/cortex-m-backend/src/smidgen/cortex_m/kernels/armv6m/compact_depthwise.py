@@ -1,0 +1,190 @@
+"""Depthwise convolution in little flash: pixel by pixel, with its shape as data.
+
+It takes about 10 instructions a tap. It serves `optimize="size"`, and the shapes and shifts that
+`depthwise` declines. The weights are laid out like a window, so one index walks both.
+
+    r0   the channel's first input, then a run of its window      r1   run stride
+    r2   weights        r3   total       r4   index, down to 0    r5, r6   input and weight
+    r7   tap size       r8   the end of the channel's weights     r9   the channel's first input
+    r10  lowest code    r11  highest code
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Generic, NamedTuple
+
+from smidgen.cortex_m.assembler import (
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R7,
+    R8,
+    R9,
+    R10,
+    R11,
+    Assembler,
+    Mem,
+    Routine,
+)
+from smidgen.cortex_m.kernels.armv6m.access import (
+    Word,
+    add_word,
+    copy_word,
+    keep,
+    load_code,
+    pack_words,
+    read_block,
+    store_code,
+)
+from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock, Windows
+from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
+from smidgen.cortex_m.kernels.weights import fold_channels
+from smidgen.ir import ops
+
+_FREE_SCRATCH = 4096
+_NEXT_INPUT_BIT, _LAST_BIT = 14, 13
+
+WEIGHTS, TOTAL, INDEX = R2.named("weights"), R3.named("total"), R4.named("index")
+CODE, WEIGHT, TAP = R5.named("input"), R6.named("weight"), R7.named("tap size")
+WEIGHTS_END, CHANNEL = R8.named("weights' end"), R9.named("channel's input")
+LOW, HIGH = R10.named("lowest code"), R11.named("highest code")
+
+
+class CompactBlock(NamedTuple, Generic[Word]):
+    """Follows the cursor's. Then come two words per channel, and the weights `[copy][tap][input]`.
+
+    A *copy* is one of the outputs that a depth multiplier gives each input channel.
+    """
+
+    pixels: Word
+    record_bytes: Word
+    copy_weights: Word
+    run_weights: Word
+    zero_point: Word
+    low: Word
+    high: Word
+
+
+def compact_depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
+    (x,) = layer.inputs
+    geometry, channels = Geometry.of(op.window, x, layer.output), fold_channels(op, x)
+    windows = Windows(geometry, 1, x.q.zero_point, several_runs=True)
+    if int(channels.peaks.max()) >= 2**31 or windows.patch_bytes > max(_FREE_SCRATCH, x.nbytes):
+        return None
+    copies = geometry.channels // geometry.depth
+    settings = [
+        settings_word(rescale) | ((index + 1) % copies == 0) << _NEXT_INPUT_BIT
+        for index, rescale in enumerate(channels.rescales)
+    ]
+    settings[-1] |= 1 << _LAST_BIT
+    records = [word for pair in zip(channels.bias.tolist(), settings, strict=True) for word in pair]
+    block = CompactBlock(
+        geometry.pixels,
+        4 * len(records),
+        geometry.taps * geometry.depth,
+        windows.run_bytes // geometry.input_width,
+        channels.zero_point,
+        *channels.limits,
+    )
+    weights = channels.values.reshape(geometry.depth, copies, geometry.taps).permute(1, 2, 0)
+    data = pack_words((*windows.block(), *block, *records)) + weights.numpy().tobytes()
+    routine = _routine(geometry.input_width, geometry.output_width)
+    return Kernel(
+        "armv6m compact depthwise",
+        (Call(routine, (Input(), Output(), Scratch(), Data(data, "weights"))),),
+        windows.patch_bytes,
+        (geometry.channelwise_lead(),),
+    )
+
+
+@cache
+def _routine(input_width: int, output_width: int) -> Routine:
+    return _Generator(input_width, output_width).finish()
+
+
+class _Generator:
+    def __init__(self, input_width: int, output_width: int) -> None:
+        self.asm = asm = Assembler(
+            "compact_depthwise",
+            "Depthwise convolution. Arguments: input, output, scratch, parameters and weights.",
+        )
+        self.input_width, self.output_width = input_width, output_width
+        self.input, self.output = keep(asm, R0, R1)
+        self.windows: CursorBlock[Mem] = read_block(asm, CursorBlock, R3)
+        self.block: CompactBlock[Mem] = read_block(asm, CompactBlock, R3)
+        (self.records,) = keep(asm, R3)
+        self.record, self.first_weight = asm.local(), asm.local()
+
+    def finish(self) -> Routine:
+        asm, block = self.asm, self.block
+        cursor = Cursor(asm, self.windows)
+        cursor.use_patches(R2, R2)
+        cursor.rewind(self.input)
+        copy_word(asm, LOW, block.low, R0)
+        copy_word(asm, HIGH, block.high, R0)
+        with asm.loop(block.pixels, spare=R0):
+            cursor.advance()
+            asm.mov(CHANNEL, WINDOW)
+            copy_word(asm, self.record, self.records, WEIGHTS)
+            add_word(asm, WEIGHTS, block.record_bytes, R0)
+            next_input = asm.place("input_channel")
+            asm.str_(WEIGHTS, self.first_weight)
+            next_copy = asm.place("copy")
+            self._accumulate()
+            self._store()
+            asm.lsls(R0, R4, 31 - _NEXT_INPUT_BIT)
+            asm.branch(next_copy, "pl")
+            asm.movs(R0, self.input_width)
+            asm.add(CHANNEL, CHANNEL, R0)
+            asm.ldr(WEIGHTS, self.first_weight)
+            asm.adds(WEIGHTS, WEIGHTS, 1)
+            asm.lsls(R0, R4, 31 - _LAST_BIT)
+            asm.branch(next_input, "pl")
+        return asm.finish()
+
+    def _accumulate(self) -> None:
+        """Leaves `WEIGHTS` at the channel's next copy."""
+        asm = self.asm
+        copy_word(asm, WEIGHTS_END, self.block.copy_weights, R0)
+        asm.add(WEIGHTS_END, WEIGHTS_END, WEIGHTS)
+        asm.ldr(TAP, self.windows.tap_bytes)
+        asm.mov(WINDOW, CHANNEL)
+        asm.movs(TOTAL, 0)
+        run = asm.place("run")
+        asm.ldr(INDEX, self.windows.run_bytes)
+        asm.subs(INDEX, INDEX, TAP)
+        tap = asm.place("tap")
+        load_code(asm, CODE, WINDOW[INDEX], self.input_width)
+        if self.input_width == 2:
+            asm.lsrs(WEIGHT, INDEX, 1)
+        asm.ldrsb(WEIGHT, WEIGHTS[WEIGHT if self.input_width == 2 else INDEX])
+        asm.muls(CODE, CODE, WEIGHT)
+        asm.adds(TOTAL, TOTAL, CODE)
+        asm.subs(INDEX, INDEX, TAP)
+        asm.branch(tap, "pl")
+        asm.adds(WINDOW, WINDOW, RUN_STRIDE)
+        add_word(asm, WEIGHTS, self.block.run_weights, CODE)
+        asm.cmp(WEIGHTS, WEIGHTS_END)
+        asm.branch(run, "ne")
+
+    def _store(self) -> None:
+        """Leaves the channel's settings in r4."""
+        asm, bias, settings, zero_point, pointer = self.asm, R0, R4, R5, R7
+        asm.ldr(pointer, self.record)
+        asm.ldm(pointer.updated, [bias, settings])
+        asm.str_(pointer, self.record)
+        asm.adds(TOTAL, TOTAL, bias)
+        asm.ldr(zero_point, self.block.zero_point)
+        rescale_by_settings(asm, TOTAL, settings, zero_point, (R6, R7))
+        clamp(asm, TOTAL, LOW, HIGH)
+        asm.ldr(pointer, self.output)
+        store_code(asm, TOTAL, pointer[0], self.output_width)
+        asm.adds(pointer, pointer, self.output_width)
+        asm.str_(pointer, self.output)
