@@ -17,9 +17,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from benchmarks import mlperf_tiny, recorded
+from benchmarks.checks import accuracy_row, require_same_bits
 from benchmarks.mlperf_tiny import Benchmark
 from benchmarks.tables import print_table
 from smidgen.artifacts import Build, Report
@@ -76,26 +75,11 @@ def build_for(graph: TypedGraph, core: str, optimize: str, *, removal: bool) -> 
 
 
 def measure(build: Build, benchmark: Benchmark, *, profile: bool) -> Report:
-    """Run on QEMU, and insist on the reference's bits."""
-    samples = [build.graph.encode([x]) for x in benchmark.evaluation[:CHECKED_SAMPLES].split(1)]
-    results = zip(build.execute(samples, "qemu"), build.execute(samples), strict=True)
-    if not all(torch.equal(ours, reference) for (ours,), (reference,) in results):
-        sys.exit(f"{benchmark.name} on {build.report.target} differs from the reference.")
-    return build.measure(samples[:1], profile=True) if profile else build.report
-
-
-def accuracy(build: Build, benchmark: Benchmark) -> list[object]:
-    """A table row that compares the generated C, run on the host, with the float model."""
-    x = benchmark.evaluation
-    with torch.no_grad():
-        outputs = benchmark.model(x), build.run(x, on="host")
-    if benchmark.name not in mlperf_tiny.CNNS:
-        errors = [float((y - x).square().mean()) for y in outputs]
-        return [benchmark.name, len(x), "mean squared error", *errors]
-    labelled = benchmark.labels is not None
-    wanted = benchmark.labels if labelled else outputs[0].argmax(1)
-    rates = [100 * float((y.argmax(1) == wanted).double().mean()) for y in outputs]
-    return [benchmark.name, len(x), "top-1, %" if labelled else "float's class, %", *rates]
+    """Run on QEMU, which leaves its figures in the report, and insist on the reference's bits."""
+    require_same_bits(build, benchmark, "qemu", CHECKED_SAMPLES)
+    if profile:
+        build.measure([build.graph.encode([benchmark.evaluation[:1]])], profile=True)
+    return build.report
 
 
 def print_profile(measurement: Measurement) -> None:
@@ -201,7 +185,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if options.profile:
                 print_profile(measurements[-1])
             if index == 0 and options.data and not options.quick:
-                accuracies.append(accuracy(build, benchmark))
+                accuracies.append(accuracy_row(build, benchmark, "host"))
 
     for removal, title in ((True, "Bit-exact on QEMU"), (False, "Without channel removal")):
         if chosen := [each for each in measurements if each.removal == removal]:

@@ -90,7 +90,9 @@ def test_the_other_cores(core):
 
 
 @qemu
-@pytest.mark.parametrize(("core", "family"), zip(CORES, ("armv6m", "dsp", "helium"), strict=True))
+@pytest.mark.parametrize(
+    ("core", "family"), [*zip(CORES, ("armv6m", "dsp", "helium"), strict=True)]
+)
 def test_common_layers_have_kernels_of_the_core(core, family):
     make = LayerFactory(3)
     cases = [

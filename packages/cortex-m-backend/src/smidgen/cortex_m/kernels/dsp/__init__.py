@@ -10,12 +10,13 @@ They need no FPU, and rely on unaligned word access. The techniques:
   cost model picks the block of pixels (`blocking`).
 - **Borders** are copied into scratch with their padding (`staging`), so inner loops have none.
 - **Tails** overlap the step before them instead of having code of their own.
-- **Rescaling** is `smmlar` and `ssat` (`scaling`). The rare bounds that are narrower than int8 are
-  a pass of their own over the output, four codes at a time, which costs less than comparing each.
+- **Rescaling** is `smmlar` and `ssat` (`scaling`). Bounds that are narrower than the output's type
+  are a pass of their own, a word at a time, which costs less than comparing each code.
+- **A residual addition** takes five instructions an element whether fused or not, so it is fused
+  only where that saves a tensor: after a convolution that expands, or in `x + conv(x)`.
 
-A residual addition is not fused: alone it costs five instructions an element and runs in place,
-and a tile has no register left for it. Tables and softmax gain nothing from these instructions and
-use the Armv6-M routines.
+Layers on int16 are taken where their sums provably fit 32 bits. Tables and softmax gain nothing
+from these instructions, and use the Armv6-M routines.
 """
 
 from __future__ import annotations
@@ -29,9 +30,11 @@ from smidgen.cortex_m.kernels.dsp.convolution import convolution
 from smidgen.cortex_m.kernels.dsp.depthwise import depthwise
 from smidgen.cortex_m.kernels.dsp.linear import linear
 from smidgen.cortex_m.kernels.dsp.matmul import matmul
+from smidgen.cortex_m.kernels.dsp.residual import Residual
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
 from smidgen.cortex_m.kernels.weights import fold_channels
+from smidgen.cortex_m.residual import ResidualConv
 from smidgen.ir import Op, Rescaling, ops
 
 __all__ = ["select"]
@@ -51,6 +54,20 @@ def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
     return convolution(shape, channels, groups, layer.optimize)
 
 
+def _residual_convolution(layer: Layer, op: ResidualConv) -> Kernel | None:
+    """Only where it saves a tensor: elsewhere the convolution can overwrite its own input."""
+    (x, residual), conv = layer.inputs, op.conv
+    convolved = conv.infer(x)
+    pays = convolved.nbytes > x.nbytes or x == residual
+    if not pays or conv.groups > 1 or conv.limits != conv.q.limits:
+        return None
+    found = elementwise.adding(op.plan(x, residual), convolved.q, residual.q, op.add.q)
+    if found is None or convolved.dtype != layer.output.dtype:
+        return None
+    shape = Geometry.of(conv.window, x, convolved)
+    return convolution(shape, fold_channels(conv, x), 1, layer.optimize, Residual(*found))
+
+
 _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.Add: elementwise.add,
     ops.AvgPool2d: pooling.average_pool,
@@ -61,6 +78,7 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.MaxPool2d: pooling.max_pool,
     ops.Mul: elementwise.multiply,
     ops.Requantize: elementwise.requantize,
+    ResidualConv: _residual_convolution,
 }
 
 
@@ -72,7 +90,8 @@ def select(layer: Layer) -> Kernel | None:
     if isinstance(op, ops.Requantize) and (kernel := elementwise.clamp(layer, op)):
         return kernel
     kernel = _KERNELS[type(op)](layer, op)
-    if kernel is None or not isinstance(op, Rescaling) or op.limits == output.q.limits:
+    last = op.add if isinstance(op, ResidualConv) else op
+    if kernel is None or not isinstance(last, Rescaling) or last.limits == output.q.limits:
         return kernel
-    calls = *kernel.calls, elementwise.clamp_output(layer, op.limits)
+    calls = *kernel.calls, elementwise.clamp_output(layer, last.limits)
     return replace(kernel, calls=calls, overread=max(kernel.overread, -output.nbytes % 4))

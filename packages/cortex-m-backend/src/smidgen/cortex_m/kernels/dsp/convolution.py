@@ -14,10 +14,12 @@ import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.dsp import tile as tiles
-from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler
+from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler, words_of
+from smidgen.cortex_m.kernels.dsp.lanes import Add
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
 from smidgen.cortex_m.kernels.dsp.patch import SLOT, Patch
 from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
+from smidgen.cortex_m.kernels.dsp.residual import Residual, TileAdder
 from smidgen.cortex_m.kernels.dsp.tile import MAX_PIXELS, Tile, TileFrame
 from smidgen.cortex_m.kernels.dsp.walk import SOURCE, Walk, Windows
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
@@ -48,6 +50,17 @@ class _Plan:
     windows: Windows
     patch: Patch
     tile: Tile
+    addition: Add | None = None
+
+    @property
+    def tile_offset(self) -> int:
+        """Where in scratch a tile waits for its residual: after the patch and the staging."""
+        return self.patch.nbytes + self.windows.scratch_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        waiting = self.tile.pixels * self.tile.pixel_bytes if self.addition else 0
+        return self.tile_offset + waiting
 
     @property
     def pixels(self) -> int:
@@ -65,35 +78,48 @@ class _Plan:
 
 
 def convolution(
-    shape: Geometry, channels: Channels, groups: int, optimize: Optimize
+    shape: Geometry,
+    channels: Channels,
+    groups: int,
+    optimize: Optimize,
+    residual: Residual | None = None,
 ) -> Kernel | None:
+    """With `residual`, which is then the second input, there must be one group."""
     pairing = Pairing.of(channels, shape.output_width)
     if pairing is None:
         return None
     shape = _simplified(shape)
     plan = _plan(replace(shape, batch=1), groups, pairing, optimize)
-    weights = _streams(channels, groups, plan)
-    rest: tuple[Argument, ...] = weights, Scratch()
-    if shape.padded:
-        rest += (plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width),)
-    routine, images = _routine(plan), (shape.input_image_bytes, shape.output_image_bytes)
+    rest: tuple[Argument, ...] = _streams(channels, groups, plan), Scratch()
+    padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
+    leads: tuple[int, ...] = (_lead(shape, plan),) if groups == 1 else ()
+    overread = plan.windows.overread
+    if residual:
+        plan = replace(plan, addition=residual.step)
+        added = Input(1, stride=shape.output_image_bytes)
+        rest += padding if shape.padded else 0, added, words_of(residual.constants)
+        leads, overread = (*leads, 0), max(overread, -shape.output_pixel_bytes % 4)
+    elif shape.padded:
+        rest += (padding,)
+    routine = _routine(plan)
+    name = f"dsp {routine.name}{' + add' if residual else ''}"
+    return Kernel(name, _calls(shape, groups, routine, rest), plan.scratch_bytes, leads, overread)
+
+
+def _calls(
+    shape: Geometry, groups: int, routine: Routine, rest: tuple[Argument, ...]
+) -> tuple[Loop, ...]:
+    """A call for each group of each image, with `rest` after the input and the output."""
+    image, result = shape.input_image_bytes, shape.output_image_bytes
     if groups == 1:
-        call = Call(routine, (Input(stride=images[0]), Output(stride=images[1]), *rest))
-        loops = [Loop(shape.batch, (call,))]
-    else:
-        steps = shape.input_pixel_bytes // groups, shape.output_pixel_bytes // groups
-        starts = (
-            (Input(0, image * images[0], steps[0]), Output(image * images[1], steps[1]))
-            for image in range(shape.batch)
-        )
-        loops = [Loop(groups, (Call(routine, (*buffers, *rest)),)) for buffers in starts]
-    return Kernel(
-        f"dsp {routine.name}",
-        tuple(loops),
-        plan.patch.nbytes + plan.windows.scratch_bytes,
-        (_lead(shape, plan) if groups == 1 else None,),
-        plan.windows.overread,
+        call = Call(routine, (Input(stride=image), Output(stride=result), *rest))
+        return (Loop(shape.batch, (call,)),)
+    steps = shape.input_pixel_bytes // groups, shape.output_pixel_bytes // groups
+    calls = (
+        Call(routine, (Input(0, n * image, steps[0]), Output(n * result, steps[1]), *rest))
+        for n in range(shape.batch)
     )
+    return (Loop(groups, tuple(calls)),)
 
 
 def _streams(channels: Channels, groups: int, plan: _Plan) -> Data:
@@ -143,7 +169,10 @@ def _lead(shape: Geometry, plan: _Plan) -> int:
 
 @lru_cache(maxsize=256)
 def _routine(plan: _Plan) -> Routine:
-    """`(input, output, stream, scratch[, padding])`; the stream starts with the addends."""
+    """`(input, output, stream, scratch[, padding[, residual, constants]])`.
+
+    The stream starts with the addends.
+    """
     shape, tile = plan.windows.geometry, plan.tile
     asm = DspAssembler(
         "pointwise" if shape.taps == 1 else "convolution",
@@ -151,14 +180,18 @@ def _routine(plan: _Plan) -> Routine:
         f"{shape.channels} channels over {plan.pixels} pixels, {tile.pixels} at a time",
     )
     frame = TileFrame(asm)
-    output = asm.local(8)  # with the stream in its second word
-    counted, tiles_left = asm.local(), asm.local()
+    output, stream, counted, tiles_left = (asm.local() for _ in range(4))
     source = _Abreast(asm, plan) if plan.abreast else _Windowed(asm, plan)
+    adder = plan.addition and TileAdder(asm, plan.addition, shape.channels)
 
     asm.read(R2, [R4, R5])
     asm.strd(R4, R5, frame.addends)
     asm.strd(R1, R2, output)
     tile.prepare(asm, frame, R3, R4)
+    if adder:
+        asm.add_constant(R4, R3, plan.tile_offset)
+        asm.str_(R4, adder.tile)
+        adder.start()
     source.start()
     asm.set_local(counted, plan.first_tile, R4)
     with asm.loop(tiles_left, -(-plan.pixels // tile.pixels), spare=R4):
@@ -166,12 +199,16 @@ def _routine(plan: _Plan) -> Routine:
         asm.ldr(SLOT, frame.patch)
         source.widen(counted)
         asm.comment("multiply them by two channels at a time")
-        asm.ldrd(tiles.OUTPUT, tiles.STREAM, output)
         asm.ldr(tiles.PATCH, frame.patch)
-        _advance(asm, plan, output, tiles.OUTPUT, counted, shape.output_pixel_bytes)
+        asm.ldr(tiles.STREAM, stream)
+        asm.ldr(tiles.OUTPUT, adder.tile if adder else output)
+        if not adder:
+            _advance(asm, plan, output, tiles.OUTPUT, counted, shape.output_pixel_bytes)
+        tile.emit(asm, frame)
+        if adder:
+            adder.add(output, counted)
         if plan.first_tile < tile.pixels:
             asm.set_local(counted, tile.pixels, R4)
-        tile.emit(asm, frame)
     return asm.finish()
 
 

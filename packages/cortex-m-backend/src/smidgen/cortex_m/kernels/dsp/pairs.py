@@ -47,7 +47,7 @@ class Pairing:
         scaling = Scaling.of(channels.rescales, peak, output_width)
         # A high weight of -128 has no room for the borrow of a negative low weight.
         mixed = peak < 2**23 and int(channels.values.min()) > -128
-        return scaling and cls(mixed, scaling)
+        return cls(mixed, scaling) if scaling else None
 
     @property
     def _extra_bits(self) -> int:
