@@ -96,8 +96,8 @@ def _centered_limits(x: TensorType) -> list[int]:
 def _kernel(asm: Assembler, layer: Layer, combine: Callable[[], None]) -> Kernel:
     """Loop over the tensors; `combine` turns the codes in `A` and `B` into the output's in `A`."""
     _Loops(asm, layer, combine).emit()
-    arguments = (*(Input(index) for index in range(len(layer.inputs))), Output())
-    call = Call(asm.finish(), arguments)
+    inputs = [Input(index) for index in range(len(layer.inputs))]
+    call = Call(asm.finish(), (*inputs, Output()))
     return Kernel(f"armv6m {asm.name}", (call,), leads=elementwise_leads(layer))
 
 
