@@ -13,7 +13,7 @@ from smidgen.ir import SmidgenError, origin_of
 _NAMED = 3
 _RUN_FRAME = 64
 _C_KERNEL_FRAME = 192
-"""Bounds on the frames that GCC gives `<name>_run` and a portable kernel at `-O2`."""
+"""Generous sizes for the frames that GCC gives `<name>_run` and a portable kernel at `-O2`."""
 
 
 def estimate_stack(plan: Plan) -> int:
@@ -44,7 +44,7 @@ def check_ram(plan: Plan, budget: int) -> None:
             + ("of scratch" if buffer is step.scratch else f"from '{buffer.name}'")
             for buffer in sorted(live, key=lambda buffer: -buffer.size)[:_NAMED]
         ]
-        overlap = sum(buffer.size for buffer in live) - program.demand[time]
+        overlap = sum(buffer.room for buffer in live) - program.demand[time]
         detail = ", ".join(parts + ["..."] * (len(live) > _NAMED))
         detail += f", less {overlap:,} that overlap" if overlap else ""
         lines.append(f"  {origin_of(step.node)} needs {program.demand[time]:,}: {detail}")
@@ -63,9 +63,9 @@ def check_flash(flash: Mapping[Step, Footprint], total: int, budget: int, mode: 
     if total <= budget:
         return
     constants = sum(each.constants for each in flash.values())
+    parts = f"{constants:,} of constants, and an estimated {total - constants:,} of code"
     lines = [
-        f"the model needs about {total:,} bytes of flash ({constants:,} of constants, and an "
-        f"estimated {total - constants:,} of code), but the flash budget is {budget:,}"
+        f"the model needs about {total:,} bytes of flash ({parts}), but the budget is {budget:,}"
     ]
     sizes: Counter[str] = Counter()
     for step, footprint in flash.items():

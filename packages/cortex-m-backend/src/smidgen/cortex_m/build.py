@@ -11,7 +11,6 @@ from torch import Tensor
 
 from smidgen.artifacts import Build, Report
 from smidgen.artifacts.build import Executor, Samples
-from smidgen.cortex_m.reporting import FLASH_ESTIMATE
 from smidgen.firmware import Interface, Run, lay_out, run_on_host, run_on_qemu
 
 _LOG = logging.getLogger("smidgen")
@@ -64,6 +63,5 @@ class CortexMBuild(Build):
             constant_bytes=run.constant_bytes,
             layers=layers,
             notes=tuple(dict.fromkeys(filter(None, (*report.notes, run.note)))),
-            details={key: value for key, value in report.details.items() if key != FLASH_ESTIMATE},
         )
         return run

@@ -129,7 +129,9 @@ def build_converted(
         constant_bytes=sum(each.constants for each in flash.values()),
         layers=reporting.layer_reports(listed, flash),
         buffers=reporting.buffer_reports(plan, listed, graph.signature),
-        details={"optimize": settings.optimize, reporting.FLASH_ESTIMATE: estimate},
+        estimated_flash_bytes=estimate,
+        estimated_stack_bytes=budgets.estimate_stack(plan),
+        details={"optimize": settings.optimize},
     )
     reference = graph.copy()  # a saved build holds only the shared ops
     rewrite_typed(reference, lambda each: expand_composites(each, ResidualConv))

@@ -1,20 +1,22 @@
 """How much flash kernels take, known without a cross compiler.
 
 Constants and assembly are counted. C is estimated from its length, by factors fitted to GCC at
-`-O2`.
+`-O2`. That errs high where GCC specialises a function that only one layer calls.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from smidgen.cortex_m.arena import Step
+from smidgen.cortex_m.arena.program import round_up
 from smidgen.cortex_m.codegen.library import needed_by
 from smidgen.cortex_m.kernels.kernel import CFunction, Data, Field, Kernel, Loop, Struct
 from smidgen.cortex_m.targets import Target
 
-_BYTES_PER_TOKEN = {True: 1.1, False: 1.3}
+_BYTES_PER_TOKEN = {True: 0.72, False: 0.82}
 """With and without Thumb-2."""
 
 _LIBRARY_BYTES = {"memcpy": 240, "memmove": 250, "memset": 160}
@@ -43,7 +45,8 @@ def pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
             if isinstance(argument, Struct):
                 pieces.add(Piece(argument, 4 * sum(1 for _ in _leaves(argument)), constant=True))
             if isinstance(argument, Struct | Data):
-                pieces.update(_array(leaf) for leaf in _leaves(argument) if isinstance(leaf, Data))
+                arrays = (leaf for leaf in _leaves(argument) if isinstance(leaf, Data))
+                pieces.update(_array(data, kernel) for data in arrays)
     return pieces
 
 
@@ -69,7 +72,7 @@ def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
     seen: set[Piece] = set()
     found = {}
     for step in (inner for outer in steps for inner in outer.with_body):
-        constants = {_array(place) for place in step.inputs if isinstance(place, Data)}
+        constants = {_array(place, step.kernel) for place in step.inputs if isinstance(place, Data)}
         new = (pieces_of(step.kernel, target) | constants) - seen
         seen |= new
         code = sum(piece.size for piece in new if not piece.constant) + calling_bytes(step.kernel)
@@ -77,16 +80,17 @@ def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
     return found
 
 
-def _compiled(function: CFunction, target: Target) -> Iterator[Piece]:
-    for definition in needed_by(function):
-        if definition.function:
-            yield Piece(definition, round(len(definition.tokens) * _BYTES_PER_TOKEN[target.thumb2]))
-        used = _LIBRARY_BYTES.keys() & definition.tokens
-        yield from (Piece(name, _LIBRARY_BYTES[name]) for name in used)
+@cache
+def _compiled(function: CFunction, target: Target) -> tuple[Piece, ...]:
+    """The function, with its helpers inlined, and what it takes from the C library."""
+    tokens = [token for each in needed_by(function) if each.function for token in each.tokens]
+    own = Piece(function, round(len(tokens) * _BYTES_PER_TOKEN[target.thumb2]))
+    return own, *(Piece(name, size) for name, size in _LIBRARY_BYTES.items() if name in tokens)
 
 
-def _array(data: Data) -> Piece:
-    return Piece((data.content, data.element), (len(data.content) + 3) // 4 * 4, constant=True)
+def _array(data: Data, reader: Kernel) -> Piece:
+    size = round_up(len(data.content) + reader.overread, data.alignment)
+    return Piece((data.content, data.element), size, constant=True)
 
 
 def _leaves(value: Field) -> Iterator[Field]:

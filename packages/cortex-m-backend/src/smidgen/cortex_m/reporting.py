@@ -11,9 +11,6 @@ from smidgen.cortex_m.codegen.sources import Listed
 from smidgen.cortex_m.flash import Footprint
 from smidgen.ir import Signature
 
-FLASH_ESTIMATE = "estimated flash bytes"
-"""The key in `Report.details`, until a run on QEMU has measured the flash."""
-
 
 def layer_reports(
     listed: Sequence[Listed], flash: Mapping[Step, Footprint]

@@ -73,7 +73,7 @@ class _Search:
     def start(self) -> _State:
         used = (buffer for buffer in self.inputs if not self._dead(buffer, 0))
         ready = tuple(index for index, needs in enumerate(self.needs) if not needs)
-        return _State(0, sum(buffer.size for buffer in used), 0, ready)
+        return _State(0, sum(buffer.room for buffer in used), 0, ready)
 
     def advance(self, state: _State, index: int) -> _State:
         step, done = self.steps[index], state.done | 1 << index
@@ -89,12 +89,12 @@ class _Search:
             for source, overlap in step.overlaps.items()
             if source in dead and output in born
         ]
-        live = state.live + sum(buffer.size for buffer in born)
+        live = state.live + sum(buffer.room for buffer in born)
         peak = max(state.peak, live - max(savings, default=0))
         at = state.ready.index(index)
         enabled = (user for user in self.enables[index] if not self.needs[user] & ~done)
         ready = (*state.ready[:at], *state.ready[at + 1 :], *enabled)
-        return _State(peak, live - sum(buffer.size for buffer in dead), done, ready, index, state)
+        return _State(peak, live - sum(buffer.room for buffer in dead), done, ready, index, state)
 
     def _dead(self, buffer: Buffer, done: int) -> bool:
         return not self.touched_by[buffer] & ~done and buffer not in self.outputs

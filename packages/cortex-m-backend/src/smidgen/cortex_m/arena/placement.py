@@ -26,6 +26,11 @@ Addresses: TypeAlias = dict[Buffer, int]
 _TOLERANCE = 512
 """The search stops within this fraction of the smallest size that it could reach."""
 
+# A search gives up after looking at this many neighbours, which keeps its time linear.
+_BASE_EFFORT = 40_000
+_EFFORT_PER_BUFFER = 200
+_EFFORT_PER_TRY = 4
+
 
 class Packing:
     """The placement problem of one program. Buffers are numbered in order of birth."""
@@ -34,7 +39,7 @@ class Packing:
         self.floor = program.peak
         self.buffers = list(program.lifetimes)
         self.lifetimes = list(program.lifetimes.values())
-        self.sizes = [round_up(buffer.size, WORD) for buffer in self.buffers]
+        self.sizes = [buffer.room for buffer in self.buffers]
         numbers = {buffer: number for number, buffer in enumerate(self.buffers)}
         overlaps = {(numbers[a], numbers[b]): each for (a, b), each in program.overlaps.items()}
         self.origins = {
@@ -65,10 +70,10 @@ class Packing:
         return self._addresses(self._best_first_fit())
 
     def smallest(self) -> Addresses:
-        """The best placement found, in time linear in the pairs of buffers live together."""
+        """The best placement that the search finds."""
         numbers = range(len(self.buffers))
         best = self._best_first_fit()
-        low = trial = round_up(self.floor, WORD)
+        low = trial = self.floor
         while self._height(best) - low > low // _TOLERANCE:
             if found := self._search(trial, forwards=True) or self._search(trial, forwards=False):
                 settled = self._first_fit(sorted(numbers, key=found.__getitem__))
@@ -133,7 +138,7 @@ class Packing:
         dead_ends: set[tuple[int, ...]] = set()
         placed: dict[int, int] = {}
         stack: list[tuple[tuple[int, ...], list[int]]] = []
-        effort = 10_000 + 8 * sum(2 + len(neighbours) for neighbours in self.neighbours)
+        effort = _BASE_EFFORT + _EFFORT_PER_BUFFER * len(order)
         while len(placed) < len(order):
             number = order[len(placed)]
             others = [other for other, _, _ in self.neighbours[number]]
@@ -141,7 +146,7 @@ class Packing:
             state = (number, *(placed[other] for other in others if other in placed))
             options = [] if state in dead_ends else self._options(number, placed, capacity)
             stack.append((state, options if forwards else options[::-1]))
-            effort -= len(state)
+            effort -= len(others) + _EFFORT_PER_TRY
             while stack and not stack[-1][1]:
                 dead_ends.add(stack.pop()[0])
                 placed.pop(order[len(stack)], None)

@@ -26,6 +26,11 @@ class Buffer:
     size: int
     alignment: int = WORD
 
+    @property
+    def room(self) -> int:
+        """What it takes of the arena, which is whole words."""
+        return round_up(self.size, WORD)
+
 
 @dataclass(frozen=True)
 class View:
@@ -52,7 +57,7 @@ class Overlap(NamedTuple):
 
     def shared_bytes(self, output: Buffer, source: Buffer) -> int:
         """The most that the two can have in common."""
-        return min(output.size - (0 if self.exact else self.gap), source.size)
+        return min(output.room - (0 if self.exact else self.gap), source.room)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +103,9 @@ class Step:
         """
         if len(self.outputs) != 1:
             return {}
-        output, whole = self.outputs[0], round_up(self.outputs[0].buffer.size, WORD)
+        if self.role == "move":
+            return {self.reads[0].buffer: Overlap(0, exact=False)}
+        output, whole = self.outputs[0], self.outputs[0].buffer.room
         found: dict[Buffer, Overlap] = {}
         for index, place in enumerate(self.inputs):
             if isinstance(place, View):
@@ -151,8 +158,8 @@ class Program:
         """Per step, the bytes that it would need if it alone decided every address."""
         change = [0] * (len(self.steps) + 2)
         for buffer, (first, last) in self.lifetimes.items():
-            change[max(first, 0)] += buffer.size
-            change[last + 1] -= buffer.size
+            change[max(first, 0)] += buffer.room
+            change[last + 1] -= buffer.room
         saved = [0] * len(self.steps)
         for (output, source), overlap in self.overlaps.items():
             time = self.lifetimes[output][0]
@@ -167,7 +174,7 @@ class Program:
     def peak(self) -> int:
         """The highest demand, counting the inputs alone and the outputs alone too."""
         ports = ({view.buffer for view in views} for views in (self.inputs, self.outputs))
-        return max([*self.demand, *(sum(buffer.size for buffer in group) for group in ports)])
+        return max([*self.demand, *(sum(buffer.room for buffer in group) for group in ports)])
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -148,7 +147,7 @@ class SourceWriter:
     def _call(
         self, call: Call, kernel: Kernel, operands: Operands, layer: str, counter: str | None
     ) -> list[str]:
-        self._stem = c_identifier(layer)[-_LONGEST_STEM:].strip("_")
+        self._stem = c_identifier(layer)[-_LONGEST_STEM:].strip("_") or "layer"
         self._overread = kernel.overread
         arguments = [self._argument(each, operands, counter) for each in call.arguments]
         opening = f"{self._function(call)}("
@@ -202,15 +201,21 @@ class SourceWriter:
         return known.symbol
 
     def _struct(self, struct: Struct) -> str:
-        fields = "\n".join(
-            line
-            for name, value in struct.fields
-            for line in _fitted(f".{name} = {self._field(value)},")
-        )
+        fields = "\n".join(self._members(struct, _INDENT))
         key = struct.type_name, fields
         if key not in self._structs:
-            self._structs[key] = self._symbol(self._stem, "params")
+            self._structs[key] = self._symbol(self._stem, "args")
         return self._structs[key]
+
+    def _members(self, struct: Struct, indent: str) -> Iterator[str]:
+        for name, value in struct.fields:
+            line = f"{indent}.{name} = {self._field(value)},"
+            if isinstance(value, Struct) and len(line) > _WIDTH:
+                yield f"{indent}.{name} = {{"
+                yield from self._members(value, indent + _INDENT)
+                yield f"{indent}}},"
+            else:
+                yield line
 
     def _field(self, value: Field) -> str:
         if value is None:
@@ -290,14 +295,3 @@ def _wrapped(opening: str, items: Sequence[str], closing: str) -> list[str]:
             lines[-1] += f" {text}" if index else text
     lines[-1] += closing
     return lines
-
-
-def _fitted(text: str) -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH,
-        initial_indent=_INDENT,
-        subsequent_indent=2 * _INDENT,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )

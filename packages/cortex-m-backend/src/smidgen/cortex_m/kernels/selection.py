@@ -94,7 +94,7 @@ def _convolve_then_add(layer: Layer, op: ResidualConv) -> Kernel:
     pair = (convolved, residual) if op.conv_first else (residual, convolved)
     conv = portable_kernel(Layer(op.conv, (x,), convolved, layer.target, constants=(None,)))
     add = portable_kernel(Layer(op.add, pair, layer.output, layer.target, constants=(None, None)))
-    held = (convolved.nbytes + 3) // 4 * 4
+    held = -(-convolved.nbytes // 4) * 4
 
     def rebind(argument: Argument, kernel: Kernel) -> Argument:
         match argument:
