@@ -106,6 +106,16 @@ def convolutions(m):
     yield m.conv(m.x(1, 13, 14, 4), 4, (3, 2), (4, 2), (3, 3, 2, 0), (3, 5), groups=4)
     yield m.conv(m.x(1, 3, 3, 2), 3, (1, 1), (1, 2), (2, 1, 3, 3))  # windows of padding alone
     yield m.conv(m.x(1, 1, 1, 2), 3, (1, 1), (3, 3), (1, 2, 1, 2))  # and no others
+    yield m.conv(m.x(1, 5, 1, 1), 4, (3, 2), (1, 4), (1, 0, 1, 2), (2, 3))  # taps skip the input
+    yield m.conv(m.x(1, 2, 9, 2), 2, (2, 2), (1, 1), (0, 8, 0, 0), (5, 3))  # empty phases
+    yield m.conv(
+        m.add(ops.Slice((0, 3, 0, 0), (1, 9, 2, 2), (1,) * 4), m.x(1, 12, 2, 2)),
+        2,
+        (2, 1),
+        (1, 1),
+        (0,) * 4,
+        (4, 1),
+    )
     yield m.conv(m.x(1, 80, 2, 2), 3, (70, 1), (3, 1), (5, 5, 0, 0))
     yield m.conv(m.x(1, 90, 1, 2), 2, (3, 1), (1, 1), (80, 0, 0, 0), (40, 1))
     yield m.conv(m.x(1, 1, 200, 1), 4, (1, 80), (1, 16))
@@ -130,6 +140,8 @@ def pools(m):
     yield m.average(m.x(2, 7, 7, 2), (3, 3), (2, 2), (1, 2, 1, 2))
     yield m.average(m.x(1, 12, 12, 2), (4, 4), (4, 4))
     yield m.average(m.x(1, 70, 70, 2), (70, 70))
+    yield m.average(m.x(1, 1, 37, 2), (1, 37))
+    yield m.average(m.x(2, 7, 7, 2), (7, 7))
     yield m.maximum(m.x(1, 12, 12, 1), (3, 3), (2, 2), (1, 1, 1, 1))
     yield m.maximum(m.x(2, 11, 10, 3), (5, 4), (5, 4))
     yield m.maximum(m.x(1, 9, 9, 3), (3, 2), (2, 1), (1, 1, 1, 1), (2, 3))
@@ -256,6 +268,7 @@ def indices(m):
     yield m.add(ops.ArgMax(1), m.x(1, 1000))
     yield m.add(ops.ArgMax(0), m.x(5, 3, 2))
     yield m.add(ops.ArgMax(0), m.x(1, 3))
+    yield m.add(ops.ArgMax(1), m.x(2, 5, 1))
     real, quant = torch.randn(7, 5, generator=m.random), m.quant()
     embedding = ops.Embedding(quant.quantize(real) if quant else real, quant)
     yield m.add(embedding, m.input(TensorType((2, 4), torch.int32)))

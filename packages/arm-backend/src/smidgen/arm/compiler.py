@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +22,9 @@ from smidgen.arm.specs import CompileSpec, EthosUCompileSpec, VgfCompileSpec, sp
 from smidgen.artifacts import Report
 from smidgen.errors import SmidgenError
 from smidgen.firmware import model_name
-from smidgen.ir import Op, TypedGraph
+from smidgen.firmware.cores import find_core
+from smidgen.ir import Op, TypedGraph, remove_unused
+from smidgen.quantizer import import_model
 
 _log = logging.getLogger("smidgen")
 
@@ -72,11 +74,13 @@ def compile(  # noqa: A001
     Raises:
         SmidgenError: With the layer, the cause and a remedy.
     """
-    from smidgen.quantizer import import_model
-
     spec, partitioner = _resolve(target, partitioner)
-    _check_request(spec, self_test, ram_budget, flash_budget)
-    name = model_name(name)
+    job = _Job(spec, model_name(name), partitioner, allow_cpu, self_test, ram_budget, flash_budget)
+    if quantizer is not None and not spec.limits.integer:
+        raise SmidgenError(
+            f"{spec.target} is not quantized, so it takes no quantizer",
+            "leave the quantizer out, or compile for tosa-int",
+        )
     manager = _manager(spec, pass_manager, remove_constant_channels, dump_passes)
     wants_integers = calibration is not None or quantizer is not None or not spec.limits.floating
     imported = import_model(
@@ -94,10 +98,7 @@ def compile(  # noqa: A001
     )
     _log.info("Optimizing")
     graph = manager.transform_to_backend_pipeline(imported.graph)
-    sample = graph.encode(imported.samples[0]) if imported.samples else None
-    build = _build(
-        graph, spec, name, partitioner, allow_cpu, self_test, sample, ram_budget, flash_budget
-    )
+    build = _build(job, graph, graph.encode(imported.samples[0]) if imported.samples else None)
     build.report = replace(build.report, accuracy=imported.check(graph))
     return build
 
@@ -118,13 +119,9 @@ def compile_graph(
 ) -> ArmBuild:
     """Compile a typed graph, which is not modified. The arguments are those of `compile`."""
     spec, partitioner = _resolve(target, partitioner)
-    _check_request(spec, self_test, ram_budget, flash_budget)
+    job = _Job(spec, model_name(name), partitioner, allow_cpu, self_test, ram_budget, flash_budget)
     manager = _manager(spec, pass_manager, remove_constant_channels, dump_passes)
-    graph = manager.transform_to_backend_pipeline(graph.copy())
-    name = model_name(name)
-    return _build(
-        graph, spec, name, partitioner, allow_cpu, self_test, None, ram_budget, flash_budget
-    )
+    return _build(job, manager.transform_to_backend_pipeline(graph.copy()), None)
 
 
 def _resolve(
@@ -159,38 +156,40 @@ def _manager(
     return manager
 
 
-def _check_request(
-    spec: CompileSpec, self_test: bool, ram_budget: int | None, flash_budget: int | None
-) -> None:
-    """Refuse, before the long steps, what would be refused after them."""
-    if isinstance(spec, VgfCompileSpec):
-        vgf.require_converter()
-    if isinstance(spec, EthosUCompileSpec):
-        read_configuration(spec)
-    elif self_test or ram_budget is not None or flash_budget is not None:
-        raise SmidgenError(
-            f"a build for {spec.target} has no C and no arena, so no self-test and no budgets",
-            "leave those options out, or compile for an Ethos-U",
-        )
+@dataclass(frozen=True)
+class _Job:
+    """The options that outlast the frontend. It refuses at once what would be refused at the end."""
+
+    spec: CompileSpec
+    name: str
+    partitioner: TOSAPartitioner
+    allow_cpu: bool
+    self_test: bool
+    ram_budget: int | None
+    flash_budget: int | None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.spec, VgfCompileSpec):
+            vgf.require_converter()
+        if isinstance(self.spec, EthosUCompileSpec):
+            read_configuration(self.spec)
+            find_core(self.spec.cpu)
+        elif self.self_test or self.ram_budget is not None or self.flash_budget is not None:
+            raise SmidgenError(
+                f"a build for {self.spec.target} has no C, so no self-test and no budgets",
+                "leave those options out, or compile for an Ethos-U",
+            )
 
 
-def _build(
-    graph: TypedGraph,
-    spec: CompileSpec,
-    name: str,
-    partitioner: TOSAPartitioner,
-    allow_cpu: bool,
-    self_test: bool,
-    sample: Sequence[Tensor] | None,
-    ram_budget: int | None,
-    flash_budget: int | None,
-) -> ArmBuild:
-    partitioning = partitioner.partition(graph)
-    if not allow_cpu:
+def _build(job: _Job, graph: TypedGraph, sample: Sequence[Tensor] | None) -> ArmBuild:
+    spec, name, ram_budget, flash_budget = job.spec, job.name, job.ram_budget, job.flash_budget
+    remove_unused(graph)  # an inserted pass may have left what it replaced
+    partitioning = job.partitioner.partition(graph)
+    if not job.allow_cpu:
         partitioning.require_delegated(spec.target)
     if isinstance(spec, EthosUCompileSpec):
         _log.info("Running Vela")
-        partitioning, delegates = compile_partitions(partitioning, spec, ram_budget, allow_cpu)
+        partitioning, delegates = compile_partitions(partitioning, spec, ram_budget, job.allow_cpu)
     else:
         _log.info("Lowering to TOSA")
         delegates = [Delegate.of(p, spec.limits) for p in partitioning.partitions if p.delegated]
@@ -208,7 +207,7 @@ def _build(
             delegates,
             spec,
             report,
-            self_test=self_test,
+            self_test=job.self_test,
             sample=sample,
             ram_budget=ram_budget,
             flash_budget=flash_budget,

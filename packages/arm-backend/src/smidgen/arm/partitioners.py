@@ -16,6 +16,7 @@ from smidgen.arm.tosa.lowering import lower_node
 from smidgen.errors import SmidgenError, UnsupportedError
 from smidgen.ir import Op, TypedGraph, ops, origin_of
 from smidgen.ir.importing import import_graph
+from smidgen.quantizer.quantizer import overloads_of
 
 Check: TypeAlias = OperatorSupportBase | Callable[[Node], bool | str | None]
 """Given a typed node, it keeps it on the CPU by returning False or the reason."""
@@ -99,7 +100,7 @@ class TOSAPartitioner:
             op: Such as `torch.ops.mylib.soft_clip`, one of its overloads, or the function that
                 `torch.library.custom_op` returned.
         """
-        self._custom_ops += [found for found in _overloads(op) if found not in self._custom_ops]
+        self._custom_ops += [found for found in overloads_of(op) if found not in self._custom_ops]
 
     def partition(self, graph_module: GraphModule) -> Partitioning:
         """Partition a typed graph, or what imports as one. The graph is not changed."""
@@ -153,14 +154,3 @@ def partitioner_for(spec: CompileSpec) -> TOSAPartitioner:
     """The target's own partitioner."""
     kinds = {EthosUCompileSpec: EthosUPartitioner, VgfCompileSpec: VgfPartitioner}
     return kinds.get(type(spec), TOSAPartitioner)(spec)
-
-
-def _overloads(op: Any) -> list[torch._ops.OpOverload]:
-    op = getattr(op, "_opoverload", op)
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        return [getattr(op, name) for name in op.overloads()]
-    if not isinstance(op, torch._ops.OpOverload):
-        raise SmidgenError(
-            f"{op!r} is not a torch.library op", "pass the op, such as torch.ops.mylib.soft_clip"
-        )
-    return [op]

@@ -50,7 +50,9 @@ def compile_partitions(
 def _within_budget(delegate: Delegate, spec: EthosUCompileSpec, budget: int | None) -> VelaResult:
     """The fastest schedule that fits, or else the smallest. To Vela a size is only a hint."""
     best = _well_packed(delegate, spec)
-    for flag in (f"--arena-cache-size={budget}", "--optimise=Size"):
+    # With a dedicated SRAM the size is that of the hardware, which a budget must not override.
+    hints = [] if best.fast_scratch_bytes else [f"--arena-cache-size={budget}"]
+    for flag in (*hints, "--optimise=Size"):
         if budget is not None and _ram(best) > budget:
             best = min(best, run_vela(delegate.program, spec, [flag]), key=_ram)
     return best
