@@ -171,6 +171,21 @@ def test_a_quantized_constant_is_permuted_at_compile_time():
     assert permutes(optimized(function, (1, 4, 4, 4), Remove(), c=codes)) == 0
 
 
+def test_nodes_without_values_get_them():
+    def function(_, x):
+        limits = (0.1, 2, -128, 127, torch.int8)
+        return U(Q.dequantize_per_tensor(Q.quantize_per_tensor(L(x), *limits), *limits))
+
+    x = torch.randn(1, 4, 3, 5)
+    module = torch.export.export(Lambda(function), (x,)).module(check_guards=False)
+    for node in module.graph.nodes:
+        if "quantize" in node.name:  # as PT2E's conversion leaves them
+            del node.meta["val"]
+    assert permutes(Remove()(module).graph_module) == 0
+    torch.testing.assert_close(module(x), function(None, x))
+    assert_values_are_right(module, x)
+
+
 def test_outputs_keep_their_layout_and_names_decide_nothing():
     class Model(torch.nn.Module):
         def __init__(self):

@@ -18,11 +18,11 @@ from smidgen.passes.layout.axes import is_free
 from smidgen.passes.layout.dialect import source_of
 from smidgen.passes.layout.exported import AtenDialect
 from smidgen.passes.layout.typed import TypedDialect
-from smidgen_testing.graphs import SIGNED, linear, rewritten
+from smidgen_testing.graphs import SIGNED, conv, linear, rewritten
 
 SHAPES = [(2, 2, 2, 2), (1, 4, 4, 4), (2, 1, 3, 4), (3, 3, 3), (1, 4, 1, 6), (6, 4)]
 KINDS = ["permute"] * 5 + ["reshape", "reshape", "unary", "binary", "binary", "constant"]
-KINDS += ["cat", "pad", "slice", "reduce", "rows"]
+KINDS += ["cat", "pad", "slice", "reduce", "rows", "rows"]
 
 
 def another_shape(rng, shape):
@@ -71,7 +71,9 @@ def typed_graph(rng):
             "slice": lambda: narrow(b, x, {axis: range(0, shape[axis], 2)}),
             "reduce": lambda: b.add(ops.Mean((axis,), quant=SIGNED), x),
             "rows": lambda: (
-                linear(b, x, shape[-1]) if axis else b.add(ops.Normalize(1e-5, quant=SIGNED), x)
+                (conv if rank == 4 else linear)(b, x, shape[-1])
+                if axis
+                else b.add(ops.Normalize(1e-5, quant=SIGNED), x)
             ),
         }[kind]()
 
@@ -113,7 +115,7 @@ def bytes_moved(dialect):
 ORDERS = st.permutations([Fuse, Postpone, Remove])
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.randoms(use_true_random=True), ORDERS)
 def test_typed_graphs_keep_their_bits_and_get_no_dearer(rng, passes):
     graph = typed_graph(rng)

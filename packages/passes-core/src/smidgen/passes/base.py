@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.ir import TypedGraph, ops, remove_unused
+from smidgen.ir.importing import import_graph
 
 
 class TypedPass(PassBase):
@@ -27,12 +28,7 @@ class TypedPass(PassBase):
         raise NotImplementedError
 
     def call(self, graph_module: GraphModule) -> PassResult:
-        if isinstance(graph_module, TypedGraph):
-            graph = graph_module
-        else:
-            from smidgen.ir.importing import import_graph  # noqa: PLC0415
-
-            graph = import_graph(graph_module)
+        graph = import_graph(graph_module)
         return PassResult(graph, rewrite_typed(graph, self.rewrite, self.enters_loops))
 
 

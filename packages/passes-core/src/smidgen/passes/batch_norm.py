@@ -7,20 +7,21 @@ z = batch_norm(y, gamma, beta, ...) ->     with gain = gamma / sqrt(variance + e
 from __future__ import annotations
 
 import operator
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from smidgen.ir.importing.aten import named_arguments
 from smidgen.passes.aten.aliasing import visible_writes, written_by
 from smidgen.passes.aten.nodes import (
     add_attribute,
-    arguments,
-    attribute,
     erase_unused,
     operator_name,
     set_argument,
+    stored_tensor,
 )
 from smidgen.passes.aten.values import Snapshot
 
@@ -50,17 +51,17 @@ class FoldBatchNormPass(PassBase):
         return PassResult(graph_module, any(folded))
 
 
-def _fold(module: GraphModule, norm: Node, written: set[object]) -> bool:
-    given = arguments(norm)
+def _fold(module: GraphModule, norm: Node, written: Collection[object]) -> bool:
+    given = named_arguments(norm)
     producer, results = given["input"], _results(norm)
     if given.get("training") or given.get("running_mean") is None or not results:
         return False
     if operator_name(producer) not in _PRODUCERS or len(producer.users) > 1:
         return False
-    layer = arguments(producer)
+    layer = named_arguments(producer)
     sources = [layer["weight"], layer["bias"]]
     sources += [given[name] for name in ("weight", "bias", "running_mean", "running_var")]
-    tensors = [attribute(module, source) for source in sources]
+    tensors = [stored_tensor(module, source) for source in sources]
     for source, tensor in zip(sources, tensors, strict=True):
         if source is not None and (tensor is None or source.target in written):
             return False

@@ -12,13 +12,13 @@ from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.ir import Op, TypedGraph, Value, op_of, operands, ops, type_of
+from smidgen.ir.importing.aten import named_arguments
 from smidgen.passes.aten.aliasing import pure_form, visible_writes
 from smidgen.passes.aten.nodes import (
     add_attribute,
-    arguments,
-    attribute,
     erase_unused,
     operator_name,
+    stored_tensor,
 )
 from smidgen.passes.aten.values import Snapshot
 from smidgen.passes.base import rewrite_typed
@@ -53,7 +53,7 @@ def _fold_aten(module: GraphModule) -> bool:
         return False
     values: dict[Node, Any] = {}
     for node in module.graph.nodes:
-        if (tensor := attribute(module, node)) is not None:
+        if (tensor := stored_tensor(module, node)) is not None:
             values[node] = tensor
         elif _is_repeatable(node) and all(source in values for source in node.all_input_nodes):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -83,5 +83,5 @@ def _is_repeatable(node: Node) -> bool:
     if not name or "::" in name or name.startswith("_assert"):
         return node.target is operator.getitem
     if "dropout" in name:
-        return arguments(node).get("train") is False
+        return named_arguments(node).get("train") is False
     return torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]

@@ -7,8 +7,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.ir import TypedGraph, expand_composites, ops
+from smidgen.ir.importing.aten import named_arguments
 from smidgen.passes.aten.aliasing import visible_writes
-from smidgen.passes.aten.nodes import arguments, call_before, operator_name
+from smidgen.passes.aten.nodes import call_before, operator_name
 from smidgen.passes.aten.values import Snapshot
 from smidgen.passes.base import TypedPass
 
@@ -39,7 +40,7 @@ class ClampHardswishPass(PassBase):
 def _is_limited(node: Node) -> bool:
     name = operator_name(node).removesuffix("_")
     if name in ("clamp", "clip", "clamp_min", "hardtanh"):
-        low = arguments(node)["min_val" if name == "hardtanh" else "min"]
+        low = named_arguments(node)["min_val" if name == "hardtanh" else "min"]
         return isinstance(low, int | float) and low >= _FLAT_BELOW
     return name in ("relu", "relu6")
 

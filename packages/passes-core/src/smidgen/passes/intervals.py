@@ -97,8 +97,8 @@ def _through(op: Op, inputs: list[tuple[TensorType, Interval]]) -> Interval | No
         fills = ([_filled(x, codes[end], x.shape) for x, codes in inputs] for end in (0, 1))
         return _hull([op(*values).data for values in fills])
     if isinstance(op, _EXTREME_AT_CORNERS):
-        ends = ([_filled(x, end, x.shape[-1:]) for end in codes] for x, codes in inputs)
-        return _hull([op(*corner).data for corner in product(*ends)])
+        sides = ([_filled(x, end, x.shape[-1:]) for end in codes] for x, codes in inputs)
+        return _hull([op(*corner).data for corner in product(*sides)])
     if isinstance(op, ops.Table | ops.Hardswish):
         ((x, codes),) = inputs
         if x.dtype == torch.int8:

@@ -9,7 +9,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from smidgen.passes.aten.nodes import arguments, operator_name, schema_of
+from smidgen.ir.importing.aten import named_arguments
+from smidgen.passes.aten.nodes import operator_name, schema_of
 
 _UNDECLARED_ALIASES = ("dropout", "feature_dropout", "alpha_dropout", "type_as", "_unsafe_view")
 """Operators that may return their input although their schema does not say so."""
@@ -20,7 +21,7 @@ def written_by(node: Node) -> list[Node]:
     schema = schema_of(node)
     if schema is None or not schema.is_mutable:
         return []
-    given = arguments(node)
+    given = named_arguments(node)
     written = [given[a.name] for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Node)]
 

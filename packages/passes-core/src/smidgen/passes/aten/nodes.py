@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +9,17 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-_PROVENANCE = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
+from smidgen.ir.graph import ORIGIN_KEY
+from smidgen.ir.importing.aten import attribute, named_arguments
+
+_PROVENANCE = (
+    "nn_module_stack",
+    "stack_trace",
+    "source_fn_stack",
+    "torch_fn",
+    "custom",
+    ORIGIN_KEY,
+)
 
 
 def schema_of(node: Node) -> torch.FunctionSchema | None:
@@ -24,18 +33,6 @@ def operator_name(node: Node) -> str:
     return schema.name.removeprefix("aten::") if schema else ""
 
 
-def arguments(node: Node) -> dict[str, Any]:
-    """An operator call's arguments by name, defaults included."""
-    schema = schema_of(node)
-    assert schema is not None
-    return {
-        formal.name: node.args[i]
-        if i < len(node.args)
-        else node.kwargs.get(formal.name, formal.default_value)
-        for i, formal in enumerate(schema.arguments)
-    }
-
-
 def set_argument(node: Node, name: str, value: Any) -> None:
     """Set an operator call's argument, by position unless it can only be a keyword."""
     schema = schema_of(node)
@@ -44,7 +41,7 @@ def set_argument(node: Node, name: str, value: Any) -> None:
     if name in node.kwargs or name not in positional:
         node.update_kwarg(name, value)
         return
-    given = {**arguments(node), name: value}
+    given = {**named_arguments(node), name: value}
     leading = positional[: max(positional.index(name) + 1, len(node.args))]
     node.args = tuple(given[key] for key in leading)
     node.kwargs = {key: arg for key, arg in node.kwargs.items() if key not in leading}
@@ -59,11 +56,11 @@ def call_before(anchor: Node, target: Any, *args: Any, like: Node | None = None)
     return node
 
 
-def attribute(module: GraphModule, node: object) -> Tensor | None:
+def stored_tensor(module: GraphModule, node: object) -> Tensor | None:
     """The tensor that a `get_attr` node reads."""
     if not isinstance(node, Node) or node.op != "get_attr":
         return None
-    value = operator.attrgetter(str(node.target))(module)
+    value = attribute(module, node)
     return value.detach() if isinstance(value, Tensor) else None
 
 

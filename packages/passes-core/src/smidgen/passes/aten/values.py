@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from smidgen.errors import GraphError
-from smidgen.passes.aten.nodes import attribute, call_before, operator_name
+from smidgen.passes.aten.nodes import call_before, operator_name, stored_tensor
 
 _STRIDED_VIEWS = ("view", "_unsafe_view", "view_as")
 
@@ -35,7 +36,10 @@ class Snapshot:
         for node in list(module.graph.nodes):
             same = self._calls.get(node) == _call(node)
             edited |= not same
-            if same and "val" in node.meta and changed.isdisjoint(node.all_input_nodes):
+            if same and changed.isdisjoint(node.all_input_nodes):
+                if "val" not in node.meta:  # as PT2E's conversion leaves some
+                    with suppress(GraphError):
+                        _evaluate(module, node, mode)
                 continue
             old = _layout(node.meta.get("val"))
             _evaluate(module, node, mode)
@@ -93,18 +97,19 @@ def _evaluate(module: GraphModule, node: Node, mode: FakeTensorMode) -> None:
     def value(source: Node) -> Any:
         return pytree.tree_map_only(Tensor, adopt, source.meta["val"])
 
-    if (tensor := attribute(module, node)) is not None:
+    if (tensor := stored_tensor(module, node)) is not None:
         node.meta["val"] = adopt(tensor)
     if not callable(node.target) or not all("val" in used.meta for used in node.all_input_nodes):
         return
-    args, kwargs = map_arg((node.args, node.kwargs), value)
+    args: Any = map_arg(node.args, value)
+    kwargs = map_arg(node.kwargs, value)
     try:
         with mode, torch.no_grad():
             if operator_name(node) in _STRIDED_VIEWS and not _can_view(args):
                 source = node.all_input_nodes[0]
                 copy = call_before(node, torch.ops.aten.clone.default, source)
                 copy.kwargs = {"memory_format": torch.contiguous_format}
-                copy.meta["val"] = args[0].clone(**copy.kwargs)
+                copy.meta["val"] = args[0].contiguous()
                 node.update_arg(0, copy)
                 args = (copy.meta["val"], *args[1:])
             node.meta["val"] = node.target(*args, **kwargs)
@@ -118,4 +123,4 @@ def _can_view(args: tuple[Any, ...]) -> bool:
     source, shape = args[0], args[1].shape if isinstance(args[1], Tensor) else args[1]
     if isinstance(shape, torch.dtype) or source.is_contiguous():
         return True
-    return bool(torch._C._is_alias_of(source.reshape(shape), source))
+    return source.reshape(shape).untyped_storage() is source.untyped_storage()

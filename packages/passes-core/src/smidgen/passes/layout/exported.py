@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from smidgen.ir.importing.aten import named_arguments
 from smidgen.ir.ops.permute import reorder
 from smidgen.ir.types import Shape
 from smidgen.passes.aten import axes
 from smidgen.passes.aten.aliasing import pure_form, visible_writes
 from smidgen.passes.aten.nodes import (
     add_attribute,
-    arguments,
-    attribute,
     call_before,
     operator_name,
     set_argument,
+    stored_tensor,
 )
 from smidgen.passes.aten.values import Snapshot
 from smidgen.passes.layout.axes import only_unit_axes_differ
@@ -55,7 +55,7 @@ class AtenDialect(Dialect):
         self._module = module
         self._elementwise = elementwise
         self._before = Snapshot(module)
-        self._before.refresh(module)  # PT2E's conversion leaves nodes without values
+        self._before.refresh(module)  # fills in missing values
         self._editing = False
         self._orders: dict[Node, Shape | None] = {}
         self._shapes: dict[Node, Shape] = {}
@@ -105,7 +105,7 @@ class AtenDialect(Dialect):
     def is_constant(self, node: Node) -> bool:
         while _name(node) in axes.PER_TENSOR | axes.IDENTITIES:
             node = source_of(node)
-        return attribute(self._module, node) is not None
+        return stored_tensor(self._module, node) is not None
 
     def behaviour(self, node: Node) -> Behaviour | None:
         if node not in self._shapes or not node.all_input_nodes:
@@ -115,7 +115,7 @@ class AtenDialect(Dialect):
             return Behaviour([source], len(self._shapes[node])) if source in self._lists else None
         if not (name := _name(node)) or self.order(node) is not None:
             return None
-        given = arguments(node)
+        given = named_arguments(node)
         if name in axes.SIZE_ARGUMENT and not self.is_reshape(node):
             return self._broadcasting(node, [source_of(node)])
         if self._is_elementwise(node, name, given):
@@ -138,7 +138,9 @@ class AtenDialect(Dialect):
             node.target = self._reshape_operator(_name(node) in ("squeeze", "unsqueeze"))
             node.args, node.kwargs = (source_of(node), list(shape)), {}
         elif node.target is not operator.getitem:
-            for key, value in axes.remapped_arguments(_name(node), arguments(node), order).items():
+            for key, value in axes.remapped_arguments(
+                _name(node), named_arguments(node), order
+            ).items():
                 set_argument(node, key, value)
         self._shapes[node] = shape
 
@@ -154,7 +156,7 @@ class AtenDialect(Dialect):
         return self._record(call_before(anchor, target, x, list(shape), like=like), shape, x)
 
     def rearranged(self, constant: Node, order: Shape, shape: Shape, anchor: Node) -> Node:
-        if (tensor := attribute(self._module, constant)) is not None:
+        if (tensor := stored_tensor(self._module, constant)) is not None:
             data = tensor.permute(order).reshape(shape)
             node = add_attribute(self._module, anchor, f"{anchor.name}_constant", data)
         elif _name(constant) in axes.IDENTITIES:
@@ -190,7 +192,8 @@ class AtenDialect(Dialect):
         if not self._shapes.get(source_of(node)) or not isinstance(node.args[0], Node):
             return None
         probe = torch.empty([*range(2, len(self._shapes[source_of(node)]) + 2)], device="meta")
-        found = (pure_form(node) or node.target)(probe, *node.args[1:], **node.kwargs)
+        target: Any = pure_form(node) or node.target
+        found = target(probe, *node.args[1:], **node.kwargs)
         return tuple(size - 2 for size in found.shape)
 
     def _reshape_operator(self, fits_any_strides: bool) -> Any:

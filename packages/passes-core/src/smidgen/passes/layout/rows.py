@@ -1,7 +1,7 @@
-"""Permutes that only shuffle the elements within each row, as one before a flatten does.
+"""Permutes that only shuffle within each row, as a flatten or a channel shuffle leaves.
 
-A linear layer takes such a shuffle of its input or its output into its weights. A normalization
-or a softmax does not notice it, so the permute moves below, where it may meet its inverse.
+A linear layer or a convolution takes such a shuffle of its input or its output into its weights. A
+normalization or a softmax does not notice it, so the permute moves below and may meet its inverse.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from torch.fx import Node
 
 from smidgen.ir import Builder, Op, TypedGraph, op_of, operands, ops, replace_node, type_of
 from smidgen.ir.ops.reshape import reshape
+from smidgen.passes.channelwise import is_dense
 from smidgen.passes.layout.dialect import source_of
 
 
 def absorb_row_shuffles(graph: TypedGraph) -> bool:
     """Go over the graph once, and say whether it changed."""
-    changes = [_into_columns(node, op) for node, op in graph.ops(ops.Linear)]
+    changes = [_into_columns(node, op) for node, op in graph.ops(ops.Weighted) if is_dense(node)]
     changes += [_into_rows(node) for node, _ in graph.ops(ops.Permute)]
     changes += [_below(node, op) for node, op in graph.ops(Op) if _ignores_order(node)]
     return any(changes)
@@ -46,9 +47,9 @@ def _is_private_unary(node: Node) -> bool:
     return elementwise and len(node.users) == len(node.all_input_nodes) == 1
 
 
-def _into_columns(node: Node, linear: ops.Linear) -> bool:
-    """Let a linear layer read its input unshuffled, across activations and concatenations."""
-    columns = torch.arange(linear.weights.values.shape[1])
+def _into_columns(node: Node, layer: ops.Weighted) -> bool:
+    """Let a dense layer read its input unshuffled, across activations and concatenations."""
+    columns = torch.arange(layer.weights.values.shape[-1])
     shuffled: dict[tuple[Node, Node], Node] = {}
     pending = [(node, source_of(node), 0)]
     while pending:
@@ -68,22 +69,22 @@ def _into_columns(node: Node, linear: ops.Linear) -> bool:
         with Builder.before(user) as b:
             user.replace_input_with(value, b.add(ops.Reshape(type_of(value).shape), source))
     if shuffled:
-        values = linear.weights.values[:, columns]
-        node.target = replace(linear, weights=replace(linear.weights, values=values))
+        values = layer.weights.values[..., columns]
+        node.target = replace(layer, weights=replace(layer.weights, values=values))
     return bool(shuffled)
 
 
 def _into_rows(permute: Node) -> bool:
-    """Let a linear layer write its output shuffled."""
+    """Let a dense layer write its output shuffled."""
     source = source_of(permute)
     while len(source.users) == 1 and (op_of(source, ops.Reshape) or _is_private_unary(source)):
         source = source_of(source)
-    linear = op_of(source, ops.Linear)
-    if linear is None or len(source.users) > 1 or not permute.users:
+    layer = op_of(source, ops.Weighted)
+    if layer is None or not is_dense(source) or len(source.users) > 1 or not permute.users:
         return False
     if (shuffle := _shuffle(permute, type_of(source).shape[-1])) is None:
         return False
-    source.target = replace(linear, weights=linear.weights.channels(shuffle))
+    source.target = replace(layer, weights=layer.weights.channels(shuffle))
     permute.target = ops.Reshape(type_of(permute).shape)
     return True
 

@@ -19,7 +19,7 @@ from smidgen.passes.layout.typed import TypedDialect
 class SimplifyLayoutPass(TypedPass):
     """Repeats the three permute passes until none finds more, and disposes of what they leave.
 
-    A leftover permute goes into a constant, into a linear layer's weights, or into a reshape if
+    A leftover permute goes into a constant, into a dense layer's weights, or into a reshape if
     only unit axes move. Reshapes in a row become one.
     """
 
