@@ -32,6 +32,7 @@ ARM_EXTRAS = "ethos-u,vgf,cortex-m"
 DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
 LAVAPIPE = ROOT / ".nox/lavapipe"
+TESTING = {"PYTHONPATH": str(ROOT / "testing")}
 TEST_SUPPORT = {"PYTHONPATH": str(ROOT / "testing")}
 TIMM = ("torch==2.14.1", "torchvision==0.29.1", "timm", "safetensors")
 """torchvision does not import beside the checks' own torch."""
@@ -206,15 +207,15 @@ def bench_npu(session: nox.Session) -> None:
 
 @task(requires=["dev", "tools"])
 def fuzz(session: nox.Session) -> None:
-    """Compare all executors on seeded random models; on more after -- --models N."""
+    """Compare random models on every target. After --: --models 3000 --first-seed 100."""
     need_qemu(session)
-    DEV.run("python", "-m", "smidgen_testing.fuzz", *session.posargs, env=TEST_SUPPORT)
+    DEV.run("python", "-m", "smidgen_testing.fuzz", *session.posargs, env=TESTING)
 
 
 @task(requires=["dev"])
 def operators(session: nox.Session) -> None:
-    """Check the docs' table of operators against the code; rewrite it after -- --write."""
-    DEV.run("python", SCRIPTS / "operator_table.py", *session.posargs, env=TEST_SUPPORT)
+    """Check the manual's table of operators against the code. After --, --write renews it."""
+    DEV.run("python", SCRIPTS / "operator_table.py", *session.posargs, env=TESTING)
 
 
 @task()
