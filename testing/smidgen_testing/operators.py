@@ -193,7 +193,7 @@ ACTIVATIONS = {
         for function in (torch.log, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.log1p)
     },
     "powers": plain(lambda x: (x**3, 2**x, x**0.5, 1 / x), positive(2, 32)),
-    "prelu": case(lambda: nn.PReLU(), PLANE),
+    "prelu": case(nn.PReLU, PLANE),
     "prelu by channel": holding(lambda m, x: F.prelu(x, m.c), buffer(4), PLANE),
     "softmax": plain(lambda x: (x.softmax(-1), x.softmax(1)), CUBE),
     "log softmax": plain(lambda x: (x.log_softmax(-1), x.log_softmax(1)), CUBE),

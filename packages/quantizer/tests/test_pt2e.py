@@ -57,6 +57,24 @@ def test_compiling_directly_gives_the_bits_of_pt2e(name):
     assert agreement(direct, through, samples) == 200
 
 
+@pytest.mark.parametrize(
+    "name", ["layer norm", "group norm", "lstm", "nearest", "stack and select"]
+)
+def test_a_dynamic_batch_stays_dynamic_until_the_import(name):
+    model, samples = CASES[name].build()
+    batches = [
+        tuple(torch.cat([x] * count) for x in sample) for count, sample in enumerate(samples, 2)
+    ]
+    dynamic = torch.export.ShapesCollection()
+    for x in batches[0]:
+        dynamic[x] = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(model, batches[0], dynamic_shapes=dynamic)
+    prepared = prepare_pt2e(program.module(), Quantizer())
+    for batch in batches:
+        prepared(*batch)
+    assert agreement(model, import_model(convert_pt2e(prepared), samples[0]).graph, samples) > 28
+
+
 def test_a_saved_converted_model_imports():
     model, samples = CASES["gru"].build()
     saved = io.BytesIO()

@@ -33,7 +33,7 @@ class Op:
 
     @property
     def __name__(self) -> str:  # torch.fx names nodes after their targets
-        return type(self).__name__
+        return type(self).__qualname__.rpartition(".")[2]
 
     def infer(self, *inputs: Any) -> Any:
         """The result's type for these input types. Raises a `SmidgenError` if they don't fit."""

@@ -10,7 +10,8 @@ from smidgen.quantizer.config import (
     get_symmetric_a16w8_quantization_config,
     get_symmetric_quantization_config,
 )
-from smidgen.quantizer.frontend import Imported, import_model, quantize
+from smidgen.quantizer.frontend import import_model, quantize
+from smidgen.quantizer.imported import Imported
 from smidgen.quantizer.quantizer import Quantizer
 
 __all__ = [

@@ -18,12 +18,18 @@ from torch.utils import _pytree as pytree
 
 from smidgen.errors import SmidgenError
 from smidgen.ir.importing import working_copy
-from smidgen.ir.importing.aten import dtype_of, shape_of, tensor_inputs, trace_origin
+from smidgen.ir.importing.aten import (
+    dtype_of,
+    input_name,
+    is_dynamic,
+    shape_of,
+    tensor_inputs,
+    trace_origin,
+)
 from smidgen.ir.importing.canonical import canonicalize
 from smidgen.ir.importing.mutation import AliasedWriteError
 from smidgen.ir.importing.ports import structures
 from smidgen.ir.importing.qdq import is_converted
-from smidgen.ir.importing.static import has_dynamic_inputs
 from smidgen.ir.signature import Port, Signature
 from smidgen.quantizer.settings import remember_names
 
@@ -51,7 +57,7 @@ class Captured:
     @property
     def ports(self) -> list[Port]:
         inputs = tensor_inputs(self.module)
-        return [Port(node.name, shape_of(node), node.meta["val"].dtype) for node in inputs]
+        return [Port(input_name(node), shape_of(node), node.meta["val"].dtype) for node in inputs]
 
 
 def capture(model: Any, example_inputs: Any, keep: Collection[object] = ()) -> Captured:
@@ -138,25 +144,18 @@ def _canonical(
             f"the graph has {len(module.graph.nodes):,} nodes, above the limit of {MOST_NODES:,}",
             "use nn.LSTM or nn.GRU instead of a Python loop over time, or split the model",
         )
-    inputs, dynamic, converted = (
-        tensor_inputs(module),
-        has_dynamic_inputs(module),
-        is_converted(module),
-    )
+    inputs, converted = tensor_inputs(module), is_converted(module)
+    dynamic = any(map(is_dynamic, inputs))
     example = None
     if args or kwargs:
-        ports = tuple(Port(node.name, (), torch.float32) for node in inputs)
+        ports = tuple(Port(input_name(node), (), torch.float32) for node in inputs)
         example = Signature(ports, (), structures(module)[0]).flatten_inputs(args, kwargs)
         for node, tensor in zip(inputs, example, strict=True):
             _require_fit(node.name, shape_of(node), tuple(tensor.shape))
     known = exported and not dynamic and not converted
     copy = working_copy(module, example if dynamic else None, shapes_known=known)
     for node in copy.graph.nodes:
-        if (
-            dtype_of(node)
-            and node.op != "get_attr"
-            and all(isinstance(n, int) for n in shape_of(node))
-        ):
+        if dtype_of(node) and node.op != "get_attr":
             _require_few_elements(shape_of(node), str(trace_origin(node)))
     remember_names(copy)
     captured = Captured(canonicalize(copy, keep), converted, example)
@@ -170,7 +169,7 @@ def _require_fit(name: str, exported: tuple[Any, ...], given: tuple[int, ...]) -
     pairs = zip(exported, given, strict=False)
     if len(exported) != len(given) or any(isinstance(a, int) and a != b for a, b in pairs):
         raise SmidgenError(
-            f"the example for '{name}' has shape {given}, but the model was exported for {exported}",
+            f"the example for '{name}' has shape {given}, but it was exported for {exported}",
             "leave the example inputs out, or export the model with them",
         )
 

@@ -19,7 +19,7 @@ from smidgen.ir.importing.analysis import Analysis
 from smidgen.ir.importing.aten import trace_origin
 from smidgen.ir.importing.grid import SCALES_KEY, grid_of
 from smidgen.ir.importing.registry import Role
-from smidgen.quantizer.check import Samples, compare_outputs, float_outputs
+from smidgen.quantizer.comparison import Samples, compare_outputs, float_outputs
 
 _MOST_SUSPECTS = 24
 _MOST_CULPRITS = 6
@@ -84,7 +84,7 @@ def _lines(what: str, outputs: Sequence[OutputAccuracy], setters: Sequence[str])
 
 def _suspects(analysis: Analysis, layers: Mapping[Node, float]) -> list[Node]:
     """The values around the steepest falls in the signal-to-noise ratio."""
-    falls = {}
+    falls: dict[Node, float] = {}
     for node, ratio in layers.items():
         sources = _observed_sources(node, analysis, layers)
         before = min((layers[source] for source in sources), default=_CLEAN_DB)

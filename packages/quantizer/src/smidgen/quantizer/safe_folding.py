@@ -14,6 +14,7 @@ from functools import cache, wraps
 import torch
 from torch.fx import GraphModule, Node
 
+from smidgen.ir.importing.analysis import takes_batch_norm
 from smidgen.ir.importing.aten import is_op, named_arguments
 
 
@@ -30,7 +31,7 @@ def _guarded(fold: Callable[[GraphModule], None]) -> Callable[[GraphModule], Non
         shields = []
         for norm in list(module.graph.nodes):
             if is_op(norm, "batch_norm", "_native_batch_norm_legit_no_training"):
-                layer = norm.args[0]
+                layer = norm.all_input_nodes[0]
                 if not _can_fold_into(layer):
                     with module.graph.inserting_before(norm):
                         shield = module.graph.call_function(torch.ops.aten.alias.default, (layer,))
@@ -38,7 +39,7 @@ def _guarded(fold: Callable[[GraphModule], None]) -> Callable[[GraphModule], Non
                     shields.append(shield)
         fold(module)
         for shield in shields:
-            shield.replace_all_uses_with(shield.args[0])
+            shield.replace_all_uses_with(shield.all_input_nodes[0])
             module.graph.erase_node(shield)
         module.recompile()
 
@@ -48,7 +49,6 @@ def _guarded(fold: Callable[[GraphModule], None]) -> Callable[[GraphModule], Non
 def _can_fold_into(layer: Node) -> bool:
     parameters = [arg for arg in layer.args[1:3] if isinstance(arg, Node)]
     private = all(arg.op == "get_attr" and len(arg.users) == 1 for arg in parameters)
-    over_rows = is_op(layer, "linear") and layer.meta["val"].dim() != 2
     transposed = is_op(layer, "conv_transpose1d", "conv_transpose2d")
     grouped = transposed and named_arguments(layer)["groups"] > 1  # torchao raises on these
-    return len(layer.users) == 1 and private and not (over_rows or grouped)
+    return takes_batch_norm(layer) and private and not grouped

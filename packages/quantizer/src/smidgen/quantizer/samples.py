@@ -51,9 +51,9 @@ def _is_array(value: Any) -> bool:
 def _items(calibration: Any, inputs: int) -> Iterable[Any]:
     if _is_array(calibration) or isinstance(calibration, Mapping):
         return [calibration]
-    if isinstance(calibration, tuple) and all(map(_is_array, calibration)):
-        if inputs > 1 or len({x.ndim for x in calibration}) > 1:  # inputs, or inputs and labels
-            return [calibration]
+    arrays = isinstance(calibration, tuple) and all(map(_is_array, calibration))
+    if arrays and (inputs > 1 or len({x.ndim for x in calibration}) > 1):
+        return [calibration]  # all of each input, or the input and its labels
     if isinstance(calibration, str | bytes) or not (
         isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
     ):
@@ -61,7 +61,8 @@ def _items(calibration: Any, inputs: int) -> Iterable[Any]:
             f"the calibration data is a {type(calibration).__name__}",
             "give a tensor of samples, a list of tensors or tuples, or a DataLoader",
         )
-    return iter(calibration)
+    items: Iterator[Any] = iter(calibration)
+    return items
 
 
 def _inputs(item: Any, ports: Sequence[Port]) -> list[Any]:
@@ -135,9 +136,9 @@ def _rows(tensor: Tensor, port: Port) -> list[Tensor]:
     shape, row = tuple(tensor.shape), port.shape[1:]
     if shape == row or shape[1:] in (row, port.shape):
         return list(tensor.reshape(-1, *row)) if tensor.numel() else []
-    if len(shape) == 3 == len(port.shape) and port.shape[0] > 1 and port.shape[1] == 1:
-        if shape[::2] == port.shape[::2]:  # PyTorch's sequences have their batch second
-            return list(tensor.transpose(0, 1).reshape(-1, *row))
+    batch_second = len(port.shape) == 3 and port.shape[0] > 1 == port.shape[1]  # as in nn.LSTM
+    if batch_second and len(shape) == 3 and shape[::2] == port.shape[::2]:
+        return list(tensor.transpose(0, 1).reshape(-1, *row))
     remedy = "give samples in the example input's shape, with any batch size"
     if len(row) >= 2 and shape[-len(row) :] == (*row[1:], row[0]):
         remedy = "they look channels-last: move the channels first, as in np.moveaxis(x, -1, 1)"

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from smidgen.errors import SmidgenError
+from smidgen.ir.importing.analysis import takes_batch_norm
 from smidgen.ir.importing.aten import is_op, modules_of, trace_origin
-from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
+from smidgen.ir.importing.registry import Role
 from smidgen.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 
 _NAMES_KEY = "smidgen_layer_names"
@@ -78,10 +79,8 @@ def layer_names(node: Node) -> set[str]:
 def remember_names(module: GraphModule) -> None:
     """Keep the names of layers that passes will remove valid; a BatchNorm's means its layer."""
     for node in module.graph.nodes:
-        if is_op(node, "batch_norm") and len(node.all_input_nodes[0].users) == 1:
-            layer = node.all_input_nodes[0]
-            if (spelling := lookup(SPELLINGS, layer)) and spelling.role is Role.WEIGHTED:
-                layer.meta[_NORM_KEY] = modules_of(node)
+        if is_op(node, "batch_norm") and takes_batch_norm(node.all_input_nodes[0]):
+            node.all_input_nodes[0].meta[_NORM_KEY] = modules_of(node)
     module.graph.output_node().meta[_NAMES_KEY] = _names_in(module)
 
 

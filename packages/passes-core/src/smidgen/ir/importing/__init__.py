@@ -18,7 +18,7 @@ from smidgen.ir.importing.canonical import canonicalize
 from smidgen.ir.importing.importer import Importer, ImportOptions
 from smidgen.ir.importing.mutation import require_inference
 from smidgen.ir.importing.qdq import is_converted, strip_quantization
-from smidgen.ir.importing.static import fix_shapes, flatten_graph
+from smidgen.ir.importing.static import fix_shapes, flatten_graph, require_static_shapes
 
 __all__ = ["ImportOptions", "import_graph"]
 
@@ -47,6 +47,7 @@ def working_copy(
     require_inference(copy)
     if not shapes_known:
         fix_shapes(copy, inputs)
+    require_static_shapes(copy)
     if is_converted(copy):
         strip_quantization(copy)
     return copy

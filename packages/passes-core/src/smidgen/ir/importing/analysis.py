@@ -38,16 +38,13 @@ class Analysis:
 
     def only_user(self, node: Node) -> Node | None:
         """The one call that reads `node`, if nothing else does."""
-        first, *others = [*node.users] or [None]
-        return first if first in self.roles and not others else None
+        users = list(node.users)
+        return users[0] if len(users) == 1 and users[0] in self.roles else None
 
     def batch_norm_after(self, node: Node) -> Node | None:
-        """The BatchNorm that is the only user of a weighted layer and scales its channels."""
+        """The BatchNorm that folds into a weighted layer."""
         user = self.only_user(node)
-        if self.roles.get(node) is not Role.WEIGHTED or not user or not is_op(user, "batch_norm"):
-            return None
-        rank = len(shape_of(node))  # BatchNorm scales axis 1, which must be the layer's channels
-        return user if rank == len(shape_of(arguments(node)[1])) else None
+        return user if is_op(user, "batch_norm") and takes_batch_norm(node) else None
 
     def _role(self, node: Node) -> Role:
         if node.target is operator.getitem:
@@ -91,3 +88,11 @@ class Analysis:
                 absorbed.add(node)
                 rangeless.add(node)
         return absorbed
+
+
+def takes_batch_norm(layer: Node) -> bool:
+    """Whether `layer` has weights, one user, and its channels on axis 1, which BatchNorm scales."""
+    spelling = lookup(SPELLINGS, layer)
+    if spelling is None or spelling.role is not Role.WEIGHTED or len(layer.users) > 1:
+        return False
+    return len(shape_of(layer)) == len(shape_of(arguments(layer)[1]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -62,6 +63,13 @@ def dtype_of(node: Node) -> torch.dtype | None:
     return result.dtype if isinstance(result, Tensor) else None
 
 
+def is_dynamic(node: Node) -> bool:
+    """Whether a node's size, or the number that it is, is not known yet."""
+    result = node.meta.get("val")
+    sizes = result.shape if isinstance(result, Tensor) else [result]
+    return any(isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool) for size in sizes)
+
+
 def is_float(node: Node) -> bool:
     dtype = dtype_of(node)
     return dtype is not None and dtype.is_floating_point
@@ -76,6 +84,12 @@ def picked_results(node: Node) -> dict[int, Node]:
 def tensor_inputs(module: GraphModule) -> list[Node]:
     """The placeholders that are tensors; export has built the others' values into the graph."""
     return [node for node in module.graph.find_nodes(op="placeholder") if dtype_of(node)]
+
+
+def input_name(node: Node) -> str:
+    """The argument's name in `forward`; FX numbers one that is also a builtin's, as `input` is."""
+    plain = node.name.removesuffix("_1")
+    return plain if hasattr(builtins, plain) else node.name
 
 
 def attribute(module: GraphModule, node: Node) -> Any:
@@ -97,7 +111,7 @@ def trace_origin(node: Node) -> Origin:
         assert isinstance(known, Origin)
         return known
     if node.op == "placeholder":
-        return Origin(node.name, "input")
+        return Origin(input_name(node), "input")
     modules, names = modules_of(node), names_of(node)
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith((_TORCH_FOLDER, "<"))]

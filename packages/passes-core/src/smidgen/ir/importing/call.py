@@ -83,7 +83,7 @@ class Call:
     def result_quant(self, index: int) -> Quant | None:
         """The quantization of one of several results; None if nothing uses it."""
         picked = picked_results(self.node).get(index)
-        return picked and self._quant_of(picked)
+        return self._quant_of(picked) if picked else None
 
     def constant(self, arg: Any) -> Any:
         """The value of an argument that must not depend on the model's inputs."""

@@ -17,7 +17,7 @@ from smidgen.ir.importing.editor import Editor, by_position, inline, replace
 from smidgen.ir.importing.masks import recognise_softmax_masks
 from smidgen.ir.importing.mutation import remove_in_place_ops
 from smidgen.ir.importing.registry import DECOMPOSITIONS, SPELLINGS, UNARY, lookup
-from smidgen.ir.importing.static import flatten_graph, require_static_shapes
+from smidgen.ir.importing.static import flatten_graph
 
 _DEEPEST_DECOMPOSITION = 6
 
@@ -25,7 +25,6 @@ _DEEPEST_DECOMPOSITION = 6
 def canonicalize(module: GraphModule, keep: Collection[object] = ()) -> GraphModule:
     """Rewrite the graph in place; it computes the same. Operators in `keep` stay whole."""
     flatten_graph(module)
-    require_static_shapes(module)
     remove_in_place_ops(module)
     module.graph.eliminate_dead_code()
     editor, constants = Editor(), Constants(module)

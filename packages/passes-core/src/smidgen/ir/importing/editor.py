@@ -12,10 +12,11 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
 from smidgen.ir.graph import ORIGIN_KEY
-from smidgen.ir.importing.aten import dtype_of, picked_results, shape_of, trace_origin
+from smidgen.ir.importing.aten import dtype_of, is_dynamic, picked_results, trace_origin
 from smidgen.ir.importing.grid import GRID_KEY
 
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
@@ -25,25 +26,34 @@ class Editor:
     """Traces small functions and adds their nodes to a graph."""
 
     def __init__(self) -> None:
-        self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
         self._traces: dict[tuple[object, str], Graph] = {}
 
     def trace(self, function: Callable[..., Any], args: Any, *, to_core: bool = False) -> Graph:
         """The graph of `function(*args)`, with one placeholder for each node in `args`."""
-        key = function, repr(map_arg(args, lambda node: (shape_of(node), dtype_of(node))))
+        key = function, repr(map_arg(args, lambda node: node.meta["val"]))
         if key not in self._traces:
 
-            def of_tensors(*tensors: torch.Tensor) -> Any:
-                remaining = iter(tensors)
+            def of_values(*values: Any) -> Any:
+                remaining = iter(values)
                 return function(*map_arg(args, lambda _: next(remaining)))
 
-            with self._mode:
-                fakes = [torch.empty(shape_of(n), dtype=dtype_of(n)) for n in _nodes_in(args)]
-            table = core_aten_decompositions() if to_core else None
-            traced = make_fx(of_tensors, table, "fake", pre_dispatch=not to_core)(*fakes)
+            table: Any = core_aten_decompositions() if to_core else None
+            trace = make_fx(of_values, table, "symbolic", pre_dispatch=not to_core)
+            traced = trace(*self._stand_ins(_nodes_in(args)))
             traced.graph.eliminate_dead_code()
             self._traces[key] = traced.graph
         return self._traces[key]
+
+    def _stand_ins(self, nodes: list[Node]) -> list[Any]:
+        """Fake tensors of the nodes' shapes. A dynamic size, as in training, stays dynamic."""
+        values = [node.meta["val"] for node in nodes]
+        dynamic = [node for node in nodes if dtype_of(node) and is_dynamic(node)]
+        with dynamic[0].meta["val"].fake_mode if dynamic else self._mode:
+            return [
+                torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x
+                for x in values
+            ]
 
     def call(self, before: Node, function: Callable[..., Any], *args: Any) -> Any:
         """Add `function(*args)` before a node, as part of that node's layer."""

@@ -15,7 +15,7 @@ GRID_KEY = "smidgen_grid"
 """In `node.meta`: the `Grid` that the node's result is rounded to."""
 
 SCALES_KEY = "smidgen_scales"
-"""In the `meta` of a weight or of its layer: the weight's scales, in a tensor that broadcasts to it."""
+"""In the `meta` of a weight or of its layer: the weight's scales, which broadcast to it."""
 
 
 @dataclass(frozen=True)

@@ -124,9 +124,9 @@ class Importer:
     def _convert(self, call: Call) -> Any:
         node, role = call.node, self._analysis.roles[call.node]
         spelling = lookup(SPELLINGS, node)
+        result: Any
         if role is Role.RESULT:
-            results, index = self.values[node.args[0]], node.args[1]
-            result = _pick(call.b, results, index)
+            result = _pick(call.b, self.values[node.all_input_nodes[0]], node.args[1])
         elif node in self._analysis.steps:
             result = self._unary(call)
         elif spelling and node.target not in self._options.custom:
@@ -170,7 +170,8 @@ class Importer:
             return _Chain(chain.source, steps)
         if [step.function for step in steps] != ["clamp"]:
             return apply_steps(call.b, chain.source, steps, call.quant)
-        clamp = Clamp(*steps[0].arguments[:2], call.quant)  # type: ignore[misc]
+        low, high = steps[0].arguments
+        clamp = Clamp(low, high, call.quant)
         fusable = argument in self._analysis.absorbed
         return (
             _before_views(call.b, clamp, chain.source) if fusable else call.b.add(clamp, chain[0])
@@ -181,9 +182,8 @@ class Importer:
         wide = type_of(self.values[self._analysis.variables(node)[0]]).dtype == torch.int16
         width = torch.int16 if wide else torch.int8
         sources = [call.tensor(source, width) for source in node.all_input_nodes]
-        named = map_arg(
-            aten.named_arguments(node), lambda source: Operand(node.all_input_nodes.index(source))
-        )
+        places: dict[Node, Any] = {x: Operand(i) for i, x in enumerate(node.all_input_nodes)}
+        named = map_arg(aten.named_arguments(node), places.__getitem__)
         picks = aten.picked_results(node)
 
         def result_type(example: torch.Tensor, holder: Node | None) -> TensorType:
@@ -200,11 +200,12 @@ class Importer:
             else tuple(result_type(part, picks.get(i)) for i, part in enumerate(example))
         )
         plain = tuple((name, _frozen(value)) for name, value in named.items())
+        assert isinstance(node.target, torch._ops.OpOverload)
         op = Custom(node.target, plain, tuple(map(type_of, sources)), results)
         return call.b.add(op, *sources)
 
 
-def _pick(b: Builder, results: Node | list[Node], index: int) -> Node:
+def _pick(b: Builder, results: Node | list[Node], index: Any) -> Node:
     if isinstance(results, Node):
         return b.add(Item(index), results)
     if index >= len(results):

@@ -74,7 +74,7 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
         return Port(name, shape, dtype, stored_order(len(shape), channels_last))
 
     inputs = [
-        replace(port(node.name, node), limit=_index_limit(stored))
+        replace(port(aten.input_name(node), node), limit=_index_limit(stored))
         for node, stored in zip(aten.tensor_inputs(module), graph.inputs, strict=True)
     ]
     takes, returns = structures(module)
@@ -93,14 +93,9 @@ def structures(module: GraphModule) -> tuple[pytree.TreeSpec | None, pytree.Tree
     """How `forward` nests its arguments and its results, where the graph recorded that."""
     recorded = getattr(module.graph._codegen, "pytree_info", None)
     if recorded is None:
-        return None, pytree.tree_structure(
-            torch.fx.node.map_aggregate(_plain(module.graph.output_node().args[0]), lambda _: 0)
-        )
+        result = module.graph.output_node().args[0]
+        return None, pytree.tree_structure(0 if isinstance(result, Node) else tuple(result))  # type: ignore[arg-type]
     return recorded.in_spec, recorded.out_spec
-
-
-def _plain(result: object) -> object:
-    return tuple(result) if isinstance(result, list) else result
 
 
 def _output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:

@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from smidgen.errors import UnsupportedError
-from smidgen.ir.importing.aten import attribute, is_op, run_graph, tensor_inputs, trace_origin
+from smidgen.ir.importing.aten import (
+    attribute,
+    is_dynamic,
+    is_op,
+    run_graph,
+    tensor_inputs,
+    trace_origin,
+)
 from smidgen.ir.importing.editor import inline, replace
 
 _CHECKS = (
     "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range",
     "sym_constrain_range_for_size",
 )  # fmt: skip
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def flatten_graph(module: GraphModule) -> None:
@@ -39,16 +50,11 @@ def flatten_graph(module: GraphModule) -> None:
             )
 
 
-def has_dynamic_inputs(module: GraphModule) -> bool:
-    sizes = (size for node in tensor_inputs(module) for size in node.meta["val"].shape)
-    return any(isinstance(size, torch.SymInt) for size in sizes)
-
-
 def fix_shapes(module: GraphModule, inputs: Sequence[Tensor] | None = None) -> None:
     """Give each node its shape for these inputs, or for the ones that it was exported with."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     like = inputs or [node.meta["val"] for node in tensor_inputs(module)]
-    numbers: dict[Node, object] = {}
+    numbers: dict[Node, int | float] = {}
 
     def record(node: Node, result: object) -> object:
         if isinstance(result, Tensor) and node.op == "get_attr":
@@ -60,22 +66,19 @@ def fix_shapes(module: GraphModule, inputs: Sequence[Tensor] | None = None) -> N
 
     with mode:
         fakes = [torch.empty([_hint(size) for size in x.shape], dtype=x.dtype) for x in like]
-        run_graph(module, fakes, record)
-    for node, number in numbers.items():
-        for user in list(node.users):
-            substitute = {node: number}
-            user.args, user.kwargs = map_arg(
-                (user.args, user.kwargs), lambda arg, known=substitute: known.get(arg, arg)
-            )
+        # A size that depends on the data stops this, and `require_static_shapes` then names it.
+        with suppress(DataDependentOutputException, DynamicOutputShapeException):
+            run_graph(module, fakes, record)
+    for user in {user for node in numbers for user in node.users}:
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: numbers.get(x, x))
+    for node in numbers:
         module.graph.erase_node(node)
 
 
 def require_static_shapes(module: GraphModule) -> None:
     """Refuse a result whose size or value only the data decides."""
     for node in module.graph.nodes:
-        result = node.meta.get("val")
-        sizes = result.shape if isinstance(result, Tensor) else [result]
-        if node.op == "call_function" and any(isinstance(size, _SYMBOLIC) for size in sizes):
+        if node.op == "call_function" and is_dynamic(node):
             raise UnsupportedError(
                 "its size, or a Python number taken from it, depends on the data",
                 "keep shapes fixed, and do this step in the firmware",

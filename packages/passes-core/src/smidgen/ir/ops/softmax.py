@@ -45,7 +45,7 @@ class Exponential(NamedTuple):
     For int8, `index` multiplies by 128, so `power` is simply `table[256 + drop]`. `table[0]` is 0.
     """
 
-    index: Rescale
+    index: Rescale  # type: ignore[assignment]
     table: Tensor
 
 

@@ -73,13 +73,12 @@ def _minimum(call: Call, a: Any, b: Any) -> Node:
 @spells(Role.COMPUTE, "where")
 def _where(call: Call, condition: Any, chosen: Any, other: Any) -> Node:
     """One of the two products is zero, so their sum is exact."""
-    for choice in (chosen, other):
-        if choice in call.analysis.constants:
-            if not torch.as_tensor(call.constant(choice)).isfinite().all():
-                raise UnsupportedError(
-                    "it fills in infinity or NaN",
-                    "use a finite value; as an attention mask, put it directly before the softmax",
-                )
+    fixed = [choice for choice in (chosen, other) if choice in call.analysis.constants]
+    if not all(torch.as_tensor(call.constant(choice)).isfinite().all() for choice in fixed):
+        raise UnsupportedError(
+            "it fills in infinity or NaN",
+            "use a finite value; as an attention mask, put it directly before the softmax",
+        )
     holds = with_rank(call.b, call.real(condition), len(call.shape))
     fails = table(call.b, holds, [Step("affine", (-1.0, 1.0))], type_of(holds).quant)
     quant = call.quant
@@ -178,7 +177,7 @@ def _compares_tensors(constants: Constants, a: Any, b: Any) -> bool:
 
 
 def _by_difference(name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: getattr(torch, name)(precise(a.float() - b.float())[0], 0)  # type: ignore[no-any-return]
+    return lambda a, b: getattr(torch, name)(precise(a.float() - b.float())[0], 0)
 
 
 for _name in ("lt", "le", "eq", "ne", "ge", "gt"):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.ir.importing.analysis import takes_batch_norm
 from smidgen.ir.importing.call import Call, batch_norm_terms
 from smidgen.ir.importing.grid import along
 from smidgen.ir.importing.library import float_op
@@ -44,18 +45,27 @@ def _channel_affine(call: Call, x: Node, factor: Node, shift: Node, axis: int) -
     return scale_channels(call.b, call.real(x), axis % len(call.shape), *terms, call.quant)
 
 
+def _stands_alone(constants: object, x: Node, *parameters: Any) -> bool:
+    return not parameters[4] and not takes_batch_norm(x)  # in training, torchao needs it whole
+
+
+@decomposes("batch_norm", when=_stands_alone)
+def _lone_batch_norm(x: Tensor, *parameters: Any) -> Tensor:
+    factor, shift = batch_norm_terms(*parameters[:7])
+    return _affine(x, factor.to(x.dtype), shift.to(x.dtype), 1)
+
+
 @spells(Role.COMPUTE, "batch_norm")
-def _batch_norm(call: Call, x: Node, *parameters: Any) -> Node:
-    if call.analysis.batch_norm_after(x):  # the layer before it has folded it in
-        return call.real(x)
-    factor, shift = batch_norm_terms(*call.constant(parameters[:7]))
-    return scale_channels(call.b, call.real(x), 1, factor, shift, call.quant)
+def _folded_batch_norm(call: Call, x: Node, *parameters: Any) -> Node:
+    """The layer before it has taken it into its weights."""
+    assert call.analysis.batch_norm_after(x) is call.node
+    return call.real(x)
 
 
 @decomposes("_native_batch_norm_legit_no_training")
 def _evaluated_batch_norm(x: Tensor, *parameters: Any) -> tuple[Tensor, None, None]:
     *tensors, momentum, eps = parameters
-    return torch.batch_norm(x, *tensors, False, momentum, eps, False), None, None  # type: ignore[call-arg,arg-type]
+    return torch.batch_norm(x, *tensors, False, momentum, eps, False), None, None  # type: ignore[call-arg]
 
 
 def _affine(x: Tensor, weight: Optional, bias: Optional, axis: int) -> Tensor:

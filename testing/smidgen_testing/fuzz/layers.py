@@ -1,0 +1,282 @@
+"""Random layers. Each takes a seeded `random.Random` and two tensors, and gives a function of them.
+
+A layer may not suit its tensors: one that PyTorch refuses is left out of the model.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from smidgen_testing.models import Model, of
+
+LAYERS = {}
+CHANNELS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 32, 33)
+
+
+def layer(*ranks, weight=1):
+    def register(make):
+        LAYERS[make.__name__] = (make, ranks or (1, 2, 3, 4), weight)
+        return make
+
+    return register
+
+
+def on_first(function):
+    if isinstance(function, nn.Module):
+        return Model(lambda m, x, _: m.layer(x), layer=function)
+    return of(lambda x, _: function(x))
+
+
+def sizes(r, x, *choices):
+    return tuple(r.choice(choices) for _ in x.shape[2:])
+
+
+def spatial(name, x):
+    return getattr(nn, f"{name}{x.dim() - 2}d")
+
+
+def axes(r, x):
+    return tuple(r.sample(range(x.dim()), r.randint(1, x.dim())))
+
+
+def activation(r):
+    return r.choice([nn.Identity, nn.ReLU, nn.ReLU, nn.ReLU6, nn.Hardswish, nn.SiLU, nn.Hardtanh])()
+
+
+def channel_plan(r, x):
+    groups = r.choice([1, 1, 1, x.shape[1], x.shape[1], 2])
+    per_group = r.choice(CHANNELS) if groups < 3 else r.choice([1, 1, 1, 2])
+    return x.shape[1], groups * per_group, groups
+
+
+@layer(3, 4, weight=8)
+def convolution(r, x, y):
+    inputs, outputs, groups = channel_plan(r, x)
+    kernel = r.choice([1, 3, 3, sizes(r, x, 1, 2, 3, 4, 5)])
+    stride, padding = (
+        r.choice([1, 1, 2, sizes(r, x, 1, 2, 3, 4)]),
+        r.choice([0, 1, 1, sizes(r, x, 0, 1, 2, 3)]),
+    )
+    dilation = r.choice([1, 1, 1, sizes(r, x, 1, 2, 3)])
+    conv = spatial("Conv", x)(
+        inputs, outputs, kernel, stride, padding, dilation, groups, r.random() < 0.7
+    )
+    if r.random() < 0.2:  # dead channels, as pruning leaves
+        conv.weight.data[1 :: r.randint(2, 3)] = 0
+    norm = r.choice([nn.Identity, spatial("BatchNorm", x)])(outputs)
+    return on_first(nn.Sequential(conv, norm, activation(r)))
+
+
+@layer(3, 4, weight=2)
+def residual(r, x, y):
+    kernel = r.choice([1, 3])
+    conv = spatial("Conv", x)(x.shape[1], x.shape[1], kernel, padding=kernel // 2)
+    return Model(
+        lambda m, x, y: m.act(m.conv(x) + (y if x.shape == y.shape else x)),
+        conv=conv,
+        act=activation(r),
+    )
+
+
+@layer(3, 4)
+def transposed_convolution(r, x, y):
+    inputs, outputs, groups = channel_plan(r, x)
+    geometry = (
+        sizes(r, x, 1, 2, 3, 4),
+        sizes(r, x, 1, 2, 2, 3),
+        sizes(r, x, 0, 1),
+        sizes(r, x, 0, 0, 1),
+    )
+    make = spatial("ConvTranspose", x)
+    return on_first(make(inputs, outputs, *geometry, groups, dilation=sizes(r, x, 1, 1, 2)))
+
+
+@layer(weight=3)
+def linear(r, x, y):
+    flatten = nn.Flatten() if x.dim() > 2 and r.random() < 0.5 else nn.Identity()
+    fc = nn.Linear(flatten(x).shape[-1], r.choice(CHANNELS), r.random() < 0.7)
+    return on_first(nn.Sequential(flatten, fc, activation(r)))
+
+
+@layer(3, 4, weight=3)
+def pool(r, x, y):
+    geometry = sizes(r, x, 1, 2, 3, 5), sizes(r, x, 1, 2, 3), sizes(r, x, 0, 0, 1)
+    if r.random() < 0.5:
+        return on_first(
+            spatial("MaxPool", x)(*geometry, sizes(r, x, 1, 1, 2), ceil_mode=r.random() < 0.3)
+        )
+    return on_first(spatial("AvgPool", x)(*geometry, r.random() < 0.3, r.random() < 0.5))
+
+
+@layer(3, 4)
+def adaptive_pool(r, x, y):
+    return on_first(
+        spatial(r.choice(["AdaptiveAvgPool", "AdaptiveMaxPool"]), x)(sizes(r, x, 1, 1, 2, 3))
+    )
+
+
+@layer(3, 4)
+def upsample(r, x, y):
+    mode = r.choice(["nearest", "linear" if x.dim() == 3 else "bilinear"])
+    size = (
+        {"scale_factor": r.choice([2, 2, 3, 1.5, 0.5])}
+        if r.random() < 0.7
+        else {"size": sizes(r, x, 3, 8, 11)}
+    )
+    corners = None if mode == "nearest" else r.random() < 0.4
+    return on_first(nn.Upsample(**size, mode=mode, align_corners=corners))
+
+
+@layer(4)
+def pixel_shuffle(r, x, y):
+    return on_first(r.choice([nn.PixelShuffle, nn.PixelUnshuffle])(2))
+
+
+@layer(2, 3, 4, weight=2)
+def pad(r, x, y):
+    amounts = [r.randint(0, 2) for _ in range(2 * r.randint(1, x.dim() - 1))]
+    mode = r.choice(["constant", "constant", "reflect", "replicate", "circular"])
+    value = r.choice([0, 0, -1.5]) if mode == "constant" else None
+    return on_first(lambda x: F.pad(x, amounts, mode, value))
+
+
+FUNCTIONS = (
+    *(torch.relu, F.relu6, F.hardswish, F.hardsigmoid, torch.sigmoid, torch.tanh, F.silu, F.gelu),
+    *(F.leaky_relu, F.elu, F.mish, F.softplus, torch.abs, torch.neg, torch.square, torch.sin),
+    lambda x: x.clamp(-3, 2).exp(),
+    lambda x: (x.abs() + 1).log(),
+    lambda x: (x.abs() + 0.5).rsqrt(),
+    lambda x: (x.abs() + 0.5).sqrt(),
+    lambda x: x.clamp(0.25, 0.75),
+    lambda x: 1 - x * 2,
+    lambda x: x / 3,
+)
+
+
+@layer(weight=4)
+def function(r, x, y):
+    return on_first(r.choice(FUNCTIONS))
+
+
+@layer(2, 3, 4)
+def prelu(r, x, y):
+    module = nn.PReLU(x.shape[1])
+    module.weight.data.uniform_(-0.5, 1)
+    return on_first(module)
+
+
+ARITHMETIC = (
+    *(torch.add, torch.add, torch.sub, torch.mul, torch.mul, torch.maximum, torch.minimum),
+    lambda a, b: torch.add(a, b, alpha=-2.5),
+    lambda a, b: a / (b.abs() + 1),
+    lambda a, b: (a + b).relu(),
+    lambda a, b: torch.where(a > 0.1, a, b),
+)
+
+
+@layer(weight=5)
+def arithmetic(r, x, y):
+    combine, reduced, kind = r.choice(ARITHMETIC), axes(r, x), r.randrange(4)
+    order = r.choice([1, -1])
+    constant = torch.randn(x.mean(reduced, keepdim=True).shape[r.randrange(x.dim()) :])
+
+    def forward(m, x, y):
+        other = [y, x.tanh(), x.mean(reduced, keepdim=True), m.constant][kind]
+        return combine(*(x, other)[::order])
+
+    return Model(forward, constant=constant)
+
+
+@layer(weight=2)
+def reduction(r, x, y):
+    reduce, over, keep = (
+        r.choice([torch.mean, torch.mean, torch.sum, torch.amax, torch.amin]),
+        axes(r, x),
+        r.random() < 0.6,
+    )
+    return on_first(lambda x: reduce(x, over, keep))
+
+
+@layer()
+def softmax(r, x, y):
+    return on_first(r.choice([nn.Softmax, nn.LogSoftmax])(r.randrange(x.dim())))
+
+
+@layer(2, 3, 4, weight=2)
+def norm(r, x, y):
+    choices = [
+        nn.LayerNorm(x.shape[-1]),
+        nn.RMSNorm(x.shape[-1], 1e-3),
+        nn.GroupNorm(1, x.shape[1]),
+    ]
+    choices.append((nn.BatchNorm2d if x.dim() == 4 else nn.BatchNorm1d)(x.shape[1]))
+    return on_first(r.choice(choices if min(x.shape[1], x.shape[-1]) > 3 else choices[-1:]))
+
+
+@layer(2, 3, 4, weight=3)
+def permute(r, x, y):
+    order = r.sample(range(x.dim()), x.dim())
+    return on_first(lambda x: x.permute(order))
+
+
+@layer(weight=3)
+def view(r, x, y):
+    axis = r.randrange(x.dim())
+    views = [
+        lambda x: x.unsqueeze(axis),
+        lambda x: x.squeeze(axis),
+        lambda x: x.flatten(axis, axis + 1),
+        lambda x: x.unflatten(axis, (2, -1)),
+    ]
+    return on_first(r.choice(views))
+
+
+@layer(weight=3)
+def part(r, x, y):
+    axis, start, step = r.randrange(x.dim()), r.randint(0, 2), r.randint(1, 3)
+    parts = [
+        lambda x: x[(slice(None),) * axis + (slice(start, None, step),)],
+        lambda x: x.select(axis, -1),
+        lambda x: x.chunk(2, axis)[-1],
+        lambda x: x.flip(axis),
+        lambda x: x.repeat_interleave(2, axis),
+        lambda x: x.roll(1, axis),
+        lambda x: x.narrow(axis, 0, 1).expand(x.shape),
+    ]
+    return on_first(r.choice(parts))
+
+
+@layer(weight=3)
+def join(r, x, y):
+    axis, combine, own = (
+        r.randrange(x.dim()),
+        r.choice([torch.cat, torch.cat, torch.stack]),
+        r.random() < 0.5,
+    )
+    return of(lambda x, y: combine([x, x.relu() * 2 if own else y], axis))
+
+
+@layer(2, 3, 4)
+def product(r, x, y):
+    return of(r.choice([torch.matmul, lambda x, y: x @ x.mT, lambda x, y: x.mT @ x.tanh()]))
+
+
+@layer(3, 4)
+def attention(r, x, y):
+    causal = r.random() < 0.5
+    if x.dim() == 3 and r.random() < 0.5:
+        heads = nn.MultiheadAttention(x.shape[2], 2 - x.shape[2] % 2, batch_first=True)
+        return Model(lambda m, x, _: m.heads(x, x, x, need_weights=causal)[0], heads=heads)
+    return on_first(lambda x: F.scaled_dot_product_attention(x, x.tanh(), x, is_causal=causal))
+
+
+@layer(3, weight=2)
+def recurrent(r, x, y):
+    make = r.choice([nn.LSTM, nn.GRU])
+    rnn = make(
+        x.shape[2],
+        r.choice(CHANNELS[:8]),
+        batch_first=x.shape[0] > 8,
+        bidirectional=r.random() < 0.3,
+    )
+    return Model(lambda m, x, _: m.rnn(x[:8, :8])[0], rnn=rnn)
