@@ -89,6 +89,16 @@ def test_a_scan_gives_the_references_bits(graph, on):
     assert_exact(recurrent(*graph), on, "cortex-m0plus")
 
 
+@pytest.mark.parametrize("on", PLACES)
+def test_a_scan_inside_a_scan(on):
+    inner, m, cell = recurrent(3, 4, (1,), reverse=True), Maker(torch.int8), Maker(torch.int8)
+    rows, state = (type_of(node) for node in inner.inputs[:2])
+    x, before = cell.input(rows.with_shape((1, 12))), cell.input(state)
+    body = cell.finish(cell.b.inline(inner, cell.add(ops.Reshape((3, 4)), x), before, before))
+    scan = m.add(ops.Scan(body), m.input(rows.with_shape((5, 12))), m.input(state))
+    assert_exact(m.finish([m.add(ops.Item(0), scan)]), on)
+
+
 def test_a_scans_code_does_not_grow_with_the_sequence():
     short, long = (compile_graph(recurrent(n, 8), target="cortex-m55") for n in (10, 1000))
     for name, text in short.files.items():

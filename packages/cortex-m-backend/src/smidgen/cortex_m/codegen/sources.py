@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from smidgen.cortex_m.arena import Place, Plan, Step, View
+from smidgen.cortex_m.arena.lowering import keeps_history
 from smidgen.cortex_m.codegen.writer import Operands, Pointer, SourceWriter
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.firmware import Interface, c_comment, render_sources
@@ -48,8 +49,7 @@ def listed_steps(plan: Plan) -> list[Listed]:
 
 
 def _is_listed(step: Step) -> bool:
-    whole = step.outputs[0].size == types_of(step.node)[0].nbytes
-    return whole and isinstance(step.node.target, Op)
+    return keeps_history(step.node) if step.body else isinstance(step.node.target, Op)
 
 
 def write_sources(
