@@ -53,6 +53,14 @@ class Thumb2Assembler(Assembler):
         self.emit("it", condition)
         self.emit(mnemonic + condition, *operands)
 
+    def compare(self, register: Reg, value: int, spare: Reg) -> None:
+        """Set the flags by `register - value`."""
+        if is_modified_immediate(value):
+            self.cmp(register, value & 0xFFFFFFFF)
+        else:
+            self.constant(spare, value)
+            self.cmp(register, spare)
+
     def constant(self, target: Reg, value: int) -> None:
         """Load any 32-bit number. May change the flags."""
         value &= 0xFFFFFFFF

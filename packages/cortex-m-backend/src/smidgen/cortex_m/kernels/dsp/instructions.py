@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import torch
 
 from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
-from smidgen.cortex_m.assembler.encoding import is_modified_immediate
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.weights import wrap32
 
@@ -69,14 +68,6 @@ class DspAssembler(Thumb2Assembler):
 
     def store_code(self, code: Reg, address: Mem, width: int) -> None:
         (self.strb if width == 1 else self.strh)(code, address)
-
-    def compare(self, register: Reg, value: int, spare: Reg) -> None:
-        """Set the flags by `register - value`."""
-        if is_modified_immediate(value):
-            self.cmp(register, value & 0xFFFFFFFF)
-        else:
-            self.constant(spare, value)
-            self.cmp(register, spare)
 
     def set_local(self, local: Mem, value: int, spare: Reg) -> None:
         self.constant(spare, value)

@@ -16,7 +16,6 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Thumb2Assembler,
 )
-from smidgen.cortex_m.assembler.encoding import is_modified_immediate
 from smidgen.cortex_m.assembler.operands import Lane
 from smidgen.cortex_m.assembler.program import Instruction
 
@@ -160,13 +159,6 @@ class HeliumAssembler(Thumb2Assembler):
             return pointer[offset]
         self.add_constant(spare, pointer, offset)
         return spare[0]
-
-    def compare(self, register: Reg, value: int, spare: Reg) -> None:
-        if is_modified_immediate(value):
-            self.cmp(register, value & 0xFFFFFFFF)
-        else:
-            self.constant(spare, value)
-            self.cmp(register, spare)
 
     def add_product(self, target: Reg, base: Reg, factor: Reg, value: int, spare: Reg) -> None:
         """`target = base + factor * value`, for a positive `value`."""
