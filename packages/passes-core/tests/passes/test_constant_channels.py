@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from smidgen.ir import Builder, Origin, Quant, TensorType, ops, type_of
@@ -134,7 +134,6 @@ def random_network(rng):
     return b.finish(linear(b, flat, 6, quant=quant()), layer(rng.choice(values), 4))
 
 
-@settings(max_examples=60)
 @given(st.randoms(use_true_random=True), st.sampled_from([1, 1, 2, 4]))
 def test_random_networks_keep_their_bits_and_stay_inside_their_intervals(rng, multiple):
     graph = random_network(rng)

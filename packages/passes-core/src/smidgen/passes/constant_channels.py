@@ -17,7 +17,6 @@ shut. After quantization such a channel is exactly constant.
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +32,12 @@ from smidgen.passes.intervals import (
     channel_intervals,
     tap_patterns,
 )
+
+Masks = dict[Node, Tensor]
+"""Per quantized value, one truth value for each channel."""
+
+Sources = dict[Node, list[Tensor] | None]
+"""Per quantized value, its `channel_sources`."""
 
 _LAYERS_NAMED = 4
 
@@ -72,10 +77,6 @@ class RemoveConstantChannelsPass(TypedPass):
             node.meta[TYPE_KEY] = op.infer(*(x.meta[TYPE_KEY] for x in operands(node)))
         graph.notes.append(_describe(lost, 1 - _macs(graph) / macs if macs else 0))
         return True
-
-
-Masks = dict[Node, Tensor]
-Sources = dict[Node, list[Tensor] | None]
 
 
 def _needed_channels(graph: TypedGraph, intervals: dict[Node, Interval], sources: Sources) -> Masks:
@@ -153,12 +154,13 @@ def _numbered(needed: Masks, sources: Sources) -> dict[Node, Tensor]:
 
 
 def _edited(node: Node, intervals: dict[Node, Interval], needed: Masks, kept: Masks) -> Op:
-    op: Any = node.target
-    if not is_dense(node):
+    op = node.target
+    assert isinstance(op, Op)
+    if not (isinstance(op, ops.Weighted) and is_dense(node)):
         return op if kept[node].all() else narrowed(op, kept[node])
     x = operands(node)[0]
     if needed[x].all() and kept[node].all():
-        return op  # type: ignore[no-any-return]
+        return op
     # A channel that stays without being needed may hold anything, so nothing may read it.
     folded = _foldable(node, intervals[x]) & ~needed[x]
     offsets = (intervals[x].low - type_of(x).q.zero_point) * folded
@@ -169,7 +171,7 @@ def _edited(node: Node, intervals: dict[Node, Interval], needed: Masks, kept: Ma
         bias = accumulator_interval(op, type_of(x), intervals[x]).low.where(constant, bias)
         values[constant] = 0
     weights = replace(op.weights, values=values[..., kept[x]], bias=bias).channels(kept[node])
-    return replace(op, weights=weights)  # type: ignore[no-any-return]
+    return replace(op, weights=weights)
 
 
 def _macs(graph: TypedGraph) -> int:
