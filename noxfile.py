@@ -32,7 +32,6 @@ ARM_EXTRAS = "ethos-u,vgf,cortex-m"
 DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
 LAVAPIPE = ROOT / ".nox/lavapipe"
-TESTING = {"PYTHONPATH": str(ROOT / "testing")}
 TEST_SUPPORT = {"PYTHONPATH": str(ROOT / "testing")}
 TIMM = ("torch==2.14.1", "torchvision==0.29.1", "timm", "safetensors")
 """torchvision does not import beside the checks' own torch."""
@@ -209,13 +208,13 @@ def bench_npu(session: nox.Session) -> None:
 def fuzz(session: nox.Session) -> None:
     """Compare random models on every target. After --: --models 3000 --first-seed 100."""
     need_qemu(session)
-    DEV.run("python", "-m", "smidgen_testing.fuzz", *session.posargs, env=TESTING)
+    DEV.run("python", "-m", "smidgen_testing.fuzz", *session.posargs, env=TEST_SUPPORT)
 
 
 @task(requires=["dev"])
 def operators(session: nox.Session) -> None:
     """Check the manual's table of operators against the code. After --, --write renews it."""
-    DEV.run("python", SCRIPTS / "operator_table.py", *session.posargs, env=TESTING)
+    DEV.run("python", SCRIPTS / "operator_table.py", *session.posargs, env=TEST_SUPPORT)
 
 
 @task()
@@ -223,6 +222,7 @@ def demo(session: nox.Session) -> None:
     """Train a small CNN, compile it, and run the generated C on the test set."""
     environment = Environment(ROOT / ".nox/demo").ensure()
     environment.install(*editable(*PACKAGES[:-1]), "--group=demo")
+    environment.borrow_bytecode(DEV)
     environment.run("python", "examples/digits.py", *session.posargs)
 
 

@@ -48,10 +48,11 @@ class Environment:
 
         It adds no module, since Python uses such a file only beside its unchanged source.
         """
-        for cache in other.path.glob("lib/*/site-packages/**/__pycache__"):
-            ours = self.path / cache.relative_to(other.path)
-            if ours.parent.is_dir():
-                shutil.copytree(cache, ours, dirs_exist_ok=True)
+        for theirs in other.path.glob("lib/*/site-packages/**/__pycache__/*.pyc"):
+            ours = self.path / theirs.relative_to(other.path)
+            if ours.parent.parent.is_dir() and not ours.exists():
+                ours.parent.mkdir(exist_ok=True)
+                shutil.copy(theirs, ours)
 
     def variables(self) -> dict[str, str]:
         """The process environment for running in it."""

@@ -14,6 +14,7 @@ import argparse
 import contextlib
 import gc
 import importlib
+import io
 import os
 import re
 import subprocess
@@ -27,7 +28,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-SLOW_IMPORTS = ("torch", "torchao.quantization.pt2e.quantize_pt2e")
+SLOW_IMPORTS = ("torch", "torch._dynamo", "torchao.quantization.pt2e.quantize_pt2e")
 BLOCK = re.compile(
     r"^(?: *<!-- (?P<order>skip|run) -->\n\n?)?"
     r"(?P<indent> *)```(?P<language>\w*).*\n(?P<code>(?s:.*?))^(?P=indent)```$",
@@ -83,7 +84,7 @@ def main() -> int:
     parser.add_argument("pages", nargs="*", type=Path)
     arguments = parser.parse_args()
     for name in SLOW_IMPORTS:
-        with contextlib.suppress(ModuleNotFoundError):
+        with contextlib.suppress(ModuleNotFoundError), contextlib.redirect_stderr(io.StringIO()):
             importlib.import_module(name)
     gc.freeze()  # or each child's collector would copy the whole heap
     results = []

@@ -15,6 +15,16 @@ from torch import nn
 
 from smidgen.cli import main
 
+
+def smidgen(arguments: str, status: int = 0) -> str:
+    """Run the command in this process, which has torch already, and return what it said."""
+    said = io.StringIO()
+    with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+        found = main(arguments.split())
+    assert found == status, said.getvalue()
+    return said.getvalue()
+
+
 torch.manual_seed(0)
 model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4)).eval()
 samples = torch.randn(8, 3, 8, 8)
@@ -26,10 +36,10 @@ for argument in sys.argv[1:]:
     job, _, extra = argument.partition("!")
     target, _, place = job.partition(":")
     assert target in listed.split(), f"`smidgen targets` lacks {target}"
-    with contextlib.redirect_stderr(io.StringIO()) as errors:
-        status = main(["compile", "model.pt2", "-t", target, "-c", "samples.npy", "-o", target])
+    said = smidgen(f"compile model.pt2 -t {target} -c samples.npy -o {target}", 2 if extra else 0)
     if extra:
-        assert status == 2 and f"[{extra}]" in errors.getvalue(), errors.getvalue()
+        assert f"[{extra}]" in said, said
+        print(f"{target} asks for the extra {extra}")
     else:
-        assert status == 0, errors.getvalue()
-        assert main(["run", target, "--input", "samples.npy", "--on", place]) == 0
+        smidgen(f"run {target} --input samples.npy --on {place}")
+        print(f"{target} compiles, and agrees with the reference on {place}")
