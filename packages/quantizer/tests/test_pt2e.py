@@ -58,7 +58,7 @@ def test_compiling_directly_gives_the_bits_of_pt2e(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["layer norm", "group norm", "lstm", "nearest", "stack and select"]
+    "name", ["layer norm", "group norm", "gru cell", "nearest", "stack and select"]
 )
 def test_a_dynamic_batch_stays_dynamic_until_the_import(name):
     model, samples = CASES[name].build()

@@ -53,17 +53,21 @@ def _verify_node(node: Node) -> None:
         except (TypeError, AttributeError) as error:
             raise GraphError(f"its inputs do not fit {node.target.__name__}: {error}") from error
         recorded = node.meta.setdefault(TYPE_KEY, inferred)
-        require(inferred == recorded, f"it computes {inferred} but is typed {recorded}")
+        if inferred != recorded:
+            raise GraphError(f"it computes {inferred} but is typed {recorded}")
     for result in types_of(node):
-        _verify_type(result)
+        if flaw := _flaw(result):
+            raise GraphError(f"{result} {flaw}")
 
 
-def _verify_type(stored: TensorType) -> None:
-    require(stored.shape and min(stored.shape) > 0, f"{stored} has no elements or no axes")
+def _flaw(stored: TensorType) -> str | None:
+    if not stored.shape or min(stored.shape) <= 0:
+        return "has no elements or no axes"
     if (quant := stored.quant) is None:
-        require(stored.dtype in (torch.float32, torch.int32), f"{stored} lacks a quantization")
-        return
-    require(stored.dtype == quant.dtype, f"{stored} is quantized for another dtype")
-    require(math.isfinite(quant.scale) and quant.scale > 0, f"{stored} has an invalid scale")
+        return None if stored.dtype in (torch.float32, torch.int32) else "lacks a quantization"
+    if stored.dtype != quant.dtype:
+        return "is quantized for another dtype"
+    if not (math.isfinite(quant.scale) and quant.scale > 0):
+        return "has an invalid scale"
     low, high = (0, 0) if quant.dtype == torch.int16 else quant.limits
-    require(low <= quant.zero_point <= high, f"{stored} has an invalid zero point")
+    return None if low <= quant.zero_point <= high else "has an invalid zero point"

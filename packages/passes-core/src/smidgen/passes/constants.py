@@ -13,7 +13,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.ir import Op, TypedGraph, Value, op_of, operands, ops, type_of
 from smidgen.ir.importing.aten import named_arguments
-from smidgen.passes.aten.aliasing import pure_form, visible_writes
+from smidgen.ir.importing.mutation import out_of_place
+from smidgen.passes.aten.aliasing import visible_writes
 from smidgen.passes.aten.nodes import (
     add_attribute,
     erase_unused,
@@ -58,7 +59,7 @@ def _fold_aten(module: GraphModule) -> bool:
         elif _is_repeatable(node) and all(source in values for source in node.all_input_nodes):
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             with torch.no_grad():
-                values[node] = (pure_form(node) or node.target)(*args, **kwargs)
+                values[node] = (out_of_place(node) or node.target)(*args, **kwargs)
     computed = [node for node in values if node.op == "call_function"]
     needed = [
         node
@@ -69,7 +70,7 @@ def _fold_aten(module: GraphModule) -> bool:
         return False
     before = Snapshot(module)
     for node in computed:
-        node.target = pure_form(node) or node.target
+        node.target = out_of_place(node) or node.target
     for node in needed:
         node.replace_all_uses_with(add_attribute(module, node, f"{node.name}_folded", values[node]))
     erase_unused(computed)

@@ -210,7 +210,7 @@ def _pick(b: Builder, results: Node | list[Node], index: Any) -> Node:
         return b.add(Item(index), results)
     if index >= len(results):
         raise only_first_result()
-    return results[index]
+    return results[int(index)]
 
 
 def _frozen(value: Any) -> Any:

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
 from smidgen.errors import UnsupportedError
-from smidgen.ir.importing.aten import is_op, named_arguments, names_of, trace_origin
+from smidgen.ir.importing.aten import dtype_of, is_op, named_arguments, names_of, trace_origin
 
 
 class AliasedWriteError(UnsupportedError):
@@ -32,15 +32,16 @@ def remove_in_place_ops(module: GraphModule) -> None:
             for user in list(written.users):
                 if position[user] > position[node]:
                     user.replace_input_with(written, node)
-            if any(position[user] > position[node] for alias in aliases for user in alias.users):
+            seen = any(position[user] > position[node] for x in aliases for user in x.users)
+            if seen or (pure := out_of_place(node)) is None:
                 raise AliasedWriteError(
-                    "it writes to a tensor that is later read through another view",
+                    "it writes in place in a way that a plain call cannot replace",
                     "call run_decompositions({}) on the exported program first",
                     trace_origin(node),
                 )
             storage[node] = storage[written]
             aliases.clear()
-            node.target = _out_of_place(node)
+            node.target = pure
         views[storage[node]].append(node)
 
 
@@ -90,15 +91,16 @@ def _writes_first_argument(node: Node) -> bool:
     return alias is not None and alias.is_write
 
 
-def _out_of_place(node: Node) -> OpOverload:
+def out_of_place(node: Node) -> OpOverload | None:
+    """`aten.relu.default` for a call of `aten.relu_.default`; None if there is no such form."""
+    if not _writes_first_argument(node):
+        return None
     overload, name = names_of(node)
     plain = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
-    packet = getattr(torch.ops.aten, plain, None)
-    found = getattr(packet, overload.rpartition(".")[2], None) if plain != name else None
-    if not isinstance(found, OpOverload):
-        raise AliasedWriteError(
-            "it changes its argument in place",
-            "call run_decompositions({}) on the exported program first",
-            trace_origin(node),
-        )
-    return found
+    found = getattr(getattr(torch.ops.aten, plain, None), overload.rpartition(".")[2], None)
+    if plain == name or not isinstance(found, OpOverload):
+        return None
+    formals = [formal.name for formal in found._schema.arguments]
+    # In place, the result has the first operand's dtype, whatever the others have.
+    others = {dtype_of(source) for source in node.all_input_nodes} - {dtype_of(node), torch.bool}
+    return found if formals == list(named_arguments(node)) and not others else None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from smidgen.ir.importing.aten import named_arguments
+from smidgen.ir.importing.mutation import out_of_place
 from smidgen.passes.aten.nodes import operator_name, schema_of
 
 _UNDECLARED_ALIASES = ("dropout", "feature_dropout", "alpha_dropout", "type_as", "_unsafe_view")
@@ -26,22 +25,6 @@ def written_by(node: Node) -> list[Node]:
     return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Node)]
 
 
-def pure_form(node: Node) -> Any:
-    """`aten.relu.default` for a call of `aten.relu_.default`; None if there is no such form."""
-    schema, name = schema_of(node), operator_name(node)
-    if schema is None or not name.endswith("_") or written_by(node) != [node.args[0]]:
-        return None
-    pure = getattr(
-        getattr(torch.ops.aten, name[:-1], None), schema.overload_name or "default", None
-    )
-    formals = [formal.name for formal in schema.arguments]
-    if pure is None or formals != [formal.name for formal in pure._schema.arguments]:
-        return None
-    # In place, the result has the first operand's dtype, whatever the others have.
-    dtypes = {getattr(used.meta.get("val"), "dtype", None) for used in node.all_input_nodes}
-    return pure if len(dtypes) == 1 else None
-
-
 def visible_writes(graph: Graph) -> set[Node]:
     """The in-place nodes that their pure form cannot replace.
 
@@ -53,7 +36,7 @@ def visible_writes(graph: Graph) -> set[Node]:
     visible = set()
     for node in graph.nodes:
         written = written_by(node)
-        if written and pure_form(node) is None:
+        if written and out_of_place(node) is None:
             visible.add(node)
         for owner in (base[value] for value in written):
             if owner.op != "call_function" or last_read[owner] > position[node]:

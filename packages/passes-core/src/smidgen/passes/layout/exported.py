@@ -13,10 +13,11 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from smidgen.ir.importing.aten import named_arguments
+from smidgen.ir.importing.mutation import out_of_place
 from smidgen.ir.ops.permute import reorder
 from smidgen.ir.types import Shape
 from smidgen.passes.aten import axes
-from smidgen.passes.aten.aliasing import pure_form, visible_writes
+from smidgen.passes.aten.aliasing import visible_writes
 from smidgen.passes.aten.nodes import (
     add_attribute,
     call_before,
@@ -129,7 +130,7 @@ class AtenDialect(Dialect):
         self._editing = True
         for node in list(self.graph.nodes):
             # Once a copy has gone, an in-place operator could write to another value's memory.
-            node.target = pure_form(node) or node.target
+            node.target = out_of_place(node) or node.target
             if operator_name(node) == _METADATA_CHECK:
                 self.graph.erase_node(node)
 
@@ -192,7 +193,7 @@ class AtenDialect(Dialect):
         if not self._shapes.get(source_of(node)) or not isinstance(node.args[0], Node):
             return None
         probe = torch.empty([*range(2, len(self._shapes[source_of(node)]) + 2)], device="meta")
-        target: Any = pure_form(node) or node.target
+        target: Any = out_of_place(node) or node.target
         found = target(probe, *node.args[1:], **node.kwargs)
         return tuple(size - 2 for size in found.shape)
 
@@ -202,7 +203,7 @@ class AtenDialect(Dialect):
         return aten.view.default if self._core or fits_any_strides else aten.reshape.default
 
     def _is_elementwise(self, node: Node, name: str, given: dict[str, Any]) -> bool:
-        target: Any = pure_form(node) or node.target
+        target: Any = out_of_place(node) or node.target
         if target in self._elementwise or target.overloadpacket in self._elementwise:
             return name not in axes.NOT_ELEMENTWISE
         if name == "dropout":
@@ -246,7 +247,7 @@ class AtenDialect(Dialect):
 
 def _name(node: Node) -> str:
     name = operator_name(node).removesuffix("_copy")
-    return name[:-1] if name.endswith("_") and pure_form(node) else name
+    return name[:-1] if name.endswith("_") and out_of_place(node) else name
 
 
 def _has_tag(node: Node, tag: torch.Tag) -> bool:
