@@ -84,7 +84,9 @@ class GraphWriter:
         def row(node: Node) -> Any:
             content = type_of(node) if node.op == "placeholder" else node.target
             names = tuple(operand.name for operand in operands(node))
-            return self.encode((node.name, content, names, origin_of(node)))
+            # The source line would tie the bytes to the folder that the model's code was in.
+            origin = dataclasses.replace(origin_of(node), source="")
+            return self.encode((node.name, content, names, origin))
 
         return {
             "nodes": [row(node) for node in graph.graph.nodes if node.op != "output"],
