@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -62,6 +63,7 @@ class _RowExponentials(Rescaling):
         return self._output(x.shape, x)
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def exponential(x: TensorType) -> Exponential:
         # An int16 input spends the table on the drops that matter.
         stretch = 128.0 if x.dtype == torch.int8 else x.q.scale * 32768 / _NEGLIGIBLE_DROP

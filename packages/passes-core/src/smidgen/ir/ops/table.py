@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import torch
@@ -95,15 +96,8 @@ class Table(Op):
 
     def entries(self, x: TensorType) -> Tensor:
         """256 int8 entries from code -128 on, or 513 int16 entries for `interpolate`."""
-        quant = self.quant
-        assert quant is not None
-
-        def real_results(codes: Tensor) -> Tensor:
-            return _fill_undefined(evaluate(self.steps, x.q.dequantize(codes)))
-
-        if x.dtype == torch.int8:
-            return quant.quantize(real_results(torch.arange(-128, 128)))
-        return sample_table(lambda codes: real_results(codes) / quant.scale)
+        assert self.quant is not None
+        return _entries(self.steps, x.q, self.quant).clone()
 
     def compute(self, x: Value) -> Tensor:
         if self.quant is None:
@@ -114,11 +108,21 @@ class Table(Op):
         return interpolate(entries, x.data).to(torch.int16)
 
 
+@lru_cache(maxsize=1024)
+def _entries(steps: tuple[Step, ...], source: Quant, quant: Quant) -> Tensor:
+    def real_results(codes: Tensor) -> Tensor:
+        return _fill_undefined(evaluate(steps, source.dequantize(codes)))
+
+    if source.dtype == torch.int8:
+        return quant.quantize(real_results(torch.arange(-128, 128)))
+    return sample_table(lambda codes: real_results(codes) / quant.scale)
+
+
 def _fill_undefined(results: Tensor) -> Tensor:
     """Outside a function's domain, such as `sqrt` of a rounding error, use its nearest result."""
     defined = (~results.isnan()).nonzero().flatten()
-    if len(defined) == 0:
-        return torch.zeros_like(results)
+    if len(defined) in (0, len(results)):
+        return results.where(~results.isnan(), 0.0)
     distances = (torch.arange(len(results))[:, None] - defined).abs()
     return results[defined[distances.argmin(1)]]
 

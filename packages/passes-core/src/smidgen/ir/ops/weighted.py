@@ -76,7 +76,15 @@ class Weighted(Rescaling):
 
     def rescales(self, x: TensorType) -> list[Rescale]:
         assert self.weights.scales is not None
-        return [self._rescale(x.q.scale * scale) for scale in self.weights.scales.tolist()]
+        if x.q.scale not in self._rescales:
+            units = (x.q.scale * scale for scale in self.weights.scales.tolist())
+            self._rescales[x.q.scale] = tuple(map(self._rescale, units))
+        return list(self._rescales[x.q.scale])
+
+    @cached_property
+    def _rescales(self) -> dict[float, tuple[Rescale, ...]]:
+        """By the input's scale: every pass and every run of the reference asks for them."""
+        return {}
 
     def accumulator_bound(self, x: TensorType) -> int:
         """No accumulator, partial sums included, exceeds this in magnitude for any input."""
