@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from smidgen.cortex_m.allowance import within_allowance
 from smidgen.cortex_m.kernels import armv6m
 from smidgen.cortex_m.kernels.armv6m import spans
 from smidgen.cortex_m.kernels.kernel import Layer
@@ -174,6 +175,21 @@ def test_large_windows_take_only_the_scratch_that_is_spare():
     case = LayerFactory(5).conv((1, 8, 8, 700), 64)
     frugal, roomy = kernel_of(case), kernel_of(case, spare_bytes=20_000)
     assert 0 < frugal.scratch_bytes < case.inputs[0].nbytes // 4 < roomy.scratch_bytes <= 20_000
+
+
+def test_speed_gives_up_paired_weights_that_outgrow_the_allowance():
+    make = LayerFactory(7)
+
+    def choose(*layers):
+        layers = [Layer(each.op, each.inputs, each.output, TARGETS[CORE]) for each in layers]
+        fastest = [*map(armv6m.select, layers)]
+        assert all("paired" in kernel.name for kernel in fastest)
+        return [kernel.name.split()[1] for kernel in within_allowance(layers, fastest)]
+
+    early, late = make.conv((1, 48, 48, 64), 64), make.conv((1, 8, 8, 160), 800)
+    assert choose(early, make.conv((1, 8, 8, 64), 64)) == ["paired", "paired"]
+    assert choose(early, early, late) == ["paired", "paired", "vector"]
+    assert choose(late) == ["paired"]  # it would slow the whole model down
 
 
 def test_sums_past_32_bits_are_left_to_the_portable_kernel():

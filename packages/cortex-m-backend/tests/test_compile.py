@@ -1,6 +1,7 @@
 """`compile`, its options and its report, and the passes one by one."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -106,6 +107,17 @@ def test_size_is_smaller_and_the_estimates_are_close(build, target):
         assert -64 <= each.report.estimated_flash_bytes - flash[optimize] <= 1024
         assert each.report.estimated_stack_bytes >= each.report.stack_bytes
     assert flash["size"] < flash["speed"]
+
+
+@pytest.mark.parametrize(("width", "family"), [(16, "portable|armv6m"), (512, "dsp")])
+def test_size_takes_a_much_faster_kernel_only_if_it_costs_little(width, family):
+    maker = Maker(torch.int8)
+    graph = maker.finish([maker.conv(maker.x(1, 6, 6, width), width, (1, 1), (1, 1), (0, 0, 0, 0))])
+    small, fast = (
+        compile_graph(graph, target="cortex-m4", optimize=mode).report for mode in ("size", "speed")
+    )
+    assert re.match(family, small.layers[0].kernel)
+    assert small.estimated_flash_bytes <= fast.estimated_flash_bytes
 
 
 def test_a_ram_budget_names_the_layers_at_the_peak(build):

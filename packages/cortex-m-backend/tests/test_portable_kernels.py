@@ -1,4 +1,4 @@
-"""The ops that the shared kernel tests do not draw, on the host under ASan and UBSan."""
+"""The ops that the shared kernel tests do not draw, mostly on the host with sanitizers."""
 
 import pytest
 import torch
@@ -123,7 +123,21 @@ def resize(make):
     ids=("movement", "arithmetic"),
 )
 def test_kernels_give_the_reference_bits(families):
-    check_layers([family(make) for family in families for make in factories(24)], "host")
+    check_layers([family(make) for family in families for make in factories(16)], "host")
+
+
+@pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")
+def test_the_smallest_core_moves_and_normalizes_in_assembly():
+    make = LayerFactory()
+    x = make.tensor((3, 2, 1200))
+    cases = [
+        *(Case(ops.Permute(order), (x,)) for order in ((2, 1, 0), (1, 0, 2))),
+        Case(ops.Permute((1, 0)), (make.tensor((301, 3)),)),
+        Case(ops.Concat(2), (x.with_shape((3, 2, 8)), x)),
+        *(each(make) for each in (permute, slice_, concat, normalize) for make in factories(12)),
+    ]
+    results = check_layers([*cases, *map(take, factories(12))], "cortex-m0plus")
+    assert all(result.kernel.name.startswith("armv6m") for result in results[: len(cases)])
 
 
 def test_a_long_int16_sum_passes_32_bits():

@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Node
 
 from smidgen.artifacts import Report
 from smidgen.cortex_m import budgets, reporting
-from smidgen.cortex_m.arena import Plan, plan_graph, plan_like
+from smidgen.cortex_m.arena import Plan, Step, plan_graph, plan_like
 from smidgen.cortex_m.build import CortexMBuild
 from smidgen.cortex_m.codegen.sources import listed_steps, write_sources
-from smidgen.cortex_m.flash import footprints
+from smidgen.cortex_m.flash import Footprint, footprints
 from smidgen.cortex_m.kernels.kernel import CFunction, Kernel, Optimize
 from smidgen.cortex_m.kernels.selection import layer_of, portable_kernel
 from smidgen.cortex_m.passes import ConvertToCortexMPass, FuseResidualAddPass
@@ -81,9 +82,7 @@ def compile_graph(
     """
     core = find_target(target)
     settings = Settings(core, name, optimize, ram_budget, flash_budget, label, notes)
-    fusion = [FuseResidualAddPass(core)] if optimize == "speed" else []
-    converted = PassManager([*fusion, ConvertToCortexMPass(core, optimize)])(graph.copy())
-    return build_converted(converted.graph_module, settings, self_test)
+    return build_converted(_converted(graph, core, optimize), settings, self_test)
 
 
 def build_converted(
@@ -91,11 +90,9 @@ def build_converted(
 ) -> CortexMBuild:
     """The build for a graph whose layers have their kernels."""
     _LOG.info("Planning the arena")
-    plan = plan_graph(graph, settings.ram_budget)
+    graph, plan, flash, estimate = _best_layout(graph, settings)
     if settings.ram_budget is not None:
         budgets.check_ram(plan, settings.ram_budget)
-    flash = footprints(plan.program.steps, settings.target)
-    estimate = _FIXED_FLASH + sum(each.total for each in flash.values())
     if settings.flash_budget is not None:
         budgets.check_flash(flash, estimate, settings.flash_budget, settings.optimize)
 
@@ -137,6 +134,36 @@ def build_converted(
     rewrite_typed(reference, lambda each: expand_composites(each, ResidualConv))
     return CortexMBuild(
         name=interface.name, graph=reference, report=report, files=files, interface=interface
+    )
+
+
+class _Layout(NamedTuple):
+    graph: TypedGraph
+    plan: Plan
+    flash: dict[Step, Footprint]
+    flash_bytes: int
+
+
+def _converted(graph: TypedGraph, core: Target, optimize: Optimize) -> TypedGraph:
+    fusion = [FuseResidualAddPass(core)] if optimize == "speed" else []
+    manager = PassManager([*fusion, ConvertToCortexMPass(core, optimize)])
+    converted: TypedGraph = manager(graph.copy()).graph_module
+    return converted
+
+
+def _best_layout(graph: TypedGraph, settings: Settings) -> _Layout:
+    """Fused layers and fewer moves can make the fastest build the smallest, so `size` tries it."""
+    graphs, budget = [graph], settings.ram_budget
+    if settings.optimize == "size":
+        graphs.insert(0, _converted(graph, settings.target, "speed"))
+    layouts = []
+    for each in graphs:
+        plan = plan_graph(each, budget)
+        flash = footprints(plan.program.steps, settings.target)
+        total = _FIXED_FLASH + sum(footprint.total for footprint in flash.values())
+        layouts.append(_Layout(each, plan, flash, total))
+    return min(
+        layouts, key=lambda each: (max(each.plan.size, budget) if budget else 0, each.flash_bytes)
     )
 
 

@@ -6,6 +6,7 @@ Constants and assembly are counted. C is estimated from its length, by factors f
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Piece(NamedTuple):
     constant: bool = False
 
 
-def pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
+def _pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
     """All that a kernel refers to."""
     pieces: set[Piece] = set()
     for call in kernel.flat_calls:
@@ -50,12 +51,46 @@ def pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
     return pieces
 
 
-def calling_bytes(kernel: Kernel) -> int:
+def _calling_bytes(kernel: Kernel) -> int:
     """The kernel's share of `<name>_run`."""
     calls = kernel.flat_calls
     loops = sum(isinstance(item, Loop) for item in kernel.calls)
     arguments = sum(len(call.arguments) for call in calls)
     return _BYTES_PER_CALL * len(calls) + _BYTES_PER_ARGUMENT * arguments + _BYTES_PER_LOOP * loops
+
+
+class Bill(NamedTuple):
+    """The flash of one kernel: what it may share with others, and the code that calls it."""
+
+    pieces: set[Piece]
+    calling: int
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(piece.size for piece in self.pieces if piece.constant)
+
+
+def bill_of(kernel: Kernel, target: Target) -> Bill:
+    return Bill(_pieces_of(kernel, target), _calling_bytes(kernel))
+
+
+class Tally:
+    """The flash of a changing set of kernels."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._users: Counter[Piece] = Counter()
+
+    def add(self, bill: Bill, users: int = 1) -> None:
+        self.size += users * bill.calling
+        for piece in bill.pieces:
+            was_used = self._users[piece] > 0
+            self._users[piece] += users
+            self.size += ((self._users[piece] > 0) - was_used) * piece.size
+
+    def swap(self, old: Bill, new: Bill) -> None:
+        self.add(old, -1)
+        self.add(new)
 
 
 class Footprint(NamedTuple):
@@ -73,9 +108,9 @@ def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
     found = {}
     for step in (inner for outer in steps for inner in outer.with_body):
         constants = {_array(place, step.kernel) for place in step.inputs if isinstance(place, Data)}
-        new = (pieces_of(step.kernel, target) | constants) - seen
+        new = (_pieces_of(step.kernel, target) | constants) - seen
         seen |= new
-        code = sum(piece.size for piece in new if not piece.constant) + calling_bytes(step.kernel)
+        code = sum(piece.size for piece in new if not piece.constant) + _calling_bytes(step.kernel)
         found[step] = Footprint(code, sum(piece.size for piece in new if piece.constant))
     return found
 

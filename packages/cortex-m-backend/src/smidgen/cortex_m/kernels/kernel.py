@@ -20,6 +20,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -35,6 +36,14 @@ if TYPE_CHECKING:
 Optimize: TypeAlias = Literal["speed", "size"]
 
 
+class Thrift(IntEnum):
+    """Which constants a kernel for speed should keep in their plain, smaller form."""
+
+    NONE = 0
+    RESCALES = 1  # where that costs little
+    WEIGHTS = 2
+
+
 @dataclass(frozen=True)
 class Layer:
     """One node, as a kernel family sees it.
@@ -44,6 +53,7 @@ class Layer:
             the kernel prefers to pack it into `Data` of its own.
         spare_bytes: Scratch that it can have without raising the model's peak. A layer is first
             asked with 0, and again with more if its kernel took any scratch.
+        thrift: How much speed to give up, in a model that is short of flash.
     """
 
     op: Op
@@ -53,6 +63,7 @@ class Layer:
     optimize: Optimize = "speed"
     constants: tuple[Tensor | None, ...] = ()
     spare_bytes: int = 0
+    thrift: Thrift = Thrift.NONE
 
 
 @dataclass(frozen=True)

@@ -45,23 +45,22 @@ def layer_of(node: Node, target: Target, optimize: Optimize) -> Layer:
     return Layer(node.target, inputs, types_of(node)[0], target, optimize, data)
 
 
-def tuned_kernels(layer: Layer) -> Iterator[Kernel]:
+def tuned_kernels(layer: Layer) -> Iterator[tuple[Isa, Kernel]]:
     """What the families that the core can run have to offer, fastest first."""
     if not isinstance(layer.op, SelfCompiling):
         for isa, select in _TUNED.items():
             if isa <= layer.target.isa and (kernel := select(layer)):
-                yield kernel
+                yield isa, kernel
 
 
 def best_family(layer: Layer) -> Isa:
     """The family that `select_kernel` would take the kernel from."""
-    families = (isa for isa, select in _TUNED.items() if isa <= layer.target.isa and select(layer))
-    return next(families, Isa.PORTABLE)
+    return next((isa for isa, _ in tuned_kernels(layer)), Isa.PORTABLE)
 
 
 def select_kernel(layer: Layer) -> Kernel:
     """The fastest kernel for the layer's target."""
-    return next(tuned_kernels(layer), None) or portable_kernel(layer)
+    return next((kernel for _, kernel in tuned_kernels(layer)), None) or portable_kernel(layer)
 
 
 def portable_kernel(layer: Layer) -> Kernel:

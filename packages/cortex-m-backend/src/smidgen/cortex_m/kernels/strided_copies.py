@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from smidgen.cortex_m.kernels.kernel import Layer
+from smidgen.cortex_m.assembler import Routine
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
 from smidgen.cortex_m.kernels.strides import Stride, dense_steps, merged
 from smidgen.ir import ops
+
+REARRANGING = ops.Concat, ops.Permute, ops.Slice, ops.Take
 
 MAX_COPIES = 9
 """Enough for mirrored padding on all four sides of an image."""
@@ -23,6 +26,7 @@ class Copy(NamedTuple):
         input: Which of the layer's inputs is the source.
         source: Where in it the first piece starts.
         destination: Where in the output that piece goes.
+        in_order: Whether it has to keep the order of its loops, so that it can overlap its source.
     """
 
     loops: tuple[Stride, ...]
@@ -30,6 +34,7 @@ class Copy(NamedTuple):
     input: int = 0
     source: int = 0
     destination: int = 0
+    in_order: bool = False
 
     @classmethod
     def of(cls, axes: Iterable[Stride], width: int) -> Copy:
@@ -38,6 +43,12 @@ class Copy(NamedTuple):
         if loops and loops[-1].steps == (width, width):
             piece *= loops.pop().size
         return cls(tuple(loops) or (Stride(1, (piece, piece)),), piece)
+
+    @property
+    def lead(self) -> int:
+        """How far it moves any byte upwards, if it reads its source from start to end."""
+        spread = sum((size - 1) * max(to - of, 0) for size, (of, to) in self.loops)
+        return max(self.destination - self.source + spread, 0)
 
 
 class _Part(NamedTuple):
@@ -58,10 +69,11 @@ def copies_of(layer: Layer) -> list[Copy] | None:
         return [Copy.of(map(Stride, layer.output.shape, steps), width)]
     if isinstance(op, ops.Slice):
         ranges = zip(op.starts, op.sizes, op.steps, strict=True)
-        return [_copy(layer, 0, [_line(start, 0, size, step) for start, size, step in ranges])]
+        lines = [_line(start, 0, size, step) for start, size, step in ranges]
+        return [_copy(layer, 0, lines)._replace(in_order=True)]
     if isinstance(op, ops.Concat):
         starts = accumulate((part.shape[op.axis] for part in layer.inputs), initial=0)
-        return [
+        copies = [
             _copy(
                 layer,
                 index,
@@ -69,6 +81,9 @@ def copies_of(layer: Layer) -> list[Copy] | None:
             )
             for index, (part, start) in enumerate(zip(layer.inputs, starts, strict=False))
         ]
+        # The part that is spread out first can lie within the output.
+        largest = max(range(len(copies)), key=lambda index: layer.inputs[index].nbytes)
+        return [copies.pop(largest)._replace(in_order=True), *copies]
     assert isinstance(op, ops.Take)
     axes = [
         _parts(picks) if picks else [_line(0, 0, extent)]
@@ -77,6 +92,23 @@ def copies_of(layer: Layer) -> list[Copy] | None:
     if math.prod(map(len, axes)) > MAX_COPIES:
         return None
     return [_copy(layer, 0, parts) for parts in product(*axes)]
+
+
+def leads_of(layer: Layer, copies: Sequence[Copy]) -> tuple[int | None, ...]:
+    """The leads of a kernel that makes `copies` one after another."""
+    first, inputs = copies[0], range(len(layer.inputs))
+    return tuple(first.lead if first.in_order and i == first.input else None for i in inputs)
+
+
+def copying_kernel(
+    family: str, layer: Layer, copies: Sequence[Copy], routine_for: Callable[[Copy], Routine]
+) -> Kernel:
+    """A call of `routine(source, destination)` for each copy."""
+    calls = tuple(
+        Call(routine_for(copy), (Input(copy.input, copy.source), Output(copy.destination)))
+        for copy in copies
+    )
+    return Kernel(f"{family} {layer.op.__name__.lower()}", calls, leads=leads_of(layer, copies))
 
 
 def _line(source: int, destination: int, size: int, step: int = 1) -> _Part:

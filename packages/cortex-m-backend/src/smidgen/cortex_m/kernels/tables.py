@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from smidgen.ir import Op, TensorType, Value
+from smidgen.cortex_m.kernels.kernel import Data
+from smidgen.ir import Op, TensorType, Value, ops
 from smidgen.ir.ops import LogSoftmax, Softmax
 
 
@@ -18,3 +21,9 @@ def byte_table(op: Op, x: TensorType) -> Tensor:
 def drop_powers(op: Softmax | LogSoftmax, x: TensorType) -> Tensor:
     """For an int8 input, the int16 power of each drop from 0 to 255 below a row's largest code."""
     return op.exponential(x).table[1:257].flip(0)
+
+
+def centered_table(op: ops.Table, x: TensorType) -> Data:
+    """An int16 table, addressed at the entry for the code 0."""
+    entries = op.entries(x)
+    return replace(Data.of(entries, "table"), offset=len(entries) // 2 * entries.element_size())

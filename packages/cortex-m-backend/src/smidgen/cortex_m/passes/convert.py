@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, get_args
+from typing import ClassVar, TypeVar, get_args
 
 from torch.fx import Node
 
+from smidgen.cortex_m.allowance import within_allowance
 from smidgen.cortex_m.arena import spare_scratch
-from smidgen.cortex_m.kernels.kernel import Optimize
+from smidgen.cortex_m.kernels.choices import choices_for
+from smidgen.cortex_m.kernels.kernel import Kernel, Layer, Optimize
 from smidgen.cortex_m.kernels.selection import KERNEL_FREE, KERNEL_KEY, layer_of, select_kernel
 from smidgen.cortex_m.residual import ResidualConv
-from smidgen.cortex_m.smallest import kernel_choices, smallest_together
+from smidgen.cortex_m.smallest import small_together
 from smidgen.cortex_m.targets import DEFAULT_TARGET, Target, find_target
 from smidgen.ir import (
     Composite,
@@ -26,6 +29,8 @@ from smidgen.ir import (
 )
 from smidgen.passes import TypedPass
 
+_T = TypeVar("_T")
+
 
 class ConvertToCortexMPass(TypedPass):
     """Selects each layer's kernel for `target`, packs its weights and sizes its scratch.
@@ -37,7 +42,7 @@ class ConvertToCortexMPass(TypedPass):
     Args:
         target: The core, such as `cortex-m4`.
         optimize: `speed` takes each layer's fastest kernel, and `size` the kernels that together
-            need the least flash.
+            need about the least flash.
     """
 
     enters_loops: ClassVar[bool] = False  # the smallest kernels are chosen for all layers at once
@@ -52,29 +57,44 @@ class ConvertToCortexMPass(TypedPass):
         before = [(node.target, node.meta.get(KERNEL_KEY)) for node in _nodes(graph)]
         _make_primitive(graph)
         nodes = [node for node in _nodes(graph) if not isinstance(node.target, KERNEL_FREE)]
-        choices = []
-        for node in nodes:
-            layer = layer_of(node, self.target, self.optimize)
-            with blaming(origin_of(node)):
-                fastest = self.optimize == "speed"
-                choices.append([select_kernel(layer)] if fastest else kernel_choices(layer))
-        for node, kernel in zip(nodes, smallest_together(choices, self.target), strict=True):
-            node.meta[KERNEL_KEY] = kernel
-        if self.optimize == "speed":
-            self._offer_spare_scratch(graph)
+        layers = {node: layer_of(node, self.target, self.optimize) for node in nodes}
+        if self.optimize == "size":
+            _set_kernels(nodes, small_together(_for_each(layers, choices_for), self.target))
+        else:
+            _set_kernels(nodes, _for_each(layers, select_kernel))
+            layers |= _offer_spare_scratch(graph, layers)
+            fastest = [node.meta[KERNEL_KEY] for node in nodes]
+            _set_kernels(nodes, within_allowance([*layers.values()], fastest))
         return before != [(node.target, node.meta.get(KERNEL_KEY)) for node in _nodes(graph)]
 
-    def _offer_spare_scratch(self, graph: TypedGraph) -> None:
-        """Away from the peak, a kernel can have a larger tile at no cost in RAM."""
-        takers = {
-            node: kernel
-            for node in graph.graph.nodes
-            if (kernel := node.meta.get(KERNEL_KEY)) and kernel.scratch_bytes
-        }
-        for node, spare in spare_scratch(graph).items() if takers else ():
-            if node in takers and spare > takers[node].scratch_bytes:
-                layer = layer_of(node, self.target, self.optimize)
-                node.meta[KERNEL_KEY] = select_kernel(replace(layer, spare_bytes=spare))
+
+def _offer_spare_scratch(graph: TypedGraph, layers: Mapping[Node, Layer]) -> dict[Node, Layer]:
+    """Away from the peak, a kernel can have a larger tile at no cost in RAM.
+
+    Returns the layers that were offered more.
+    """
+    taken = {node: size for node in layers if (size := node.meta[KERNEL_KEY].scratch_bytes)}
+    roomier = {
+        node: replace(layers[node], spare_bytes=spare)
+        for node, spare in (spare_scratch(graph) if taken else {}).items()
+        if node in taken and spare > taken[node]
+    }
+    _set_kernels([*roomier], _for_each(roomier, select_kernel))
+    return roomier
+
+
+def _for_each(layers: Mapping[Node, Layer], function: Callable[[Layer], _T]) -> list[_T]:
+    """The function's results. A refusal names the user's layer."""
+    results = []
+    for node, layer in layers.items():
+        with blaming(origin_of(node)):
+            results.append(function(layer))
+    return results
+
+
+def _set_kernels(nodes: Sequence[Node], kernels: Sequence[Kernel]) -> None:
+    for node, kernel in zip(nodes, kernels, strict=True):
+        node.meta[KERNEL_KEY] = kernel
 
 
 def _nodes(graph: TypedGraph) -> list[Node]:

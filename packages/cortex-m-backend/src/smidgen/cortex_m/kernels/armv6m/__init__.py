@@ -20,15 +20,17 @@ from __future__ import annotations
 
 import torch
 
-from smidgen.cortex_m.kernels.armv6m import elementwise
+from smidgen.cortex_m.kernels.armv6m import elementwise, lookup
 from smidgen.cortex_m.kernels.armv6m.compact_depthwise import compact_depthwise
 from smidgen.cortex_m.kernels.armv6m.convolution import convolution
+from smidgen.cortex_m.kernels.armv6m.copies import rearrange
 from smidgen.cortex_m.kernels.armv6m.depthwise import depthwise
-from smidgen.cortex_m.kernels.armv6m.lookup import look_up
 from smidgen.cortex_m.kernels.armv6m.matmul import matmul
+from smidgen.cortex_m.kernels.armv6m.normalize import normalize
 from smidgen.cortex_m.kernels.armv6m.pools import pool
 from smidgen.cortex_m.kernels.armv6m.softmax import softmax
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.strided_copies import REARRANGING
 from smidgen.ir import ops
 
 __all__ = ["select"]
@@ -39,6 +41,8 @@ _TABLE_FROM = 128
 
 def select(layer: Layer) -> Kernel | None:
     """The layer's kernel, or None where the portable one has to serve."""
+    if isinstance(layer.op, REARRANGING) and not layer.output.dtype.is_floating_point:
+        return rearrange(layer)
     if not all(x.quant for x in (*layer.inputs, layer.output)):
         return None
     kernel = None
@@ -53,7 +57,9 @@ def select(layer: Layer) -> Kernel | None:
         case ops.Add() as op:
             kernel = elementwise.add(layer, op)
         case ops.Table() | ops.Requantize() if _by_table(layer):
-            kernel = look_up(layer)
+            kernel = lookup.look_up(layer)
+        case ops.Table() as op:
+            kernel = lookup.interpolate(layer, op)
         case ops.Mul() | ops.Requantize() as op:
             kernel = elementwise.multiply(layer, op)
         case ops.Extremum() as op:
@@ -62,6 +68,8 @@ def select(layer: Layer) -> Kernel | None:
             kernel = pool(layer, op)
         case ops.Softmax() as op:
             kernel = softmax(layer, op)
+        case ops.Normalize() as op:
+            kernel = normalize(layer, op)
     return kernel
 
 

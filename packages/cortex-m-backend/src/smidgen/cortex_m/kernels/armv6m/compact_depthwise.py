@@ -1,6 +1,6 @@
 """Depthwise convolution in little flash: pixel by pixel, with its shape as data.
 
-It takes about 10 instructions a tap. It serves `optimize="size"`, and the shapes and shifts that
+It takes about 10 instructions a tap. It serves `optimize="size"`, and the shapes that
 `depthwise` declines. The weights are laid out like a window, so one index walks both.
 
     r0   the channel's first input, then a run of its window      r1   run stride

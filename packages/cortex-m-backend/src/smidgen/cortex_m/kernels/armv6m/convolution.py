@@ -13,7 +13,17 @@ from smidgen.cortex_m.kernels.armv6m.access import pack_words, whole_words
 from smidgen.cortex_m.kernels.armv6m.cursor import Windows
 from smidgen.cortex_m.kernels.armv6m.paired import PairedBlock, paired_routine
 from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Output,
+    Scratch,
+    Thrift,
+)
 from smidgen.cortex_m.kernels.weights import Channels, fold_channels
 from smidgen.ir import ops
 
@@ -32,7 +42,8 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
     if int(channels.peaks.max()) >= 2**31:
         return None
     problem = _Problem(layer, Geometry.of(window, x, layer.output), groups, channels)
-    if layer.optimize == "size" or x.dtype != torch.int8 or problem.geometry.pixels < 4:
+    frugal = layer.optimize == "size" or layer.thrift == Thrift.WEIGHTS
+    if frugal or x.dtype != torch.int8 or problem.geometry.pixels < 4:
         return problem.by_vectors()
     if kernel := problem.paired():
         return kernel
@@ -65,7 +76,7 @@ class _Problem:
         return Windows(self.geometry, self.groups, self.channels.input_zero_point, several_runs)
 
     def paired(self) -> Kernel | None:
-        """None if it does not pay, has too little room, or meets a shift that it lacks."""
+        """None if it does not pay or has too little room."""
         geometry, windows = self.geometry, self._windows(several_runs=True)
         runs = self.channels.values.reshape(len(self.channels), -1, windows.run_bytes)
         weights = runs.flip(2).flatten(1).numpy()
@@ -86,20 +97,20 @@ class _Problem:
 
         tiles = -(-geometry.pixels // (2 * pairs))
         first_tile = geometry.pixels - (tiles - 1) * 2 * pairs
-        block = PairedBlock(
-            tiles,
-            first_tile % (2 * pairs),
-            4 * pairs * self.taps,
-            windows.patch_bytes,
-            thresholds.RECORD_BYTES * self.group_channels,
-            geometry.output_pixel_bytes,
-            *self.channels.limits,
-        )
         contents = []
         for group in self._each_group():
-            records = thresholds.pack_records(self.channels.pick(group), geometry.output_width)
-            if records is None:
-                return None
+            channels = self.channels.pick(group)
+            records = thresholds.pack_records(channels, self.layer)
+            block = PairedBlock(
+                tiles,
+                first_tile % (2 * pairs),
+                4 * pairs * self.taps,
+                windows.patch_bytes,
+                len(records),
+                geometry.output_pixel_bytes,
+                channels.zero_point,
+                *channels.limits,
+            )
             stream = spans.pack_stream(weights[group], lengths[group])
             contents.append(pack_words((*windows.block(), *block)) + records + stream)
         return self._kernel(
@@ -114,7 +125,7 @@ class _Problem:
         """Roughly the instructions of one group, with the flash that pairing adds at its price."""
         channel = self.taps * (3 + 2 * pairs) + spans_per_channel * (6 + 3.5 * pairs)
         tile = self.group_channels * (channel + 25 + 17 * pairs) + pairs * (6.5 * self.taps + 45)
-        flash = self.group_channels * (8 + spans_per_channel / 2)
+        flash = self.group_channels * (4 + spans_per_channel / 2)
         if pairs != _USUAL_PAIRS:  # other layers are unlikely to share the routine
             flash += paired_routine(pairs, self.geometry.output_width).size / self.groups
         return -(-self.geometry.pixels // (2 * pairs)) * tile + _INSTRUCTIONS_PER_BYTE * flash

@@ -76,6 +76,7 @@ class DepthwiseBlock(NamedTuple, Generic[Word]):
     output_pixel_bytes: Word
     record_bytes: Word
     padding: Word
+    zero_point: Word
     low: Word
     high: Word
 
@@ -122,9 +123,9 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     if len(plane.phases) > _MOST_PHASES or plane.nbytes > max(_FREE_SCRATCH, 2 * x.nbytes):
         return None
     channels = fold_channels(op, x)
-    records = thresholds.pack_records(channels, geometry.output_width)
-    if records is None:
+    if int(channels.peaks.max()) >= 2**31:
         return None
+    records = thresholds.pack_records(channels, layer)
     multiplier = geometry.channels // geometry.depth
     shape = _Shape(plane, multiplier, geometry.input_width, geometry.output_width)
     block = DepthwiseBlock(
@@ -132,6 +133,7 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
         geometry.output_pixel_bytes,
         len(records),
         channels.input_zero_point,
+        channels.zero_point,
         *channels.limits,
     )
     header = pack_words((*block, *(shape.steps if shape.looped else ())))
@@ -188,9 +190,9 @@ class _Generator:
         (self.next_record,) = keep(asm, R3)
         add_word(asm, R3, self.block.record_bytes, R0)
         (self.weights,) = keep(asm, R3)
-        # The channel's record, then where its next output goes: one `ldm` fetches the last four.
-        self.bias = asm.local(thresholds.RECORD_BYTES + 4)
-        self.target = self.bias + thresholds.RECORD_BYTES
+        # The channel's bias; then its length, addend, settings and next output, for one `ldm`.
+        self.bias = asm.local(20)
+        self.settings, self.target = self.bias + 12, self.bias + 16
         self.window = asm.local()
         self.wide_weights = asm.local(0 if shape.looped else 4 * shape.taps)
         self.loader = PlaneLoader(
@@ -213,19 +215,21 @@ class _Generator:
             advance_word(asm, self.weights, shape.taps, R0, R1)
             advance_word(asm, self.output, shape.output_width, R0, R1)
         advance_word(asm, self.input, shape.input_width, R0, R1)
-        asm.ldr(thresholds.SETTINGS, self.bias + 12)
+        asm.ldr(thresholds.SETTINGS, self.settings)
         thresholds.test_last(asm)
         asm.branch(channel, "pl")
         return asm.finish()
 
     def _load_channel(self) -> None:
-        asm, record = self.asm, low_registers(4, "")
-        asm.ldr(R5, self.next_record)
-        asm.ldm(R5.updated, record)
-        asm.str_(R5, self.next_record)
-        asm.ldr(R4, self.output)
-        address_of(asm, R5, self.bias)
-        asm.stm(R5.updated, [*record, R4])
+        asm = self.asm
+        asm.ldr(R7, self.next_record)
+        thresholds.read_record(asm, R7, R0, R1)
+        asm.str_(R7, self.next_record)
+        asm.mov(R1, thresholds.LENGTH)
+        asm.mov(R2, thresholds.ADDEND)
+        asm.ldr(thresholds.OUTPUT, self.output)
+        address_of(asm, R7, self.bias)
+        asm.stm(R7.updated, [R0, R1, R2, thresholds.SETTINGS, thresholds.OUTPUT])
         if not self.shape.looped:
             asm.ldr(R0, self.weights)
             for tap in range(self.shape.taps):
@@ -343,7 +347,11 @@ class _Generator:
             asm,
             self._results(),
             thresholds.Destination(
-                block.output_pixel_bytes, block.low, block.high, self.shape.output_width
+                block.output_pixel_bytes,
+                block.zero_point,
+                block.low,
+                block.high,
+                self.shape.output_width,
             ),
         )
         asm.str_(thresholds.OUTPUT, self.target)

@@ -1,4 +1,4 @@
-"""Any function from a byte to a byte: int8 tables, clamps, and changes of quantization."""
+"""Tables: int16 ones, and any function from a byte to a byte, such as a change of quantization."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
-from smidgen.cortex_m.kernels.tables import byte_table
+from smidgen.cortex_m.kernels.tables import byte_table, centered_table
+from smidgen.ir import ops
+from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 
 SOURCE, TARGET, COUNT = R0.named("input"), R1.named("output"), R2.named("bytes left")
 
@@ -27,6 +29,41 @@ def look_up(layer: Layer) -> Kernel:
         return Kernel("armv6m sign flip", (call,), leads=(0,))
     arguments = Input(), Output(), x.numel, Data.of(table, "table")
     return Kernel("armv6m table", (Call(_table_routine(unrolled=unrolled), arguments),), leads=(0,))
+
+
+def interpolate(layer: Layer, op: ops.Table) -> Kernel:
+    (x,) = layer.inputs
+    arguments = Input(), Output(), x.nbytes, centered_table(op, x)
+    return Kernel("armv6m table", (Call(_interpolating_routine(), arguments),), leads=(0,))
+
+
+@cache
+def _interpolating_routine() -> Routine:
+    asm = Assembler(
+        "interpolate", "Looks int16 codes up. Arguments: input, output, bytes, the table's middle."
+    )
+    index, table, shifted = R2.named("index"), R3.named("table"), R4.named("table, one entry on")
+    code, base, rise = R5.named("code"), R6.named("entry"), R7.named("rise to the next")
+    asm.adds(SOURCE, SOURCE, index)
+    asm.adds(TARGET, TARGET, index)
+    asm.rsbs(index, index, 0)
+    asm.adds(shifted, table, 2)
+    top = asm.place("code")
+    asm.ldrsh(code, SOURCE[index])
+    asm.asrs(rise, code, TABLE_FRACTION_BITS)
+    asm.lsls(rise, rise, 1)
+    asm.ldrsh(base, table[rise])
+    asm.ldrsh(rise, shifted[rise])
+    asm.subs(rise, rise, base)
+    asm.lsls(code, code, 32 - TABLE_FRACTION_BITS)
+    asm.lsrs(code, code, 32 - TABLE_FRACTION_BITS)
+    asm.muls(code, code, rise)
+    asm.asrs(code, code, TABLE_FRACTION_BITS)
+    asm.adcs(code, code, base)  # the last bit shifted out rounds
+    asm.strh(code, TARGET[index])
+    asm.adds(index, index, 2)
+    asm.branch(top, "ne")
+    return asm.finish()
 
 
 @cache

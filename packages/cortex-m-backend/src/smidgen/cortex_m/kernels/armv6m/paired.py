@@ -84,6 +84,7 @@ class PairedBlock(NamedTuple, Generic[Word]):
     patch_bytes: Word
     record_bytes: Word
     pixel_bytes: Word  # of the output
+    zero_point: Word
     low: Word
     high: Word
 
@@ -132,7 +133,9 @@ class _Generator:
         thresholds.store_outputs(
             asm,
             [total for pair in zip(self.words, self.sums, strict=True) for total in pair],
-            thresholds.Destination(block.pixel_bytes, block.low, block.high, self.width),
+            thresholds.Destination(
+                block.pixel_bytes, block.zero_point, block.low, block.high, self.width
+            ),
         )
         thresholds.test_last(asm)
         asm.branch(tile_done, "mi")
@@ -272,10 +275,7 @@ class _Generator:
         self._add_saved_sums()
 
         asm.ldr(record, self.record)
-        asm.ldm(record.updated, [bias, R5, R6])
-        asm.mov(thresholds.LENGTH, R5)
-        asm.mov(thresholds.ADDEND, R6)
-        asm.ldm(record.updated, [thresholds.SETTINGS])
+        thresholds.read_record(asm, record, bias, R6)
         asm.str_(record, self.record)
         asm.comment("The upper totals hold the bias, so the lower ones get it back with their own.")
         asm.lsls(R6, bias, 16)

@@ -7,22 +7,19 @@ r7   a product's shift              r8   reciprocals     r9   multiplier
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Assembler, Routine
+from smidgen.cortex_m.assembler import R1, R2, R3, R4, R5, R6, R7, R8, R9, Assembler, Routine
 from smidgen.cortex_m.kernels.armv6m.access import store_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
+from smidgen.cortex_m.kernels.armv6m.rows import CODE, ROW_END, interpolate, over_row
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import ops
 from smidgen.ir.ops.softmax import PROBABILITY_BITS, RECIPROCAL
 
-ROW_END, OUTPUT, INDEX = R0.named("row's end"), R1.named("output"), R2.named("index")
-CODE, LARGEST, POWERS = R3.named("code"), R4.named("largest code"), R5.named("powers")
+OUTPUT, LARGEST, POWERS = R1.named("output"), R4.named("largest code"), R5.named("powers")
 TOTAL, SHIFT, RECIPROCALS = R6.named("sum"), R7.named("shift"), R8.named("reciprocals")
 MULTIPLIER = R9.named("multiplier")
 
@@ -62,16 +59,6 @@ class _Generator:
             self._store_probabilities()
         return asm.finish()
 
-    @contextmanager
-    def _codes(self) -> Iterator[None]:
-        asm = self.asm
-        asm.constant(INDEX, -self.length)
-        top = asm.place("code")
-        asm.ldrsb(CODE, ROW_END[INDEX])
-        yield
-        asm.adds(INDEX, INDEX, 1)
-        asm.branch(top, "ne")
-
     def _power(self) -> None:
         self.asm.subs(CODE, LARGEST, CODE)
         self.asm.lsls(CODE, CODE, 1)
@@ -80,36 +67,26 @@ class _Generator:
     def _find_largest(self) -> None:
         asm = self.asm
         asm.constant(LARGEST, -128)
-        with self._codes():
+        with over_row(asm, self.length, 1):
             asm.cmp(LARGEST, CODE)
             with asm.skip_if("ge"):
                 asm.movs(LARGEST, CODE)
 
     def _sum_powers(self) -> None:
         self.asm.movs(TOTAL, 0)
-        with self._codes():
+        with over_row(self.asm, self.length, 1):
             self._power()
             self.asm.adds(TOTAL, TOTAL, CODE)
 
     def _invert_sum(self) -> None:
         """Shift the sum until its leading one falls out, and interpolate by the next 16 bits."""
-        asm, knot, base = self.asm, CODE, INDEX
+        asm = self.asm
         asm.movs(SHIFT, 46 - PROBABILITY_BITS + 1)
         top = asm.place("normalize")
         asm.subs(SHIFT, SHIFT, 1)
         asm.lsls(TOTAL, TOTAL, 1)
         asm.branch(top, "lo")
-        asm.lsrs(knot, TOTAL, 23)
-        asm.lsls(knot, knot, 1)
-        asm.add(knot, knot, RECIPROCALS)
-        asm.ldrh(base, knot[0])
-        asm.ldrh(knot, knot[2])
-        asm.subs(knot, knot, base)
-        asm.lsls(TOTAL, TOTAL, 9)
-        asm.lsrs(TOTAL, TOTAL, 25)
-        asm.muls(TOTAL, TOTAL, knot)
-        asm.asrs(TOTAL, TOTAL, 7)
-        asm.adcs(TOTAL, TOTAL, base)
+        interpolate(asm, TOTAL, RECIPROCALS)
 
     def _store_probabilities(self) -> None:
         """The finisher borrows two registers, whose values wait in the frame."""
@@ -117,7 +94,7 @@ class _Generator:
         saved = asm.local(8)
         asm.str_(SHIFT, saved)
         asm.str_(TOTAL, saved + 4)
-        with self._codes():
+        with over_row(asm, self.length, 1):
             self._power()
             asm.ldr(SHIFT, saved)
             asm.ldr(TOTAL, saved + 4)

@@ -7,7 +7,10 @@ product is small, and with a shift of at most 24 the output's byte lies within i
     excess = accumulator - first          from the bias
     code   = (excess * multiplier + addend) >> shift
 
-A channel with a larger shift takes a second multiply, in a compact loop.
+A channel's record is its bias and a word of multiplier, flags and shift, and then the interval's
+length and the addend. A *plain* record ends after the first two, and its channel is rescaled in the
+general way, which takes about 12 instructions more per output. That serves larger shifts, and
+layers with too few pixels to be worth the flash.
 """
 
 from __future__ import annotations
@@ -15,38 +18,67 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R4, R5, R6, R7, R12, Assembler, Mem, Reg
-from smidgen.cortex_m.kernels.armv6m.access import add_word, address_of, pack_words, store_code
+from smidgen.cortex_m.assembler import (
+    LR,
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    R6,
+    R7,
+    R8,
+    R12,
+    Assembler,
+    Mem,
+    Reg,
+)
+from smidgen.cortex_m.kernels.armv6m.access import address_of, copy_word, pack_words, store_code
+from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.kernel import Layer
 from smidgen.cortex_m.kernels.weights import Channels
 
-RECORD_BYTES = 16
-"""The bias, the interval's length, the addend, and a word of multiplier, flags and shift."""
-
-_LONG_BIT, _LAST_BIT = 15, 14
+_PLAIN_BIT, _LAST_BIT = 14, 13
+_PLAIN_UP_TO, _THRIFTY_UP_TO = 16, 64
+"""The most pixels for which every record is plain: always, and when flash is short."""
 
 MULTIPLIER, SETTINGS = R4.named("multiplier"), R5.named("shift and flags")
 OUTPUT, SPARE = R6.named("output"), R7
 LENGTH, ADDEND = R12.named("unsaturated length"), LR.named("rounding addend")
 
 
-def pack_records(channels: Channels, width: int) -> bytes | None:
-    """One record per channel, for outputs of `width` bytes; None if 32 bits cannot hold one."""
-    words: list[int] = []
+def pack_records(channels: Channels, layer: Layer) -> bytes:
+    """One record per channel, for accumulators that fit 32 bits."""
+    records = []
+    longest_shift = 32 - 8 * layer.output.dtype.itemsize
+    pixels = layer.output.numel // layer.output.shape[-1]
+    worthwhile = pixels > (_THRIFTY_UP_TO if layer.thrift else _PLAIN_UP_TO)
+    low, high = channels.limits
     columns = channels.bias.tolist(), channels.lowest.tolist(), channels.highest.tolist()
     for rescale, bias, lowest, highest in zip(channels.rescales, *columns, strict=True):
         line = _Line(*rescale, (2 * channels.zero_point + 1) << (rescale.shift - 1))
-        line = line.shortened(lowest, highest, 32 - 8 * width)
-        long = line.shift > 32 - 8 * width
-        low, high = channels.limits
-        first = line.reaching(low) if long else max(line.reaching(low), lowest)
+        line = line.shortened(lowest, highest, longest_shift)
+        first = max(line.reaching(low), lowest)
         stop = max(first, min(line.reaching(high + 1), highest + 1))
-        if max(first - lowest, highest + 1 - first) >= 2**31:
-            return None
-        addend = first * line.multiplier + line.addend - (low << line.shift if long else 0)
-        settings = line.multiplier << 16 | long << _LONG_BIT | line.shift - 16 * long
-        words += bias - first, stop - first, addend, settings
-    words[-1] |= 1 << _LAST_BIT
-    return pack_words(words)
+        fits = line.shift <= longest_shift and max(first - lowest, highest + 1 - first) < 2**31
+        if fits and worthwhile:
+            addend = first * line.multiplier + line.addend
+            records.append([bias - first, line.multiplier << 16 | line.shift, stop - first, addend])
+        else:
+            records.append([bias, settings_word(rescale) | 1 << _PLAIN_BIT])
+    records[-1][1] |= 1 << _LAST_BIT
+    return pack_words(word for record in records for word in record)
+
+
+def read_record(asm: Assembler, source: Reg, bias: Reg, spare: Reg) -> None:
+    """Load `bias`, `SETTINGS`, `LENGTH` and `ADDEND`, and move `source` past the record."""
+    asm.ldm(source.updated, [bias, SETTINGS])
+    asm.lsls(spare, SETTINGS, 31 - _PLAIN_BIT)
+    with asm.skip_if("mi"):
+        for register in (LENGTH, ADDEND):
+            asm.ldm(source.updated, [spare])
+            asm.mov(register, spare)
 
 
 class _Line(NamedTuple):
@@ -77,16 +109,18 @@ class _Line(NamedTuple):
 
 
 class Destination(NamedTuple):
-    """Where a run of outputs goes. The first three are words of the frame.
+    """Where a run of outputs goes. The first four are words of the frame.
 
     Attributes:
         stride: The bytes from one output to the next.
+        zero_point: The output's.
         low: The lowest code.
         high: The highest code.
         width: The bytes of one output.
     """
 
     stride: Mem
+    zero_point: Mem
     low: Mem
     high: Mem
     width: int
@@ -102,15 +136,16 @@ def store_outputs(asm: Assembler, values: Sequence[Reg], to: Destination) -> Non
 
     They are in r0 to r3, the first in r0, or in r8 to r11. `SETTINGS`, `LENGTH` and `ADDEND` hold
     the channel's record. `OUTPUT` is the first output's address, and ends a stride past the last.
+    Changes r8.
     """
     short, done = asm.label("short_shift"), asm.label("stored")
     steps = [
         (value, value if value.low else values[0], asm.label("saturate"), asm.label("store"))
         for value in values
     ]
-    asm.lsrs(MULTIPLIER, SETTINGS, _LONG_BIT + 1)
-    asm.branch(short, "lo")
-    _store_long(asm, values, to)
+    asm.lsls(SPARE, SETTINGS, 31 - _PLAIN_BIT)
+    asm.branch(short, "pl")
+    _store_plain(asm, values, to)
     asm.branch(done)
     for _, work, saturate, store in steps:
         asm.place(saturate)
@@ -122,6 +157,7 @@ def store_outputs(asm: Assembler, values: Sequence[Reg], to: Destination) -> Non
     asm.place(short)
     stride = SPARE.named("output stride")
     asm.ldr(stride, to.stride)
+    asm.lsrs(MULTIPLIER, SETTINGS, 16)
     for value, work, saturate, store in steps:
         asm.move(work, value)
         asm.cmp(work, LENGTH)
@@ -135,34 +171,25 @@ def store_outputs(asm: Assembler, values: Sequence[Reg], to: Destination) -> Non
     asm.place(done)
 
 
-def _store_long(asm: Assembler, values: Sequence[Reg], to: Destination) -> None:
-    """The same with two multiplies: `code = low + ((excess * multiplier + addend) >> shift)`."""
+def _store_plain(asm: Assembler, values: Sequence[Reg], to: Destination) -> None:
     pending = asm.local(4 * len(values))
     for index, value in enumerate(values):
         work = value if value.low else SPARE
         asm.move(work, value)
         asm.str_(work, pending + 4 * index)
-    work, source, count = R0, R1, R2.named("outputs left")
+    value, source, zero_point, stride, end, low, high = R0, R1, R4, SPARE, R8, R12, LR
+    address_of(asm, source, pending + 4 * len(values))
+    asm.mov(end, source)
     address_of(asm, source, pending)
-    with asm.loop(count, len(values)):
-        saturate, store = asm.label("saturate"), asm.label("store")
-        asm.ldm(source.updated, [work])
-        asm.cmp(work, LENGTH)
-        asm.branch(saturate, "hs")
-        asm.uxth(SPARE, work)
-        asm.lsrs(work, work, 16)
-        asm.muls(SPARE, SPARE, MULTIPLIER)
-        asm.muls(work, work, MULTIPLIER)
-        asm.add(SPARE, SPARE, ADDEND)
-        asm.lsrs(SPARE, SPARE, 16)
-        asm.adds(work, work, SPARE)
-        asm.lsrs(work, work, SETTINGS)
-        add_word(asm, work, to.low, SPARE)
-        asm.branch(store)
-        asm.place(saturate)
-        asm.ldr(work, to.low)
-        asm.branch(store, "lt")
-        asm.ldr(work, to.high)
-        asm.place(store)
-        store_code(asm, work, OUTPUT[0], to.width)
-        add_word(asm, OUTPUT, to.stride, SPARE)
+    copy_word(asm, low, to.low, value)
+    copy_word(asm, high, to.high, value)
+    asm.ldr(zero_point, to.zero_point)
+    asm.ldr(stride, to.stride)
+    top = asm.place("plain_output")
+    asm.ldm(source.updated, [value])
+    rescale_by_settings(asm, value, SETTINGS, zero_point, (R2, R3))
+    clamp(asm, value, low, high)
+    store_code(asm, value, OUTPUT[0], to.width)
+    asm.adds(OUTPUT, OUTPUT, stride)
+    asm.cmp(source, end)
+    asm.branch(top, "ne")

@@ -15,8 +15,8 @@ They need no FPU, and rely on unaligned word access. The techniques:
 - **A residual addition** takes five instructions an element whether fused or not, so it is fused
   only where that saves a tensor: after a convolution that expands, or in `x + conv(x)`.
 
-Layers on int16 are taken where their sums provably fit 32 bits. Tables and softmax gain nothing
-from these instructions, and use the Armv6-M routines.
+Layers on int16 are taken where their sums provably fit 32 bits. Int8 tables, softmax,
+normalization and data movement use the Armv6-M routines.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from smidgen.cortex_m.kernels.dsp import elementwise, pooling
+from smidgen.cortex_m.kernels.dsp import elementwise, lookup, pooling
 from smidgen.cortex_m.kernels.dsp.convolution import convolution
 from smidgen.cortex_m.kernels.dsp.depthwise import depthwise
 from smidgen.cortex_m.kernels.dsp.linear import linear
@@ -78,6 +78,7 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.MaxPool2d: pooling.max_pool,
     ops.Mul: elementwise.multiply,
     ops.Requantize: elementwise.requantize,
+    ops.Table: lookup.table,
     ResidualConv: _residual_convolution,
 }
 

@@ -31,6 +31,7 @@ from smidgen.cortex_m.kernels.helium.compact import compact
 from smidgen.cortex_m.kernels.helium.convolution import convolution
 from smidgen.cortex_m.kernels.helium.depthwise import depthwise
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.strided_copies import REARRANGING
 from smidgen.ir import Op, ops
 
 __all__ = ["select"]
@@ -59,14 +60,13 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.Softmax: rows.softmax,
     ops.Table: lookup.table,
 }
-_MOVEMENT = {ops.Concat, ops.Permute, ops.Slice, ops.Take}
 
 
 def select(layer: Layer) -> Kernel | None:
     """The Helium kernel for a layer, if there is one."""
     kind, signed = type(layer.op), {torch.int8, torch.int16}
-    if kind in _MOVEMENT and not layer.output.dtype.is_floating_point:
-        return copies.rearrange(layer, layer.op)
+    if kind in REARRANGING and not layer.output.dtype.is_floating_point:
+        return copies.rearrange(layer)
     readable = signed | {torch.uint8} if kind is ops.Requantize else signed
     typed = all(x.quant and x.dtype in readable for x in layer.inputs)
     if kind in _KERNELS and typed and layer.output.dtype in signed:

@@ -15,10 +15,9 @@ from functools import partial
 from smidgen.cortex_m.assembler import Q0, Q1, Q2, R0, R1, R2, R3, R4, R5, R6, R7, R8, R12, Routine
 from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.walking import walk
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
-from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of
+from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of, copying_kernel
 from smidgen.cortex_m.kernels.strides import Stride
-from smidgen.ir import Op, ops
 
 _POINTERS = _SOURCE, _DESTINATION = R0.named("source"), R1.named("destination")
 _LENGTH, _SPARE = R2.named("length"), R12
@@ -26,27 +25,20 @@ _COUNTERS = R3, R4, R5, R6, R7, R8
 _OFFSETS = Q1.named("gather offsets"), Q2.named("scatter offsets")
 
 
-def rearrange(layer: Layer, op: Op) -> Kernel | None:
+def rearrange(layer: Layer) -> Kernel | None:
     copies = copies_of(layer)
     if copies is None or any(len(copy.loops) > len(_COUNTERS) for copy in copies):
         return None
-    # A slice never moves a byte to a higher offset, so in order it can run in place.
-    in_order = isinstance(op, ops.Slice)
-    width = layer.output.dtype.itemsize
-    calls = tuple(
-        Call(
-            _routine(copy, width, in_order),
-            (Input(copy.input, copy.source), Output(copy.destination)),
-        )
-        for copy in copies
-    )
-    return Kernel(f"helium {op.__name__.lower()}", calls, leads=(0,) if in_order else ())
+    routine_for = partial(_routine, width=layer.output.dtype.itemsize)
+    return copying_kernel("helium", layer, copies, routine_for)
 
 
-def _routine(copy: Copy, width: int, in_order: bool) -> Routine:
+def _routine(copy: Copy, width: int) -> Routine:
     asm = HeliumAssembler("copy", f"(source, destination): pieces of {copy.piece} bytes.")
     loops = list(copy.loops)
-    run = loops[-1] if in_order else max(reversed(loops), key=partial(_merit, piece=copy.piece))
+    run = (
+        loops[-1] if copy.in_order else max(reversed(loops), key=partial(_merit, piece=copy.piece))
+    )
     if copy.piece == width and run.size >= 4:
         loops.remove(run)
         lane = _prepare_offsets(asm, run, width)

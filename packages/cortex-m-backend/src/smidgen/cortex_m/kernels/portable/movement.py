@@ -15,7 +15,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Struct,
 )
 from smidgen.cortex_m.kernels.portable.records import call, walk_plan, walk_scratch, words
-from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of
+from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of, leads_of
 from smidgen.cortex_m.kernels.strides import Stride, dense_steps
 from smidgen.ir import ops
 
@@ -35,8 +35,7 @@ def rearrange(layer: Layer, op: ops.Permute | ops.Slice | ops.Concat | ops.Take)
         f"portable {op.__name__.lower()}",
         tuple(map(_call, copies)),
         max(walk_scratch(each.loops) for each in copies),
-        # A slice never moves a byte to a higher offset.
-        leads=(0,) if isinstance(op, ops.Slice) else (),
+        leads_of(layer, copies),
     )
 
 
@@ -56,12 +55,11 @@ def pad(layer: Layer, op: ops.Pad) -> Kernel:
             "fill": list((element * 4)[:4]),
         },
     )
-    furthest = start + sum((size - 1) * (to - of) for size, (of, to) in inner.loops)
     return Kernel(
         "portable pad",
         (call("movement", "pad_tensor", params, Input(), Output(), Scratch()),),
         walk_scratch(inner.loops),
-        (furthest,),
+        (start + inner.lead,),
     )
 
 

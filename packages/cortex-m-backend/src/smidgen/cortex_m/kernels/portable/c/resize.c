@@ -17,11 +17,20 @@ typedef struct {
     code_format input, output;
 } resize_params;
 
-static inline int32_t blend_columns(
-    const resize_params *p, const void *input, int32_t line, const int32_t *column)
+/* One output pixel, from the four input pixels that start at `corners`. */
+static inline void blend_pixels(const resize_params *p, const void *input, const int32_t *corners,
+    const int32_t *weights, void *output, int32_t start)
 {
-    return load_centered(input, line + column[0], p->input) * (p->columns.unit - column[2])
-        + load_centered(input, line + column[1], p->input) * column[2];
+    const code_format from = p->input, to = p->output;
+    const rescale_factor factor = p->factor;
+    const int32_t offset = from.zero_point * p->rows.unit * p->columns.unit;
+    for (int32_t i = 0, depth = p->depth; i < depth; i++) {
+        const int32_t sum = load_code(input, corners[0] + i, from) * weights[0]
+            + load_code(input, corners[1] + i, from) * weights[1]
+            + load_code(input, corners[2] + i, from) * weights[2]
+            + load_code(input, corners[3] + i, from) * weights[3];
+        store_centered(output, start + i, rescale_word(sum - offset, factor), to);
+    }
 }
 
 static void resize_bilinear(const resize_params *p, const void *input, void *output)
@@ -30,14 +39,15 @@ static void resize_bilinear(const resize_params *p, const void *input, void *out
     for (int32_t start = 0; start < p->batch * p->image; start += p->image) {
         for (int32_t y = 0; y < p->rows.size; y++) {
             const int32_t *row = p->rows.taps + 3 * y;
-            for (int32_t x = 0; x < p->columns.size; x++) {
+            const int32_t upper = start + row[0], lower = start + row[1];
+            const int32_t up = p->rows.unit - row[2], down = row[2];
+            for (int32_t x = 0; x < p->columns.size; x++, written += p->depth) {
                 const int32_t *column = p->columns.taps + 3 * x;
-                for (int32_t at = start; at < start + p->depth; at++) {
-                    const int32_t upper = blend_columns(p, input, at + row[0], column);
-                    const int32_t lower = blend_columns(p, input, at + row[1], column);
-                    const int32_t sum = upper * (p->rows.unit - row[2]) + lower * row[2];
-                    store_centered(output, written++, rescale_word(sum, p->factor), p->output);
-                }
+                const int32_t left = p->columns.unit - column[2], right = column[2];
+                const int32_t corners[] = {
+                    upper + column[0], upper + column[1], lower + column[0], lower + column[1]};
+                const int32_t weights[] = {up * left, up * right, down * left, down * right};
+                blend_pixels(p, input, corners, weights, output, written);
             }
         }
     }

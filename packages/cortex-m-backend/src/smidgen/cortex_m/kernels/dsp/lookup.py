@@ -1,0 +1,47 @@
+"""Tables on int16. One load fetches two neighbouring entries, and one `smlad` blends them."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R12, Routine
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.tables import centered_table
+from smidgen.ir import ops
+from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
+
+_UNROLL = 4
+
+
+def table(layer: Layer, op: ops.Table) -> Kernel | None:
+    (x,) = layer.inputs
+    if x.dtype != torch.int16:
+        return None
+    unroll = _UNROLL if layer.optimize == "speed" and x.numel % _UNROLL == 0 else 1
+    arguments = Input(), Output(), x.numel // unroll, centered_table(op, x)
+    return Kernel("dsp table", (Call(_routine(unroll), arguments),), leads=(0,))
+
+
+@cache
+def _routine(unroll: int) -> Routine:
+    asm = DspAssembler("interpolate", "(input, output, turns, the table's middle): int16 codes.")
+    source, target, entries = R0.named("input"), R1.named("output"), R3.named("table")
+    code, knots = R4.named("code, weights"), R5.named("two entries")
+    spread, whole, half = R6.named("65535"), R7.named("128"), R12.named("64")
+    unit = 1 << TABLE_FRACTION_BITS
+    for register, value in ((spread, 0xFFFF), (whole, unit), (half, unit // 2)):
+        asm.constant(register, value)
+    with asm.loop(R2.named("turns")):
+        for _ in range(unroll):
+            asm.ldrsh(code, source.post(2))
+            asm.asrs(knots, code, TABLE_FRACTION_BITS)
+            asm.ldr(knots, entries[knots.lsl(1)])
+            asm.and_(code, code, unit - 1)
+            asm.mla(code, code, spread, whole)  # the fraction above, and the rest of 128 below
+            asm.smlad(code, code, knots, half)
+            asm.asrs(code, code, TABLE_FRACTION_BITS)
+            asm.strh(code, target.post(2))
+    return asm.finish()
