@@ -246,6 +246,12 @@ def sweep(session: nox.Session) -> None:
     DEV.run("python", "-m", "benchmarks.sweep", *session.posargs, env=TEST_SUPPORT)
 
 
+@task(default=False, requires=["dev"])
+def scaling(session: nox.Session) -> None:
+    """Time compiles of 100 and 1,000 layers, and of 100 and 1,000 samples."""
+    DEV.run("python", "-m", "benchmarks.scaling")
+
+
 @task(default=False, requires=["tools"])
 def zoo(session: nox.Session) -> None:
     """Compile four timm models, in an environment of several GB."""

@@ -83,5 +83,6 @@ def test_int16_channels_last(family):
 
 def test_float(family):
     build = family.compile(arm, "tosa-fp")
-    validate_tosa(build.files[f"{build.name}.tosa"], "pro_fp")
+    has_indices = any(p.dtype == "int32" for p in build.report.inputs + build.report.outputs)
+    validate_tosa(build.files[f"{build.name}.tosa"], "pro_fp,pro_int" if has_indices else "pro_fp")
     family.assert_close(build, on="tosa", at_least=90)

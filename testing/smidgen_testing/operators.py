@@ -89,7 +89,7 @@ def write_through_view(x):
     y = x * 2
     y[:, 1:3] = x[:, :2].relu()
     y[:, 0].mul_(-1)
-    return y
+    return y, x.relu_()
 
 
 def heads(m, x):
@@ -276,6 +276,11 @@ WEIGHTED = {
     "product with a parameter": holding(lambda m, x: (x @ m.c, m.c @ x), buffer(6, 6), (2, 6, 6)),
     "products": plain(lambda x, y: (x @ y, torch.bmm(x[0], y[0])), (2, 3, 4, 5), (1, 3, 5, 4)),
     "einsum": plain(lambda x, y: torch.einsum("bij,bkj->bik", x, y), (2, 4, 5), (2, 3, 5)),
+    "lookup with a padding mask": holding(
+        lambda m, tokens: m.c[tokens] * (tokens != 0)[..., None],
+        buffer(5, 6),
+        lambda: torch.randint(5, (2, 5)),
+    ),
     "embedding": case(lambda: nn.Embedding(20, 6), lambda: torch.randint(20, (2, 5))),
 }
 

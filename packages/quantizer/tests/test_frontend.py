@@ -1,6 +1,7 @@
 """Models as people bring them: what imports, what is refused, and what the check says."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -171,3 +172,12 @@ def test_the_check_sees_a_broken_pass():
     with pytest.warns(AccuracyWarning, match="A pass changed"):
         (bad,) = imported.check(imported.graph).outputs
     assert good.snr_db > 35 > 5 > bad.snr_db
+
+
+def test_threads_do_not_disturb_each_other():
+    def text(model):
+        return str(import_model(model, (X,), calibration=[X] * 20).graph)
+
+    models = [nn.Sequential(nn.Linear(4, n), nn.LayerNorm(n)) for n in range(4, 10)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(text, models)) == [text(model) for model in models]

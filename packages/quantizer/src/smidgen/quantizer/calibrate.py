@@ -19,9 +19,11 @@ from smidgen.ir.graph import blaming
 from smidgen.ir.importing.aten import is_op, run_graph, trace_origin
 from smidgen.ir.importing.constants import Constants
 from smidgen.ir.importing.grid import GRID_KEY, SCALES_KEY, Grid, along
+from smidgen.quantizer.capture import using_torch_tracers
 from smidgen.quantizer.plan import Plan
 
 
+@using_torch_tracers()  # observers are modules
 def calibrate(module: GraphModule, plan: Plan, samples: Iterable[Sequence[Tensor]]) -> None:
     """Give each observed node its `Grid`, and each weighted layer its weight's scales."""
     if plan.in_float:

@@ -27,6 +27,7 @@ from smidgen.ir.importing.aten import (
     trace_origin,
 )
 from smidgen.ir.importing.canonical import canonicalize
+from smidgen.ir.importing.editor import TRACING
 from smidgen.ir.importing.mutation import AliasedWriteError
 from smidgen.ir.importing.ports import structures
 from smidgen.ir.importing.qdq import is_converted
@@ -62,14 +63,14 @@ class Captured:
 
 def capture(model: Any, example_inputs: Any, keep: Collection[object] = ()) -> Captured:
     """Export `model` if it is not yet. The operators in `keep` are not decomposed."""
-    with without_torch_noise():
+    with using_torch_tracers():
         return _capture(model, example_inputs, keep)
 
 
 @contextmanager
-def without_torch_noise() -> Iterator[None]:
-    """Hide the warnings that PyTorch gives about its own code, which no user can act on."""
-    with warnings.catch_warnings():
+def using_torch_tracers() -> Iterator[None]:
+    """One thread at a time, without the warnings that PyTorch gives about its own code."""
+    with TRACING, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(_flat_weights|LeafSpec)")
         yield
 

@@ -22,7 +22,7 @@ from smidgen.ir.importing.importer import Importer, require_supported
 from smidgen.ir.importing.registry import Role
 from smidgen.quantizer.calibrate import calibrate
 from smidgen.quantizer.camera import ByteInput
-from smidgen.quantizer.capture import Captured, capture, without_torch_noise
+from smidgen.quantizer.capture import Captured, capture, using_torch_tracers
 from smidgen.quantizer.imported import KEPT_SAMPLES, Imported
 from smidgen.quantizer.plan import make_plan
 from smidgen.quantizer.quantizer import Quantizer, overloads_of
@@ -166,7 +166,7 @@ def _stream(
         yield sample
 
 
-@without_torch_noise()
+@using_torch_tracers()
 def _through_pt2e(
     captured: Captured, quantizer: Any, samples: Iterable[Sequence[Tensor]]
 ) -> GraphModule:

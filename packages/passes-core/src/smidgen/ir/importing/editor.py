@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -18,6 +19,9 @@ from torch.fx.node import map_arg
 from smidgen.ir.graph import ORIGIN_KEY
 from smidgen.ir.importing.aten import dtype_of, is_dynamic, picked_results, trace_origin
 from smidgen.ir.importing.grid import GRID_KEY
+
+TRACING = threading.RLock()
+"""Tracing patches `nn.Module` for the whole process, so no other thread may trace or call one."""
 
 _INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
 
@@ -40,7 +44,8 @@ class Editor:
 
             table: Any = core_aten_decompositions() if to_core else None
             trace = make_fx(of_values, table, "symbolic", pre_dispatch=not to_core)
-            traced = trace(*self._stand_ins(_nodes_in(args)))
+            with TRACING:
+                traced = trace(*self._stand_ins(_nodes_in(args)))
             traced.graph.eliminate_dead_code()
             self._traces[key] = traced.graph
         return self._traces[key]

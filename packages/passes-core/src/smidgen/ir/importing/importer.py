@@ -19,6 +19,7 @@ from smidgen.ir.importing.call import Call
 from smidgen.ir.importing.canonical import is_spelled, only_first_result
 from smidgen.ir.importing.grid import grid_of
 from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
+from smidgen.ir.importing.spellings.linear import map_tokens
 from smidgen.ir.importing.spellings.unary import apply_steps
 from smidgen.ir.ops import Clamp, Custom, Item, Permute, Reshape, Step
 from smidgen.ir.ops.custom import Operand
@@ -162,6 +163,8 @@ class Importer:
         (argument,) = self._analysis.variables(node)
         chain = self.values[argument]
         if not isinstance(chain, _Chain):
+            if mapped := map_tokens(call, argument, self._analysis.steps[node]):
+                return mapped
             chain = _Chain(call.real(argument), ())
         steps = (*chain.steps, self._analysis.steps[node])
         chained = self._analysis.only_user(node) in self._analysis.steps

@@ -37,6 +37,8 @@ def flatten_graph(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if is_op(node, *_CHECKS) or (node.op == "call_module" and node.target == "_guards_fn"):
             module.graph.erase_node(node)
+        elif is_op(node, "copy_") and "val" not in node.meta and _writes_input(node):
+            replace(node, node.args[1])  # export's own write-back: our inputs are copies
         elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
             _, body, *args = node.args
             region = attribute(module, body)
@@ -48,6 +50,10 @@ def flatten_graph(module: GraphModule) -> None:
                 "give a graph from torch.export; after prepare_pt2e, call convert_pt2e first",
                 trace_origin(node),
             )
+
+
+def _writes_input(node: Node) -> bool:
+    return node.all_input_nodes[0].op == "placeholder"
 
 
 def fix_shapes(module: GraphModule, inputs: Sequence[Tensor] | None = None) -> None:

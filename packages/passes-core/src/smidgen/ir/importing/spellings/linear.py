@@ -12,15 +12,16 @@ from torch.fx import Node
 
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
-from smidgen.ir.importing.aten import shape_of
+from smidgen.ir.importing.aten import dtype_of, is_op, shape_of
 from smidgen.ir.importing.call import Call
 from smidgen.ir.importing.constants import Constants
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.convolution import output_quant
-from smidgen.ir.ops import Embedding, Linear, MatMul
+from smidgen.ir.ops import Embedding, Linear, MatMul, Step
 from smidgen.ir.ops.constant import fitting_quant
 from smidgen.ir.ops.requantize import same_width
 from smidgen.ir.ops.reshape import reshape, with_rank
+from smidgen.ir.ops.table import evaluate
 from smidgen.ir.ops.take import broadcast
 from smidgen.ir.types import Value
 
@@ -88,3 +89,30 @@ def _embedding(call: Call, weight: Node, indices: Node, *training_options: Any) 
     # Calibration sees only some rows, so the range is that of the whole table.
     quant = call.quant and fitting_quant(rows, call.quant.dtype)
     return call.b.add(Embedding(Value.from_real(rows, quant).data, quant), x)
+
+
+def _looks_up_rows(constants: Constants, table: Node, indices: Any) -> bool:
+    single = len(indices) == 1 and indices[0] not in constants
+    return table in constants and single and dtype_of(indices[0]) != torch.bool
+
+
+@decomposes("index.Tensor", when=_looks_up_rows)
+def _rows(table: Tensor, indices: list[Tensor]) -> Tensor:
+    rows = F.embedding(indices[0], table.reshape(len(table), -1))
+    return rows.reshape(*indices[0].shape, *table.shape[1:])
+
+
+def _embedding_size(tokens: Node) -> int:
+    """The rows of the embedding that reads `tokens`, which bound them; 0 without one."""
+    tables = (user.all_input_nodes[0] for user in tokens.users if is_op(user, "embedding"))
+    return max((shape_of(table)[0] for table in tables), default=0)
+
+
+def map_tokens(call: Call, tokens: Node, step: Step) -> Node | None:
+    """A test of indices, such as `tokens == 0`, as one more embedding of them; else None."""
+    if dtype_of(call.node) != torch.bool or not (size := _embedding_size(tokens)):
+        return None
+    rows = evaluate([step], torch.arange(size, dtype=torch.float64))[:, None]
+    return call.b.add(
+        Embedding(Value.from_real(rows, call.quant).data, call.quant), call.tensor(tokens)
+    )
