@@ -159,6 +159,7 @@ def long_reductions(m):
     yield m.add(ops.ReduceMax((1,)), m.x(1, 70_000))
     yield m.add(ops.Mean((0,), average=False, quant=m.quant(500)), m.x(9000, 2))
     yield m.add(ops.Permute((1, 0)), m.x(2, 70_000))
+    yield m.add(ops.Permute((0, 2, 1, 3)), m.x(2, 260, 2, 260))
     yield m.add(ops.Add(quant=m.quant()), m.x(70_000), m.x(1))
 
 

@@ -106,7 +106,16 @@ def long_embedding(m):
     return m.add(ops.Embedding(rows, Quant(1.0)), m.input(TensorType((1,), torch.int32)))
 
 
+def long_loop(m):
+    state, cell = m.x(1, 2), Maker(m.dtype)
+    step, before = cell.input(type_of(state)), cell.input(type_of(state))
+    body = cell.finish([cell.add(ops.Extremum(True), step, before)])
+    scan = m.add(ops.Scan(body), m.x(10**6, 2, quant=type_of(state).quant), state)
+    return m.add(ops.Item(1), scan)
+
+
 REFUSALS = {
+    "would be unrolled": (U85, torch.int8, long_loop),
     "only in int8": (U55, torch.int16, lambda m: next(typed_ops.products(m))),
     "cannot find the largest": (U55, torch.int8, lambda m: m.add(ops.ArgMax(0), m.x(40_000))),
     "cannot look up": (U55, torch.int8, long_embedding),

@@ -32,7 +32,7 @@ def named(m, layer):
 
 
 def residual_graph():
-    """`first` feeds `last` both directly and through `middle`, so one partition would be a cycle."""
+    """`first` feeds `last` directly and through `middle`, so one partition would be a cycle."""
     m = Maker(torch.int8)
     x = m.x(2, 6)
     first = named(m, "first").linear(x, 6)

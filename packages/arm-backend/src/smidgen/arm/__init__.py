@@ -12,7 +12,7 @@ from smidgen.arm.specs import TARGETS, EthosUCompileSpec, TosaCompileSpec, VgfCo
 
 if TYPE_CHECKING:
     from smidgen.arm.build import ArmBuild
-    from smidgen.arm.compiler import compile, compile_graph  # noqa: A004
+    from smidgen.arm.compiler import compile, compile_graph
     from smidgen.arm.partitioners import EthosUPartitioner, TOSAPartitioner, VgfPartitioner
     from smidgen.arm.pass_manager import ArmPassManager
     from smidgen.arm.quantizers import EthosUQuantizer, TOSAQuantizer, VgfQuantizer

@@ -59,7 +59,8 @@ class ArmBuild(Build):
 
     def executors(self) -> Mapping[str, Executor]:
         """The places where this build can run, by the name that `on` takes."""
-        places = {**super().executors(), "tosa": partial(self._run_stages, self._on_tosa)}
+        places = dict(super().executors())
+        places["tosa"] = partial(self._run_stages, self._on_tosa)
         if self.report.target == "vgf":
             places["vgf"] = partial(self._run_stages, self._on_vgf)
         return places

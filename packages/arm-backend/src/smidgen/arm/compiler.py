@@ -29,7 +29,7 @@ from smidgen.quantizer import import_model
 _log = logging.getLogger("smidgen")
 
 
-def compile(  # noqa: A001
+def compile(
     model: Any,
     example_inputs: Any = None,
     *,
@@ -158,7 +158,7 @@ def _manager(
 
 @dataclass(frozen=True)
 class _Job:
-    """The options that outlast the frontend. It refuses at once what would be refused at the end."""
+    """The options that outlast the frontend. Those that cannot be met are refused at once."""
 
     spec: CompileSpec
     name: str

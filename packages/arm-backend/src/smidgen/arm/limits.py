@@ -26,6 +26,7 @@ class Limits:
         weight_sum: The largest sum of one output channel's absolute weights.
         temporary: Rows of a softmax or a norm go in groups of about so many elements, because
             their 32-bit temporaries would otherwise set the peak of SRAM.
+        unrolled: The most ops of an unrolled loop. The tools take more than linear time for them.
         gather: Whether it has GATHER.
         argmax: Whether it has ARGMAX for every type and axis.
         resize: Whether it has RESIZE for every ratio and rescale.
@@ -43,6 +44,7 @@ class Limits:
     extent: int = 2**31
     weight_sum: int = 2**47
     temporary: int = 2**31
+    unrolled: int = 20_000
     gather: bool = True
     argmax: bool = True
     resize: bool = True
@@ -63,6 +65,7 @@ ETHOS_U85 = Limits(
     extent=65536,
     weight_sum=127 * 65536,
     temporary=40_000,
+    unrolled=8_000,
     resize=False,
 )
 ETHOS_U55 = replace(ETHOS_U85, name="the Ethos-U55", gather=False, argmax=False, wide_matmul=False)

@@ -16,7 +16,6 @@ from smidgen.arm.tosa.lowering import lower
 from smidgen.errors import UnsupportedError
 from smidgen.ir import Builder, Quant, TensorType, TypedGraph, op_of, ops, origin_of
 
-
 _GAPS_WORTH_A_RUN = 1.02
 
 

@@ -11,7 +11,7 @@ from smidgen.errors import SmidgenError
 
 
 def read_configuration(spec: EthosUCompileSpec) -> str:
-    """The text of the spec's `vela.ini`, once Vela is known to be there and to have its sections."""
+    """The text of the spec's `vela.ini`, if Vela is installed and the file has the sections."""
     path = _stock_file()
     if spec.config_ini is not None and str(spec.config_ini) != "Arm/vela.ini":  # Vela's name for it
         path = Path(spec.config_ini)

@@ -80,7 +80,7 @@ class _File:
     def name_of(self, variable: Variable) -> str:
         if variable.data is None:
             return self._names[variable]
-        key = variable.dtype, variable.shape, hashlib.sha256(variable.data).digest()
+        key = variable.dtype, variable.shape, hashlib.sha256(variable.data.data).digest()
         if key not in self._constants:
             name = self._constants[key] = f"constant_{len(self._constants)}"
             if variable.dtype is DType.SHAPE:

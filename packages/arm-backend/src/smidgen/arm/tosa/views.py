@@ -30,7 +30,7 @@ def pieces(extent: int, most: int) -> list[range]:
 
 
 def check_rank(shape: Sequence[int]) -> None:
-    """Refuse a shape whose axes have been merged as far as they can be, if it still has too many."""
+    """Refuse a shape that has too many axes even after merging them."""
     if len(shape) > MAX_RANK:
         raise UnsupportedError(
             f"it needs {len(shape)} separate axes, and TOSA allows {MAX_RANK}",
@@ -115,9 +115,11 @@ def transpose(p: Program, x: Variable, shape: Shape, order: Sequence[int]) -> Va
             shape, order = merged, merged_order
     check_rank(shape)
     x = p.reshape(x, shape)
-    if max(shape) > p.limits.extent:
+    # An NPU swaps two axes at a time, with all the others merged into one.
+    if max(*shape, math.prod(sorted(n for n in shape if n > 1)[2:])) > p.limits.extent:
         axis = shape.index(max(shape))
-        parts = [crop(p, x, {axis: part}) for part in pieces(shape[axis], p.limits.extent)]
+        most = min(p.limits.extent, (shape[axis] + 1) // 2)
+        parts = [crop(p, x, {axis: part}) for part in pieces(shape[axis], most)]
         moved = [transpose(p, part, part.shape, order) for part in parts]
         return p.reshape(concat(p, moved, order.index(axis)), result)
     moved_shape = [shape[axis] for axis in order]

@@ -149,7 +149,7 @@ def _conv2d(p: Program, op: ops.Conv2d, x: Operand) -> Variable:
     sweeps = Sweep.both(op.window, x.type)
     groups = 1 if op.depthwise else op.groups
     depth, width = x.type.shape[3] // groups, len(bias) // groups
-    parts = []
+    parts: list[Variable] = []
     for group in range(groups):
         channels = slice(group * width, (group + 1) * width)
         source = views.crop(p, x.standard, {3: range(group * depth, (group + 1) * depth)})

@@ -36,13 +36,13 @@ class Operand:
     under two shapes, so a lowering asks for a shape only if it needs one.
 
     Attributes:
-        position: How many instructions there were once it was computed.
+        depth: The most ops on any path to it from the graph's inputs.
     """
 
     type: TensorType
     variable: Variable
     program: Program
-    position: int = 0
+    depth: int = 0
 
     def shaped(self, shape: Sequence[int]) -> Variable:
         """The elements under `shape`."""
@@ -145,9 +145,10 @@ def _lower_node(p: Program, node: Node, inputs: Sequence[Operand]) -> Lowered:
     if lowering is None:
         raise UnsupportedError(f"{op.__name__} has no lowering to TOSA")
     result = lowering(p, op, *inputs)
+    depth = 1 + max((x.depth for x in inputs), default=0)
     if isinstance(result, Variable):
-        return Operand(type_of(node), result, p, len(p.instructions))
-    return tuple(Operand(*pair, p) for pair in zip(types_of(node), result, strict=True))
+        return Operand(type_of(node), result, p, depth)
+    return tuple(Operand(*pair, p, depth) for pair in zip(types_of(node), result, strict=True))
 
 
 def _check_types(limits: Limits, op: Op, types: Sequence[TensorType]) -> None:
@@ -184,6 +185,12 @@ def _composite(p: Program, op: Composite, *inputs: Operand) -> Variable:
 @lowers(ops.Scan)
 def _scan(p: Program, op: ops.Scan, *inputs: Operand) -> list[Variable]:
     """Unrolled, since an Ethos-U55 has no loops. The steps share their weights."""
+    steps, most = inputs[0].type.shape[0], p.limits.unrolled // max(1, len(op.body.ops(Op)))
+    if steps > most:
+        raise UnsupportedError(
+            f"its {steps:,} steps would be unrolled, and {p.limits.name} takes at most {most:,}",
+            "run a shorter sequence at a time, with the state as an input and an output",
+        )
     b = Builder()
     graph = b.finish(*op.unroll(b, *(b.input(f"x{i}", x.type) for i, x in enumerate(inputs))))
     return [result.variable for result in lower_graph(p, graph, inputs)]

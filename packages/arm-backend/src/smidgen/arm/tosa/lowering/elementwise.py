@@ -44,6 +44,15 @@ def aligned(a: Operand, b: Operand) -> tuple[Variable, Variable]:
     return a.shaped(shapes[0]), b.shaped(shapes[1])
 
 
+def _should_swap(a: Operand, b: Operand) -> bool:
+    """Vela computes the second input first, and that should be the one with the longer history.
+
+    The other then waits in no buffer, and a residual branch loads its weights while the layer
+    before it is busy.
+    """
+    return a.depth > b.depth
+
+
 @lowers(ops.Add)
 def _add(p: Program, op: ops.Add, a: Operand, b: Operand) -> Variable:
     """Whole multipliers for the inputs and a shift for the sum make one operation on any NPU."""
@@ -55,9 +64,7 @@ def _add(p: Program, op: ops.Add, a: Operand, b: Operand) -> Variable:
     first = rescale(p, first, Rescale(plan.a_multiplier, 0), DType.INT32, input_zero=a.zero_point)
     by = Rescale(abs(plan.b_multiplier), 0)
     second = rescale(p, second, by, DType.INT32, input_zero=b.zero_point)
-    if plan.b_multiplier >= 0 and a.position < b.position:
-        # Vela computes the second input first. In the model's own order a residual branch runs
-        # before its shortcut, and its weights load while the layer before it is busy.
+    if plan.b_multiplier >= 0 and _should_swap(a, b):
         first, second = second, first
     total = binary(p, "SUB" if plan.b_multiplier < 0 else "ADD", first, second)
     return saturate(p, op, total, shift_right(plan.shift), 2**31 - 1)
@@ -65,6 +72,8 @@ def _add(p: Program, op: ops.Add, a: Operand, b: Operand) -> Variable:
 
 @lowers(ops.Mul)
 def _mul(p: Program, op: ops.Mul, a: Operand, b: Operand) -> Variable:
+    if _should_swap(a, b):
+        a, b = b, a
     first, second = aligned(a, b)
     if op.quant is None:
         return multiply(p, first, second)

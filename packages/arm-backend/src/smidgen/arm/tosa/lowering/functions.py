@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+
+from torch import Tensor
 
 from smidgen.arm.tosa.arithmetic import binary, clamp, look_up, multiply, select, unary
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
 from smidgen.arm.tosa.program import Program, Variable
 from smidgen.errors import UnsupportedError
-from smidgen.ir import ops
+from smidgen.ir import TensorType, ops
+
+
+@functools.lru_cache(maxsize=16)
+def _entries(op: ops.Table, x: TensorType) -> Tensor:
+    """Every step of an unrolled loop asks for the same tables."""
+    return op.entries(x)
 
 
 @lowers(ops.Table)
 def _table(p: Program, op: ops.Table, x: Operand) -> Variable:
     result = x.any_shape
     if op.quant:
-        return look_up(p, op.entries(x.type), result)
+        return look_up(p, _entries(op, x.type), result)
     for step in op.steps:
         if step.function not in FORMULAS:
             raise UnsupportedError(f"{step.function} has no floating-point form in TOSA")

@@ -71,7 +71,8 @@ def fit(
 
     Padding that is as wide as the window becomes data, since neither pools nor NPUs take it.
     """
-    parts, explicit, padding = {}, {}, []
+    parts, explicit = {}, {}
+    padding: list[int] = []
     for axis, sweep in enumerate(sweeps, 1):
         parts[axis] = range(max(sweep.start, 0), min(sweep.stop, x.shape[axis]))
         amounts = max(-sweep.start, 0), max(sweep.stop - x.shape[axis], 0)
@@ -101,7 +102,7 @@ def needs_patches(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep]) -> bool:
 def _is_offset(p: Program, x: Variable) -> bool:
     """Whether `x` is a slice that leaves out the start of a tensor."""
     while (step := p.producers.get(x)) and step.operator in ("SLICE", "RESHAPE", "PAD"):
-        if step.operator == "SLICE" and np.any(step.inputs[1].data):
+        if step.operator == "SLICE" and np.asarray(step.inputs[1].data).any():
             return True
         x = step.inputs[0]
     return False
