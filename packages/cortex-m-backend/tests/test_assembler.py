@@ -49,7 +49,8 @@ def sample(kind, filler):
 )
 def test_text_assembles_to_the_estimated_size(tmp_path, compiler, kind, cpu):
     routines = [sample(kind, filler) for filler in (1, 29, 31, 150, 400)]
-    (tmp_path / "a.S").write_text("".join(r.render(f"f{i}") for i, r in enumerate(routines)))
+    functions = [r.render(f"f{i}", f".section .text.f{i}") for i, r in enumerate(routines)]
+    (tmp_path / "a.S").write_text("\n".join([".syntax unified", ".thumb", *functions, ""]))
     command = [compiler, *COMPILERS[compiler], f"-mcpu={cpu}", "-Werror", "-c", "a.S"]
     subprocess.run(command, cwd=tmp_path, check=True)
     dumps = [f"--dump-section=.text.f{i}=f{i}" for i in range(len(routines))]

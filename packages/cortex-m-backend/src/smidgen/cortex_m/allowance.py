@@ -1,4 +1,7 @@
-"""Keeps `optimize="speed"` from buying speed with more flash than a general library would need."""
+"""Keeps `optimize="speed"` from buying speed with more flash than a general library needs.
+
+Only the Armv6-M kernels have such a form of constants to give up.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from itertools import product
 from smidgen.cortex_m.flash import Tally, bill_of
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer, Thrift
 from smidgen.cortex_m.kernels.selection import select_kernel
+from smidgen.cortex_m.targets import Isa
 from smidgen.ir import ops
 
 _BYTES_PER_CHANNEL, _BYTES_PER_LAYER, _LIBRARY_BYTES = 12, 128, 12 * 1024
@@ -27,7 +31,7 @@ def within_allowance(layers: Sequence[Layer], fastest: Sequence[Kernel]) -> list
     kernels, tally = list(fastest), Tally()
     plain_bytes, products, pixels = {}, {}, {}
     for index, layer in enumerate(layers):
-        if isinstance(layer.op, ops.Weighted):
+        if isinstance(layer.op, ops.Weighted) and layer.target.isa == Isa.ARMV6M:
             values = layer.op.weights.values
             plain_bytes[index] = values.numel() + _BYTES_PER_CHANNEL * len(values)
             products[index] = layer.op.macs(*layer.inputs)

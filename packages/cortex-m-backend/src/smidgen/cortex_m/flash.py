@@ -54,7 +54,7 @@ def _pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
 def _calling_bytes(kernel: Kernel) -> int:
     """The kernel's share of `<name>_run`."""
     calls = kernel.flat_calls
-    loops = sum(isinstance(item, Loop) for item in kernel.calls)
+    loops = sum(isinstance(item, Loop) for item in kernel.without_single_turns)
     arguments = sum(len(call.arguments) for call in calls)
     return _BYTES_PER_CALL * len(calls) + _BYTES_PER_ARGUMENT * arguments + _BYTES_PER_LOOP * loops
 

@@ -60,7 +60,7 @@ def compile(
             saves transposing them.
         input_dtype: `uint8` takes bytes as a camera gives them.
         input_range: With `uint8`, the real values of the bytes 0 and 255.
-        optimize: `speed`, or `size` for the least flash.
+        optimize: `speed`, or `size` for about the least flash.
         self_test: Add `<name>_self_test`, with a built-in sample.
         ram_budget: Fail if the arena needs more bytes.
         flash_budget: Fail if code and constants are estimated to need more bytes.

@@ -96,20 +96,18 @@ class Routine:
     size: int
     stack: int
 
-    def render(self, symbol: str) -> str:
-        """Assembly source that defines the global function `symbol` in a section of its own."""
-        return _FUNCTION.format(symbol=symbol, body=self.text.replace(SYMBOL, symbol))
+    def render(self, symbol: str, section: str = ".text") -> str:
+        """Assembly that defines the global function `symbol`, after the directive `section`."""
+        body = self.text.replace(SYMBOL, symbol)
+        return _FUNCTION.format(section=section, symbol=symbol, body=body)
 
 
 _FUNCTION = """\
-    .syntax unified
-    .thumb
-    .section .text.{symbol},"ax",%progbits
+    {section}
     .p2align 2
     .global {symbol}
     .type {symbol}, %function
     .thumb_func
 {symbol}:
 {body}
-    .size {symbol}, . - {symbol}
-"""
+    .size {symbol}, . - {symbol}"""

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from smidgen.cortex_m.assembler import Routine
-from smidgen.cortex_m.assembler.operands import SYMBOL
 from smidgen.cortex_m.codegen.library import definitions_for
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
@@ -99,7 +98,7 @@ class SourceWriter:
             loop_body: Given the counter of the kernel's loop, the lines that open each turn.
         """
         lines = []
-        for item in kernel.calls:
+        for item in kernel.calls if loop_body else kernel.without_single_turns:
             if isinstance(item, Call):
                 lines += self._call(item, kernel, operands, layer, None)
                 continue
@@ -136,11 +135,7 @@ class SourceWriter:
     def assembly(self) -> str:
         """The routines that the statements call."""
         return "\n\n".join(
-            _ROUTINE.format(
-                section=f"{self.name.upper()}_CODE({symbol})",
-                symbol=symbol,
-                body=routine.text.replace(SYMBOL, symbol),
-            )
+            routine.render(symbol, f"{self.name.upper()}_CODE({symbol})")
             for routine, symbol in self._routines.items()
         )
 
@@ -262,17 +257,6 @@ class _Array:
             )
         attributes = f"{section} __attribute__((aligned({self.data.alignment})))"
         return f"static const {element} {self.symbol}[{count}]\n{attributes} = {{\n{lines}\n}};"
-
-
-_ROUTINE = """\
-    {section}
-    .p2align 2
-    .global {symbol}
-    .type {symbol}, %function
-    .thumb_func
-{symbol}:
-{body}
-    .size {symbol}, . - {symbol}"""
 
 
 def _number(value: int) -> str:

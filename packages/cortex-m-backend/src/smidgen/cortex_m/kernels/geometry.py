@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -111,6 +111,13 @@ class Geometry:
             for axis in (0, 1)
         )
         return cls(x.shape[0], rows, columns, *sizes)
+
+    def lying(self) -> Geometry:
+        """A single column as a single row, which is the same bytes. Rows run fastest."""
+        columns = self.columns
+        if (columns.extent, columns.size, columns.kernel, columns.before) == (1, 1, 1, 0):
+            return replace(self, rows=Axis(1, 1), columns=self.rows)
+        return self
 
     @property
     def taps(self) -> int:

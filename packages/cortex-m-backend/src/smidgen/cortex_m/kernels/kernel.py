@@ -201,6 +201,14 @@ class Kernel:
     in_place: bool = False
 
     @property
+    def without_single_turns(self) -> list[Call | Loop]:
+        """Its calls and loops, with each loop that runs once replaced by its calls."""
+        items: list[Call | Loop] = []
+        for item in self.calls:
+            items += item.calls if isinstance(item, Loop) and item.count == 1 else [item]
+        return items
+
+    @property
     def flat_calls(self) -> list[Call]:
         """Its calls, with those in loops."""
         groups = (item.calls if isinstance(item, Loop) else [item] for item in self.calls)

@@ -60,6 +60,11 @@ class Channels:
         """Each channel's largest accumulator magnitude over all inputs."""
         return torch.maximum(self.lowest.abs(), self.highest.abs())
 
+    @property
+    def sums_fit(self) -> bool:
+        """Whether 32 bits hold every sum. For int8 inputs they always do, for int16 ones mostly."""
+        return int(self.peaks.max()) < 2**31
+
     def bias_for(self, offset: int) -> Tensor:
         """The bias of a kernel that multiplies the weights by `code + offset`.
 

@@ -10,7 +10,7 @@ saturation. The kernels make up for that as follows:
 - `depthwise`: one channel at a time, widened in scratch, so that one `ldm` feeds six outputs. It
   runs in place. `compact_depthwise` is its small and general stand-in.
 - `thresholds`: saturating before the rescale makes it a single multiply. `rescaling` is the
-  general form, with two.
+  general form, with two, which needs less data.
 - `cursor` takes a convolution's shape as data, so all of a model's convolutions share their code.
 
 A residual add is left as a layer of its own: fused, it would save 3 instructions an element.

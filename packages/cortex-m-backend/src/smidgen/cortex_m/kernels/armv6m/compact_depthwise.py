@@ -76,7 +76,7 @@ def compact_depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     (x,) = layer.inputs
     geometry, channels = Geometry.of(op.window, x, layer.output), fold_channels(op, x)
     windows = Windows(geometry, 1, x.q.zero_point, several_runs=True)
-    if int(channels.peaks.max()) >= 2**31 or windows.patch_bytes > max(_FREE_SCRATCH, x.nbytes):
+    if not channels.sums_fit or windows.patch_bytes > max(_FREE_SCRATCH, x.nbytes):
         return None
     copies = geometry.channels // geometry.depth
     settings = [

@@ -39,7 +39,7 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
     (x,) = layer.inputs
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     channels = fold_channels(op, x)
-    if int(channels.peaks.max()) >= 2**31:
+    if not channels.sums_fit:
         return None
     problem = _Problem(layer, Geometry.of(window, x, layer.output), groups, channels)
     frugal = layer.optimize == "size" or layer.thrift == Thrift.WEIGHTS

@@ -36,7 +36,7 @@ def _routine(copy: Copy, unroll: int) -> Routine:
     loops = merged([*copy.loops, Stride(copy.piece // unit, (unit, unit))])
     if not copy.in_order and copy.piece == unit and loops and loops[-1].size < unroll:
         loops.sort(key=lambda loop: loop.size)  # a transposition is best along its longest axis
-    asm = Assembler("copy", f"Copies pieces of {copy.piece} bytes. Arguments: source, destination.")
+    asm = Assembler("copy", f"Copies {copy.piece}-byte pieces. Arguments: source, destination.")
     _Copier(asm, unit, unroll, loops[-1].steps if loops else (0, 0)).copy(loops, (0, 0))
     return asm.finish()
 

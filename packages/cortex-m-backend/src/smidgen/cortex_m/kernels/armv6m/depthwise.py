@@ -123,7 +123,7 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     if len(plane.phases) > _MOST_PHASES or plane.nbytes > max(_FREE_SCRATCH, 2 * x.nbytes):
         return None
     channels = fold_channels(op, x)
-    if int(channels.peaks.max()) >= 2**31:
+    if not channels.sums_fit:
         return None
     records = thresholds.pack_records(channels, layer)
     multiplier = geometry.channels // geometry.depth
@@ -159,9 +159,7 @@ def _with_long_rows(geometry: Geometry) -> Geometry:
         width = next(divisors, geometry.pixels)
         height = geometry.pixels // width
         return replace(geometry, batch=1, rows=Axis(height, height), columns=Axis(width, width))
-    if geometry.columns == Axis(1, 1):
-        return replace(geometry, rows=geometry.columns, columns=geometry.rows)
-    return geometry
+    return geometry.lying()
 
 
 @cache

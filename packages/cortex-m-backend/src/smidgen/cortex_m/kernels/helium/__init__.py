@@ -26,7 +26,16 @@ from typing import Any
 
 import torch
 
-from smidgen.cortex_m.kernels.helium import arithmetic, copies, lookup, matmul, pool, resize, rows
+from smidgen.cortex_m.kernels.helium import (
+    arithmetic,
+    copies,
+    lookup,
+    matmul,
+    normalize,
+    pool,
+    resize,
+    softmax,
+)
 from smidgen.cortex_m.kernels.helium.compact import compact
 from smidgen.cortex_m.kernels.helium.convolution import convolution
 from smidgen.cortex_m.kernels.helium.depthwise import depthwise
@@ -54,10 +63,10 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
     ops.MatMul: matmul.matmul,
     ops.MaxPool2d: pool.max_pool,
     ops.Mul: arithmetic.multiply,
-    ops.Normalize: rows.normalize,
+    ops.Normalize: normalize.normalize,
     ops.Requantize: arithmetic.requantize,
     ops.ResizeBilinear: resize.resize,
-    ops.Softmax: rows.softmax,
+    ops.Softmax: softmax.softmax,
     ops.Table: lookup.table,
 }
 

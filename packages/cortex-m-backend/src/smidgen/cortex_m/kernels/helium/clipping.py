@@ -2,19 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from smidgen.cortex_m.assembler import Label, Reg
-from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
-
-
-def lying(geometry: Geometry) -> Geometry:
-    """A single column as a single row, which is the same bytes. Kernels run fastest along rows."""
-    columns = geometry.columns
-    if (columns.extent, columns.size, columns.kernel, columns.before) == (1, 1, 1, 0):
-        return replace(geometry, rows=Axis(1, 1), columns=geometry.rows)
-    return geometry
 
 
 def clip(

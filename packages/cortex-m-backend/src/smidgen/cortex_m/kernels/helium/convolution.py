@@ -6,11 +6,10 @@ import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Routine
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.helium.clipping import lying
 from smidgen.cortex_m.kernels.helium.dense import INPUTS, Dense
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import ChannelRescaler, Narrowing
-from smidgen.cortex_m.kernels.helium.tile import OUTPUT, lead_of_passes, passes, repeated, sums_fit
+from smidgen.cortex_m.kernels.helium.tile import OUTPUT, lead_of_passes, passes, repeated
 from smidgen.cortex_m.kernels.helium.wide import WideDense
 from smidgen.cortex_m.kernels.helium.windows import Windows, WindowState
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
@@ -22,7 +21,7 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel:
     (x,) = layer.inputs
     channels = fold_channels(op, x)
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
-    geometry = lying(Geometry.of(window, x, layer.output))
+    geometry = Geometry.of(window, x, layer.output).lying()
     kind = _pointwise if geometry.pointwise else _windowed
     return kind(geometry, channels, groups)
 
@@ -34,7 +33,7 @@ def _plan(
     size = len(channels) // groups
     depth, step = channels.values[0].numel(), geometry.output_pixel_bytes
     dense: Dense | WideDense
-    if sums_fit(channels):
+    if channels.sums_fit:
         rescaler = ChannelRescaler.of(channels, geometry.output_width)
         dense = Dense(depth, size, min(2, pixels), geometry.input_width, source, step, rescaler)
     else:

@@ -34,7 +34,7 @@ def rearrange(layer: Layer) -> Kernel | None:
 
 
 def _routine(copy: Copy, width: int) -> Routine:
-    asm = HeliumAssembler("copy", f"(source, destination): pieces of {copy.piece} bytes.")
+    asm = HeliumAssembler("copy", f"(source, destination): {copy.piece}-byte pieces.")
     loops = list(copy.loops)
     run = (
         loops[-1] if copy.in_order else max(reversed(loops), key=partial(_merit, piece=copy.piece))

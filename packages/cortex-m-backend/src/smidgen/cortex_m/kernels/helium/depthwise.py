@@ -45,7 +45,6 @@ from smidgen.cortex_m.assembler import (
 )
 from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
 from smidgen.cortex_m.kernels.helium.affine import affine
-from smidgen.cortex_m.kernels.helium.clipping import lying
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.helium.strips import TOP, Strips
@@ -56,7 +55,6 @@ from smidgen.cortex_m.kernels.helium.tile import (
     ZERO_POINT,
     multiply,
     repeated,
-    sums_fit,
     weight_access,
 )
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
@@ -75,8 +73,8 @@ the layer runs as a grouped convolution."""
 def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     (x,) = layer.inputs
     channels = fold_channels(op, x)
-    geometry = lying(Geometry.of(op.window, x, layer.output))
-    if geometry.pointwise and geometry.channels == geometry.depth and sums_fit(channels):
+    geometry = Geometry.of(op.window, x, layer.output).lying()
+    if geometry.pointwise and geometry.channels == geometry.depth and channels.sums_fit:
         return affine(layer, channels)
     rescaler = ChannelRescaler.of(channels, geometry.output_width)
     plan = _Depthwise(geometry, rescaler, stacked=False)
@@ -84,7 +82,7 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     if rows.stride == rows.dilation == 1 and min(rows.size, rows.kernel) > 1:
         stacked = replace(plan, stacked=True)
         plan = stacked if len(stacked.chunks) == len(plan.chunks) else plan
-    if plan.multiplier * len(plan.chunks) > _UNROLLED_CHUNKS or not sums_fit(channels):
+    if plan.multiplier * len(plan.chunks) > _UNROLLED_CHUNKS or not channels.sums_fit:
         return None
     arguments = (
         Input(stride=geometry.input_image_bytes),

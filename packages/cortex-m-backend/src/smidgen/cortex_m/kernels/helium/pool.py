@@ -43,7 +43,7 @@ from smidgen.cortex_m.assembler import (
     Routine,
 )
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
-from smidgen.cortex_m.kernels.helium.clipping import clip, lying
+from smidgen.cortex_m.kernels.helium.clipping import clip
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
@@ -81,7 +81,7 @@ def average_pool(layer: Layer, op: ops.AvgPool2d) -> Kernel:
 
 
 def _kernel(layer: Layer, window: ops.Window, reduction: _Maximum | _Average) -> Kernel:
-    geometry = lying(Geometry.of(window, layer.inputs[0], layer.output))
+    geometry = Geometry.of(window, layer.inputs[0], layer.output).lying()
     routine = _Pool(geometry, reduction, layer.optimize == "size").routine()
     return Kernel(
         f"helium {reduction.name.replace('_', ' ')}",

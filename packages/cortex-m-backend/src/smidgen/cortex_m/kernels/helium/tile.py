@@ -12,7 +12,6 @@ from torch import Tensor
 from smidgen.cortex_m.assembler import LR, R0, R2, R4, R5, R6, R7, R8, R9, R10, R12, QReg, Reg
 from smidgen.cortex_m.kernels.helium.isa import WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.kernel import Call, Loop
-from smidgen.cortex_m.kernels.weights import Channels
 
 SUMS = tuple(
     tuple(register.named("sum") for register in quad)
@@ -23,11 +22,6 @@ SUMS = tuple(
 STREAM = R5.named("weights and parameters")
 OUTPUT = R7.named("output")
 ZERO_POINT = R9.named("output zero point")
-
-
-def sums_fit(channels: Channels) -> bool:
-    """Whether 32 bits hold every sum. For int8 inputs they always do, for int16 ones mostly."""
-    return int(channels.peaks.max()) < 2**31
 
 
 def weight_access(width: int) -> Access:
