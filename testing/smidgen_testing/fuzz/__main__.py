@@ -38,6 +38,8 @@ def main():
         except Exception as error:
             outcomes["failed"] += 1
             report(recipe, error)
+        if outcomes.total() % 100 == 0:
+            print(f"{outcomes.total():6} so far", flush=True)
     for outcome, count in outcomes.most_common():
         print(f"{count:6} {outcome}")
     return bool(outcomes["failed"])
