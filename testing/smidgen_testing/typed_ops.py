@@ -137,6 +137,7 @@ def linear_layers(m):
 
 def pools(m):
     yield m.average(m.x(1, 25, 5, 3), (25, 5), (25, 5))
+    yield m.average(m.x(2, 3, 3, 2), (3, 3))
     yield m.average(m.x(2, 7, 7, 2), (3, 3), (2, 2), (1, 2, 1, 2))
     yield m.average(m.x(1, 12, 12, 2), (4, 4), (4, 4))
     yield m.average(m.x(1, 70, 70, 2), (70, 70))

@@ -18,6 +18,8 @@ class Limits:
         floating: Whether it has the floating-point profile.
         npu: Whether it computes a block of output positions at a time, so that an operator with
             one output position leaves most of it idle.
+        few_to_add: Up to so many positions of a global pool are added elementwise, which takes
+            less time than a convolution's scales take to load.
         kernel: The most rows and columns that a window may reach over.
         taps: The most taps of a convolution's window.
         stride: The longest stride of a window.
@@ -37,6 +39,7 @@ class Limits:
     integer: bool = True
     floating: bool = False
     npu: bool = False
+    few_to_add: int = 0
     kernel: tuple[int, int] = (8192, 8192)
     taps: int = 2**26
     stride: int = 8192
@@ -58,6 +61,7 @@ VGF = Limits("VGF", floating=True)
 ETHOS_U85 = Limits(
     "the Ethos-U85",
     npu=True,
+    few_to_add=9,
     kernel=(64, 4096),
     taps=4096,
     stride=3,
@@ -68,5 +72,7 @@ ETHOS_U85 = Limits(
     unrolled=8_000,
     resize=False,
 )
-ETHOS_U55 = replace(ETHOS_U85, name="the Ethos-U55", gather=False, argmax=False, wide_matmul=False)
+ETHOS_U55 = replace(
+    ETHOS_U85, name="the Ethos-U55", few_to_add=0, gather=False, argmax=False, wide_matmul=False
+)
 ETHOS_U65 = replace(ETHOS_U55, name="the Ethos-U65")

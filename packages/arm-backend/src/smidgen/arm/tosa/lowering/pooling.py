@@ -22,6 +22,9 @@ from smidgen.arm.tosa.lowering.windows import Sweep, fit, needs_patches, one_win
 from smidgen.arm.tosa.program import DType, Program, Variable
 from smidgen.ir import ops
 
+_MANY = 32
+"""From so many positions on, a global pool is faster in two steps."""
+
 
 def _whole_rows(x: Operand, sweeps: tuple[Sweep, Sweep]) -> int | None:
     """The length of the runs of neighbouring elements that the windows are, if they are such."""
@@ -44,16 +47,19 @@ def _as_rows(x: Operand, length: int) -> Variable:
 @lowers(ops.AvgPool2d)
 def _average(p: Program, op: ops.AvgPool2d, x: Operand) -> Variable:
     """A depthwise convolution of ones: TOSA's AVG_POOL2D would round before the rescale."""
-    sweeps = Sweep.both(op.window, x.type)
+    sweeps, count = Sweep.both(op.window, x.type), math.prod(op.window.kernel)
+    is_global = op.window.kernel == x.type.shape[1:3] and not any(op.window.padding)
     if length := _whole_rows(x, sweeps):
         sums = reduce(p, "REDUCE_SUM", widen(p, _as_rows(x, length), x.zero_point), 3)
-    elif p.limits.npu and _is_large_and_global(x, op.window):
+    elif is_global and 1 < count <= p.limits.few_to_add:
+        sums = _add_up(p, _add_up(p, x.standard, 1, x.zero_point), 2, 0)
+    elif is_global and count >= _MANY and p.limits.npu:
         sums = _sum_in_two_steps(p, x)
     else:
         sums = _window_sums(p, x.standard, x.zero_point, sweeps)
     if op.quant is None:
         return multiply(p, sums, 1 / op.divisor)
-    by, bound = op.rescale(x.type), math.prod(op.window.kernel) * x.type.q.span
+    by, bound = op.rescale(x.type), count * x.type.q.span
     if bound * by.multiplier >> by.shift >= 2**30:  # only 32 bits can be clamped before a rescale
         sums = narrow_sums(p, sums)
     return saturate(p, op, sums, by, bound)
@@ -65,13 +71,8 @@ def _window_sums(p: Program, x: Variable, zero_point: int, sweeps: tuple[Sweep, 
     return accumulate(p, x, zero_point, kernel)
 
 
-def _is_large_and_global(x: Operand, window: ops.Window) -> bool:
-    whole = window.kernel == x.type.shape[1:3] and not any(window.padding)
-    return whole and math.prod(window.kernel) >= 32
-
-
 def _sum_in_two_steps(p: Program, x: Operand) -> Variable:
-    """Sum the columns side by side, which fills the NPU, and then add halves until one is left."""
+    """Sum the columns side by side, which fills the NPU, and then add those up."""
     batch, height, width, depth = x.type.shape
     if 1 in (height, width):
         count = height * width
@@ -79,16 +80,20 @@ def _sum_in_two_steps(p: Program, x: Operand) -> Variable:
         height = count // width
     sweeps = Sweep(0, height, 1, 1, 1), Sweep.identity(width)
     sums = _window_sums(p, x.shaped((batch, height, width, depth)), x.zero_point, sweeps)
-    sums, left_over = narrow_sums(p, sums) if width > 1 else sums, []
-    while width > 1:
-        if width % 2:
-            left_over.append(views.crop(p, sums, {2: range(width - 1, width)}))
-        width //= 2
-        halves = (views.crop(p, sums, {2: range(at, at + width)}) for at in (0, width))
-        sums = binary(p, "ADD", *halves)
-    for column in left_over:
-        sums = binary(p, "ADD", sums, column)
-    return sums
+    return _add_up(p, narrow_sums(p, sums), 2, 0) if width > 1 else sums
+
+
+def _add_up(p: Program, x: Variable, axis: int, zero_point: int) -> Variable:
+    """The sum along `axis`, by adding halves until one position is left."""
+
+    def part(start: int, length: int) -> Variable:
+        return widen(p, views.crop(p, x, {axis: range(start, start + length)}), zero_point)
+
+    half, odd = divmod(x.shape[axis], 2)
+    if not half:
+        return part(0, 1)
+    total = _add_up(p, binary(p, "ADD", part(0, half), part(half, half)), axis, 0)
+    return binary(p, "ADD", total, part(2 * half, 1)) if odd else total
 
 
 @lowers(ops.MaxPool2d)
