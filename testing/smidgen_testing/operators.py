@@ -92,6 +92,26 @@ def write_through_view(x):
     return y, x.relu_()
 
 
+def write_after_dropout(x):
+    y = x * 3
+    F.dropout(y, 0.5, training=False).relu_()
+    return y + x
+
+
+def write_by_mask(x):
+    y = x.clone()
+    y[y < 0] = 0
+    y[:, torch.tensor([True, False, False, True])] = 2
+    return y
+
+
+def write_into_new_tensors(x):
+    total, product = torch.tensor([1.0, 2, 3, 4]), torch.empty(2, 4)
+    total += x[0]
+    torch.mul(x, total, out=product)
+    return product
+
+
 def heads(m, x):
     a, b, c = m.a(x), m.b(x), x.mean((2, 3))
     return c, a, b
@@ -100,12 +120,18 @@ def heads(m, x):
 def without_gradients(x):
     with torch.no_grad():
         y = x.tanh()
-    return y + x
+    with torch.autocast("cpu", enabled=False):
+        return y + x
 
 
 def masked_attention(x, hidden):
     scores = (x @ x.transpose(1, 2) / 4).masked_fill(hidden, -1e9)
     return scores.softmax(-1) @ x
+
+
+def added_mask(x, keep):
+    keep = keep | (torch.arange(4) == 0)
+    return (x + (1.0 - keep.float()) * -10000.0).softmax(-1)
 
 
 def padding_mask():
@@ -176,6 +202,12 @@ ACTIVATIONS = {
         (1, 3, 8, 8),
     ),
     "write through a view": plain(write_through_view, (2, 4, 3)),
+    "write after dropout": plain(write_after_dropout, (2, 8)),
+    "write by a mask": plain(write_by_mask, (2, 4, 3)),
+    "write into new tensors": plain(write_into_new_tensors, (2, 4)),
+    "maximum with its number first": holding(
+        lambda m, x: torch.maximum(torch.tensor(0.0), m.conv(x)) * 0.1, conv(4, 4, 1), CUBE
+    ),
     "clamps": plain(
         lambda x: (F.relu6(x * 4), F.hardtanh(x), x.clamp(0.5, 1), x.clamp(max=-0.2)), PLANE
     ),
@@ -212,6 +244,7 @@ POOLS = {
         snr_db=100,
     ),
     "variance and norm": plain(lambda x: (x.var(1), x.std(-1), F.normalize(x)), (3, 16)),
+    "deviation with mean": plain(lambda x: torch.std_mean(x, 1), (3, 16)),
     "adaptive pool": case(lambda: nn.AdaptiveAvgPool2d((2, 2)), (1, 4, 8, 8)),
     "uneven adaptive pool": case(lambda: nn.AdaptiveAvgPool2d((3, 4)), (1, 4, 7, 9)),
     "adaptive max pool": case(lambda: nn.AdaptiveMaxPool2d((3, 1)), (1, 4, 7, 9)),
@@ -311,6 +344,11 @@ ARITHMETIC = {
     "constants fold": holding(
         lambda m, x: x * m.c.exp().sum(0) + torch.arange(4).sin(), buffer(3, 4), (2, 4)
     ),
+    "tensors written out": plain(
+        lambda x: (x[:, torch.tensor([-1, 0])] - torch.tensor([0.4, 0.5])) / torch.tensor([2.0, 3]),
+        (4, 4),
+    ),
+    "item of a buffer": holding(lambda m, x: x * (m.c.sum().item() + 5), buffer(3), (2, 4)),
     "no_grad inside": plain(without_gradients, (2, 8)),
 }
 
@@ -391,6 +429,14 @@ ATTENTION = {
         SEQUENCE,
     ),
     "attention by hand": plain(masked_attention, (2, 3, 8), truths(2, 3, 3)),
+    "mask before the temperature": plain(
+        lambda x, hidden: (x.masked_fill(hidden, -1e20) / 2).softmax(-1), (3, 4), truths(3, 4)
+    ),
+    "mask as a product": plain(
+        added_mask,
+        (3, 4),
+        truths(3, 4),
+    ),
     "multi-head attention": holding(
         lambda m, x, padding: m.attention(x, x, x, key_padding_mask=padding),
         lambda: {"attention": nn.MultiheadAttention(8, 2, batch_first=True)},

@@ -54,6 +54,66 @@ def test_keywords_numbers_and_strides():
     ).graph
     found = graph(x.contiguous(memory_format=torch.channels_last), 3, y=y)
     assert snr_db([x * 3 - y], [found]) > 30
+    with pytest.raises(SmidgenError, match="is 4, but the model was compiled for 3"):
+        graph(x, 4, y=y)
+
+
+def test_numpy_examples_and_a_loader_that_reuses_its_buffer():
+    buffer = torch.empty(1, 4)
+    rows = (buffer.fill_(value) for value in (-3, 1))
+    imported = import_model(nn.Linear(4, 2), (X.double().numpy(),), calibration=rows)
+    assert imported.samples[0][0][:, 0].tolist() == [-3, 1]
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9])
+def test_a_row_that_an_added_mask_hides_entirely(fill):
+    model = of(lambda x, hidden: (x + hidden * fill).softmax(-1))
+    assert check(model, [(X, torch.tensor([[True] * 4, [True, False] * 2]))])[1] > 35
+
+
+@pytest.mark.parametrize("part", [lambda y: y, lambda y: y[0]])
+def test_a_write_shows_through_an_idle_dropout(part):
+    def function(x):
+        y = x * 3
+        same = F.dropout(y, training=False)
+        part(y).neg_()
+        return same + x
+
+    assert check(of(function), [(X,)])[1] > 30
+
+
+def test_an_instance_norm_in_core_aten():
+    model, samples = trained(nn.InstanceNorm2d(3, affine=True)), draw([(2, 3, 4, 4)], 1)
+    program = torch.export.export(model, samples[0]).run_decompositions()
+    graph = import_model(program, quantized=False).graph
+    torch.testing.assert_close(graph(*samples[0]), eager(model, samples[0]))
+
+
+@pytest.mark.parametrize("function", [lambda x: (x - 128) / 128, lambda x: (~x).float()])
+def test_bytes_that_wrap_are_refused_inside_a_chain_too(function):
+    pixels = torch.randint(256, (2, 4), dtype=torch.uint8)
+    with pytest.raises(SmidgenError, match="computes in uint8"):
+        import_model(of(function), (pixels,), calibration=pixels)
+
+
+class Remembering(nn.Module):
+    def __init__(self, start, *, reads):
+        super().__init__()
+        self.last, self.reads = start, reads
+
+    def forward(self, x):
+        self.last = x + self.last if self.reads and self.last is not None else x.tanh()
+        return self.last
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+@pytest.mark.parametrize("start", [None, torch.zeros(2, 4)])
+def test_state_in_a_plain_attribute_is_refused_if_it_is_read(start):
+    model = nn.Sequential(Remembering(start, reads=True))
+    with pytest.raises(SmidgenError, match=r"layer '0'.*self\.last.*keeps no state"):
+        import_model(model, (X,), calibration=X)
+    assert model[0].last is start
+    import_model(Remembering(start, reads=False), (X,), calibration=X)
 
 
 def test_a_chain_of_functions_is_one_table_and_a_factor_is_free():
@@ -111,6 +171,8 @@ X = torch.randn(2, 4)
     ("model", "options", "message"),
     [
         (nn.Sequential(nn.BatchNorm1d(4)), {}, r"layer '0'.*training mode"),
+        (nn.BatchNorm1d(4, track_running_stats=False).eval(), {}, "no running statistics"),
+        (of(lambda x: x[:, :0]), {}, "no elements"),
         (nn.Sequential(nn.Dropout()), {}, "training mode"),
         (Model(counting, count=torch.zeros(1)), {}, "keeps no state"),
         (of(lambda x: x.sort()[0].cumsum(1)), {}, r"aten.sort.*cumsum(.|\n)*\.py:\d+"),
@@ -122,6 +184,7 @@ X = torch.randn(2, 4)
         (of(torch.log), {}, "NaN or infinite"),
         (of(lambda x: x.expand(2**13, 2**13, 2, 4) + 1), {}, "above the limit"),
         (nn.Linear(4, 4).state_dict(), {}, "OrderedDict"),
+        (nn.ReLU(), {"quantizer": Quantizer}, "pass an instance"),
         (nn.ReLU(), {"calibration": None}, "needs calibration"),
         (nn.ReLU(), {"input_dtype": "uint8"}, "input_range"),
         (nn.ReLU(), {"input_dtype": "uint8", "input_range": (0, 1)}, "outside the input range"),

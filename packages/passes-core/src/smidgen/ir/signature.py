@@ -72,6 +72,8 @@ class Signature:
     output_structure: pytree.TreeSpec | None = None
     fixed_outputs: tuple[tuple[int, bool | int | float | str | None], ...] = ()
     """The leaves of the result that are no tensors, each with its place among the leaves."""
+    fixed_inputs: tuple[tuple[int, bool | int | float | str | None], ...] = ()
+    """Likewise for the arguments. Export has built their values into the graph."""
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """One tensor per input port, from arguments as `forward` takes them."""
@@ -81,6 +83,8 @@ class Signature:
             if set(kwargs) - set(rest):
                 raise SmidgenError(f"unexpected inputs {sorted(set(kwargs) - set(rest))}")
             leaves = pytree.tree_leaves((args, [kwargs[name] for name in rest if name in kwargs]))
+        else:
+            self._require_fixed_inputs(leaves)
         tensors = [torch.as_tensor(leaf) for leaf in leaves if hasattr(leaf, "shape")]
         if len(tensors) != len(self.inputs):
             names = ", ".join(port.name for port in self.inputs)
@@ -98,6 +102,14 @@ class Signature:
         for place, value in self.fixed_outputs:
             leaves.insert(place, value)
         return pytree.tree_unflatten(leaves, self.output_structure)
+
+    def _require_fixed_inputs(self, leaves: Sequence[Any]) -> None:
+        for place, value in self.fixed_inputs:
+            if isinstance(leaves[place], Tensor) or leaves[place] != value:
+                raise SmidgenError(
+                    f"an argument is {leaves[place]!r}, but the model was compiled for {value!r}",
+                    "only tensors can vary: make it one, or compile again with this value",
+                )
 
     def __deepcopy__(self, memo: object) -> Signature:
         return self

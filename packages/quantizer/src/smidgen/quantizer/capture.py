@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
@@ -28,10 +29,11 @@ from smidgen.ir.importing.aten import (
 )
 from smidgen.ir.importing.canonical import canonicalize
 from smidgen.ir.importing.editor import TRACING
-from smidgen.ir.importing.mutation import AliasedWriteError
+from smidgen.ir.importing.mutation import AliasedWriteError, bypass_written_dropouts
 from smidgen.ir.importing.ports import structures
 from smidgen.ir.importing.qdq import is_converted
 from smidgen.ir.signature import Port, Signature
+from smidgen.quantizer.hidden_state import require_no_hidden_state
 from smidgen.quantizer.settings import remember_names
 
 MOST_NODES = 50_000
@@ -64,7 +66,10 @@ class Captured:
 def capture(model: Any, example_inputs: Any, keep: Collection[object] = ()) -> Captured:
     """Export `model` if it is not yet. The operators in `keep` are not decomposed."""
     with using_torch_tracers():
-        return _capture(model, example_inputs, keep)
+        captured = _capture(model, example_inputs, keep)
+        if not isinstance(model, ExportedProgram | GraphModule):
+            require_no_hidden_state(model, *_as_arguments(example_inputs))
+    return captured
 
 
 @contextmanager
@@ -87,16 +92,32 @@ def _capture(model: Any, example_inputs: Any, keep: Collection[object]) -> Captu
     try:
         return _canonical(module, args, kwargs, keep, exported=program is not None)
     except AliasedWriteError:  # rare, and PyTorch's general answer takes seconds
-        program = (program or _export(model, args, kwargs)).run_decompositions({})
+        program = _functional(program or _export(model, args, kwargs), args, kwargs)
         return _canonical(program.module(check_guards=False), args, kwargs, keep, exported=True)
 
 
+def _functional(program: ExportedProgram, args: Any, kwargs: Any) -> ExportedProgram:
+    module = program.module(check_guards=False)
+    if bypass_written_dropouts(module):
+        module.recompile()
+        program = _export(module, args, kwargs)
+    functional: ExportedProgram = program.run_decompositions({})
+    return functional
+
+
 def _as_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    example_inputs = pytree.tree_map_only(np.ndarray, _from_numpy, example_inputs)
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, tuple | list):
         return tuple(example_inputs), {}
     return (() if example_inputs is None else (torch.as_tensor(example_inputs),)), {}
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """NumPy's default is float64, and a model's float32."""
+    tensor = torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _is_exported(model: Any) -> bool:

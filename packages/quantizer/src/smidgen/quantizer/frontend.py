@@ -122,6 +122,8 @@ def import_model(
 
 
 def _settings_of(quantizer: Any) -> Settings:
+    if isinstance(quantizer, type):
+        raise SmidgenError("the quantizer is a class", f"pass an instance: {quantizer.__name__}()")
     if quantizer is not None and not hasattr(quantizer, "annotate"):
         raise SmidgenError(
             f"the quantizer is a {type(quantizer).__name__}",

@@ -99,7 +99,7 @@ def _checked(array: Any, port: Port) -> Tensor:
             raise SmidgenError(f"the samples for '{port.name}' are {array.dtype}", "give numbers")
         array = torch.from_numpy(np.array(array, np.float64, order="C"))
     source = array.detach().cpu()
-    tensor: Tensor = source.to(port.dtype)
+    tensor: Tensor = source.to(port.dtype, copy=True)  # a loader may fill its buffer again
     if not tensor.isfinite().all() or not source.isfinite().all():
         raise SmidgenError(
             f"the calibration samples for '{port.name}' contain NaN or infinity",

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
 from smidgen.ir.graph import TypedGraph
@@ -18,18 +19,27 @@ from smidgen.ir.importing.canonical import canonicalize
 from smidgen.ir.importing.importer import Importer, ImportOptions
 from smidgen.ir.importing.mutation import require_inference
 from smidgen.ir.importing.qdq import is_converted, strip_quantization
-from smidgen.ir.importing.static import fix_shapes, flatten_graph, require_static_shapes
+from smidgen.ir.importing.static import (
+    fix_shapes,
+    flatten_graph,
+    fold_constant_numbers,
+    require_static_shapes,
+)
 
 __all__ = ["ImportOptions", "import_graph"]
 
 
-def import_graph(module: GraphModule, options: ImportOptions | None = None) -> TypedGraph:
-    """The typed graph of `ExportedProgram.module()`, or of what `convert_pt2e` returns.
+def import_graph(
+    module: GraphModule | ExportedProgram, options: ImportOptions | None = None
+) -> TypedGraph:
+    """The typed graph of an `ExportedProgram`, its `module()`, or what `convert_pt2e` returns.
 
     A graph without quantization gives a float typed graph. `module` is not changed.
     """
     if isinstance(module, TypedGraph):
         return module
+    if isinstance(module, ExportedProgram):
+        module = module.module(check_guards=False)
     options, quantized = options or ImportOptions(), is_converted(module)
     module = canonicalize(working_copy(module), options.custom)
     return Importer(module, options, quantized=quantized).graph
@@ -45,7 +55,7 @@ def working_copy(
     copy = GraphModule(module, graph)
     flatten_graph(copy)
     require_inference(copy)
-    if not shapes_known:
+    if fold_constant_numbers(copy) or not shapes_known:
         fix_shapes(copy, inputs)
     require_static_shapes(copy)
     if is_converted(copy):

@@ -81,7 +81,8 @@ class Analysis:
             chained = self.only_user(node) in self.steps
             if role is Role.RESULT:
                 continue
-            if role is Role.UNARY or (role is Role.CLAMP and node.args[0] not in rangeless):
+            fused = role is Role.CLAMP and not rangeless.isdisjoint(node.all_input_nodes)
+            if role in (Role.UNARY, Role.CLAMP) and not fused:
                 if chained or node in clamped:
                     absorbed.add(node)
             elif node in clamped or self.batch_norm_after(node):

@@ -90,7 +90,8 @@ class Call:
         if any(leaf not in self.analysis.constants for leaf in _leaves(arg)):
             raise UnsupportedError(
                 "its weights or indices depend on the model's input",
-                "make them parameters or buffers; multiply two computed tensors with matmul",
+                "make them parameters or buffers; multiply two computed tensors with matmul; give "
+                "a pass an ExportedProgram's module(), as its graph_module takes weights as inputs",
             )
         return self.analysis.constants.value(arg)
 

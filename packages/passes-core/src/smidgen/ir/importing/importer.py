@@ -166,6 +166,7 @@ class Importer:
             if mapped := map_tokens(call, argument, self._analysis.steps[node]):
                 return mapped
             chain = _Chain(call.real(argument), ())
+        ports.require_real_result(node, Role.UNARY)  # also inside a chain
         steps = (*chain.steps, self._analysis.steps[node])
         chained = self._analysis.only_user(node) in self._analysis.steps
         # Another quantizer may round between two functions, and its model then does too.

@@ -12,6 +12,9 @@ from torch.fx import GraphModule, Node
 from smidgen.errors import UnsupportedError
 from smidgen.ir.importing.aten import dtype_of, is_op, named_arguments, names_of, trace_origin
 
+DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+STATE_REMEDY = "take the state as an input of forward() and return its new value"
+
 
 class AliasedWriteError(UnsupportedError):
     """A write is seen through another view, so the graph needs PyTorch's functionalization."""
@@ -19,11 +22,14 @@ class AliasedWriteError(UnsupportedError):
 
 def remove_in_place_ops(module: GraphModule) -> None:
     """Make each in-place call return a new tensor, where no other node can tell."""
+    storage = _storages(module)
+    bypass_written_dropouts(module)
     position = {node: i for i, node in enumerate(module.graph.nodes)}
-    storage = {node: _storage(node) for node in module.graph.nodes}
     views: dict[object, list[Node]] = defaultdict(list)
     for node in list(module.graph.nodes):
-        if _writes_first_argument(node):
+        if names_of(node) and any(formal.is_out for formal in node.target._schema.arguments):
+            raise _aliased_write(node)
+        if writes_first_argument(node):
             written = node.all_input_nodes[0]
             aliases = views[storage[written]]
             if any(alias.op == "get_attr" for alias in aliases):
@@ -34,15 +40,37 @@ def remove_in_place_ops(module: GraphModule) -> None:
                     user.replace_input_with(written, node)
             seen = any(position[user] > position[node] for x in aliases for user in x.users)
             if seen or (pure := out_of_place(node)) is None:
-                raise AliasedWriteError(
-                    "it writes in place in a way that a plain call cannot replace",
-                    "call run_decompositions({}) on the exported program first",
-                    trace_origin(node),
-                )
+                raise _aliased_write(node)
             storage[node] = storage[written]
             aliases.clear()
             node.target = pure
         views[storage[node]].append(node)
+
+
+def _aliased_write(node: Node) -> AliasedWriteError:
+    return AliasedWriteError(
+        "it writes in place in a way that a plain call cannot replace",
+        "call run_decompositions({}) on the exported program first",
+        trace_origin(node),
+    )
+
+
+def bypass_written_dropouts(module: GraphModule) -> bool:
+    """In eval mode a dropout returns its very input, although export records a copy.
+
+    This removes those for which a write would show the difference, and says if there was any.
+    """
+    storage = _storages(module)
+    written = {storage[node.all_input_nodes[0]] for node in storage if writes_first_argument(node)}
+    found = [node for node in storage if _is_idle_dropout(node) and storage[node] in written]
+    for node in found:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        module.graph.erase_node(node)
+    return bool(found)
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    return is_op(node, *DROPOUTS) and not node.args[2]
 
 
 def require_inference(module: GraphModule) -> None:
@@ -54,6 +82,14 @@ def require_inference(module: GraphModule) -> None:
         active = (named.get("train") or named.get("training")) and named.get("p", 1)
         if is_op(node, "lstm", "gru", "rnn_tanh", "rnn_relu"):
             active = active and named["dropout"]
+        if is_op(node, "_native_batch_norm_legit.no_stats"):  # core ATen's InstanceNorm
+            active = False
+        if active and is_op(node, "batch_norm") and named["running_mean"] is None:
+            raise UnsupportedError(
+                "it has no running statistics, so it uses the batch's even in eval mode",
+                "train it with track_running_stats=True, or use an InstanceNorm or GroupNorm",
+                trace_origin(node),
+            )
         tracked = named.get("use_input_stats") and named.get("running_mean") is not None
         if active or tracked or named.get("dropout_p"):
             raise UnsupportedError(
@@ -64,7 +100,7 @@ def require_inference(module: GraphModule) -> None:
                 trace_origin(node),
             )
     for node in reversed(module.graph.nodes):
-        if _writes_first_argument(node) and node.all_input_nodes[0].op == "get_attr":
+        if writes_first_argument(node) and node.all_input_nodes[0].op == "get_attr":
             _check_buffer_write(node, node.all_input_nodes[:1])
             module.graph.erase_node(node)
 
@@ -74,17 +110,33 @@ def _check_buffer_write(node: Node, aliases: list[Node]) -> None:
     if node.users or any(user is not node for alias in aliases for user in alias.users):
         raise UnsupportedError(
             "it changes a buffer of the model, and a compiled model keeps no state of its own",
-            "take the state as an input of forward() and return its new value",
+            STATE_REMEDY,
             trace_origin(node),
         )
 
 
+def _storages(module: GraphModule) -> dict[Node, object]:
+    """For each node, a key that it shares with the nodes of the same memory."""
+    same: dict[object, object] = {}
+    found: dict[Node, object] = {}
+    for node in module.graph.nodes:
+        own = _storage(node)
+        if _is_idle_dropout(node):
+            same[own] = found[node.all_input_nodes[0]]
+        found[node] = same.get(own, own)
+    return found
+
+
 def _storage(node: Node) -> object:
     result = node.meta.get("val")
-    return result.untyped_storage()._cdata if isinstance(result, Tensor) else node
+    # The literal behind a `torch.tensor(...)` is copied on each call, whatever its value shows.
+    is_literal = node.users and all(is_op(user, "lift_fresh_copy") for user in node.users)
+    if is_literal or not isinstance(result, Tensor):
+        return node
+    return result.untyped_storage()._cdata
 
 
-def _writes_first_argument(node: Node) -> bool:
+def writes_first_argument(node: Node) -> bool:
     if not isinstance(node.target, OpOverload) or not node.target._schema.arguments:
         return False
     alias = node.target._schema.arguments[0].alias_info
@@ -93,7 +145,7 @@ def _writes_first_argument(node: Node) -> bool:
 
 def out_of_place(node: Node) -> OpOverload | None:
     """`aten.relu.default` for a call of `aten.relu_.default`; None if there is no such form."""
-    if not _writes_first_argument(node):
+    if not writes_first_argument(node):
         return None
     overload, name = names_of(node)
     plain = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")

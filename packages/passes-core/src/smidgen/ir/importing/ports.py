@@ -86,7 +86,9 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
         raise UnsupportedError(
             "the model takes no tensor or returns none", "give forward() a tensor in and out"
         )
-    return Signature(tuple(inputs), tuple(outputs), takes, returns, fixed)
+    given = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    numbers = tuple((i, x) for i, x in enumerate(given) if isinstance(x, int | float | str))
+    return Signature(tuple(inputs), tuple(outputs), takes, returns, fixed, numbers)
 
 
 def structures(module: GraphModule) -> tuple[pytree.TreeSpec | None, pytree.TreeSpec | None]:

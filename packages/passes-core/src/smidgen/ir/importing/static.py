@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ from smidgen.ir.importing.aten import (
     tensor_inputs,
     trace_origin,
 )
+from smidgen.ir.importing.constants import Constants
 from smidgen.ir.importing.editor import inline, replace
+from smidgen.ir.importing.mutation import writes_first_argument
 
 _CHECKS = (
     "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range",
@@ -33,14 +36,14 @@ _CHECKS = (
 
 
 def flatten_graph(module: GraphModule) -> None:
-    """Drop export's guards, and inline the regions that `torch.no_grad()` leaves."""
+    """Drop export's guards, and inline the regions that context managers leave."""
     for node in list(module.graph.nodes):
         if is_op(node, *_CHECKS) or (node.op == "call_module" and node.target == "_guards_fn"):
             module.graph.erase_node(node)
         elif is_op(node, "copy_") and "val" not in node.meta and _writes_input(node):
             replace(node, node.args[1])  # export's own write-back: our inputs are copies
-        elif node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
-            _, body, *args = node.args
+        elif wrapped := _region(node):
+            body, *args = wrapped
             region = attribute(module, body)
             flatten_graph(region)
             replace(node, inline(region.graph, node, args, inherit=False))
@@ -50,6 +53,15 @@ def flatten_graph(module: GraphModule) -> None:
                 "give a graph from torch.export; after prepare_pt2e, call convert_pt2e first",
                 trace_origin(node),
             )
+
+
+def _region(node: Node) -> tuple[Any, ...]:
+    """The body and arguments of a `no_grad()` or `autocast(enabled=False)` block."""
+    if node.target is torch.ops.higher_order.wrap_with_set_grad_enabled:
+        return node.args[1:]
+    if node.target is torch.ops.higher_order.wrap_with_autocast and not node.args[2]:
+        return node.args[4:]
+    return ()
 
 
 def _writes_input(node: Node) -> bool:
@@ -75,6 +87,24 @@ def fix_shapes(module: GraphModule, inputs: Sequence[Tensor] | None = None) -> N
         # A size that depends on the data stops this, and `require_static_shapes` then names it.
         with suppress(DataDependentOutputException, DynamicOutputShapeException):
             run_graph(module, fakes, record)
+    _write_in(module, numbers)
+
+
+def fold_constant_numbers(module: GraphModule) -> bool:
+    """Write in each `.item()` of a parameter or buffer, and say whether there was any."""
+    items = [node for node in module.graph.nodes if is_op(node, "item", "_local_scalar_dense")]
+    if not items:
+        return False
+    constants = Constants(module)
+    writes = filter(writes_first_argument, module.graph.nodes)
+    if any(not is_op(node, "detach_") and node.args[0] in constants for node in writes):
+        return False  # a value would depend on when it is read
+    numbers = {node: constants.value(node) for node in items if node in constants}
+    _write_in(module, numbers)
+    return bool(numbers)
+
+
+def _write_in(module: GraphModule, numbers: dict[Node, int | float]) -> None:
     for user in {user for node in numbers for user in node.users}:
         user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: numbers.get(x, x))
     for node in numbers:

@@ -23,6 +23,7 @@ class Slice(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.starts) == len(self.sizes) == len(self.steps) == x.rank, "wrong rank")
+        require(all(self.sizes), "it selects no elements")
         for part, extent in zip(self._parts(), x.shape, strict=True):
             require(0 <= part.start < part.stop <= extent and part.step > 0, f"it leaves {x}")
         return x.with_shape(self.sizes)

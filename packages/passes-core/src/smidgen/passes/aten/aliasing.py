@@ -8,10 +8,10 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from smidgen.ir.importing.aten import named_arguments
-from smidgen.ir.importing.mutation import out_of_place
+from smidgen.ir.importing.mutation import DROPOUTS, out_of_place
 from smidgen.passes.aten.nodes import operator_name, schema_of
 
-_UNDECLARED_ALIASES = ("dropout", "feature_dropout", "alpha_dropout", "type_as", "_unsafe_view")
+_UNDECLARED_ALIASES = (*DROPOUTS, "type_as", "_unsafe_view")
 """Operators that may return their input although their schema does not say so."""
 
 

@@ -96,6 +96,20 @@ def _masked_fill(call: Call, x: Any, mask: Any, value: Any) -> Node:
     return _where(call, mask, value, x)
 
 
+def _fills_by_mask(constants: Constants, x: Node, indices: Any, value: Node, adds: bool) -> bool:
+    given = [index for index in indices if index is not None]
+    masked = len(given) == 1 and dtype_of(given[0]) == torch.bool
+    return masked and not adds and constants.scalar(value) is not None
+
+
+@decomposes("index_put", when=_fills_by_mask)
+def _assign_by_mask(x: Tensor, indices: list[Any], value: Tensor, adds: bool) -> Tensor:
+    """`x[mask] = number`, where the mask may follow whole axes and need not reach the last."""
+    axis, mask = next((i, index) for i, index in enumerate(indices) if index is not None)
+    mask = mask.reshape(*mask.shape, *[1] * (x.dim() - axis - mask.dim()))
+    return x.masked_fill(mask, value.reshape(()))
+
+
 @spells(Role.COMPUTE, "prelu")
 def _prelu(call: Call, source: Node, weight: Node) -> Node:
     x, slopes = call.real(source), call.constant(weight).double()

@@ -14,6 +14,7 @@ from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
 from smidgen.ir.importing.aten import dtype_of, is_float, shape_of
 from smidgen.ir.importing.call import Call, covering
+from smidgen.ir.importing.mutation import DROPOUTS
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.ops import Pad
 from smidgen.ir.ops.concat import concat
@@ -27,10 +28,10 @@ from smidgen.ir.types import Quant, dtype_name
 
 @spells(
     Role.SHARED,
-    *("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "dropout", "feature_dropout"),
-    *("alpha_dropout", "feature_alpha_dropout", "view.default", "view_copy.default", "reshape"),
-    *("_unsafe_view", "flatten", "unflatten", "ravel", "squeeze", "squeeze_copy", "unsqueeze"),
-    "unsqueeze_copy",
+    *DROPOUTS,
+    *("alias", "clone", "contiguous", "detach", "lift_fresh_copy", "view.default", "reshape"),
+    *("view_copy.default", "_unsafe_view", "flatten", "unflatten", "ravel", "squeeze"),
+    *("squeeze_copy", "unsqueeze", "unsqueeze_copy"),
 )
 def _view(call: Call, x: Node, *shape: Any) -> Node:
     return call.tensor(x)

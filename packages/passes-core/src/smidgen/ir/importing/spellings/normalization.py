@@ -107,6 +107,13 @@ def _instance_norm(x: Tensor, weight: Optional, bias: Optional, *rest: Any) -> T
     return _evaluated_batch_norm(x, weight, bias, mean, variance, momentum, eps)[0]
 
 
+@decomposes("_native_batch_norm_legit.no_stats")
+def _own_statistics(x: Tensor, weight: Optional, bias: Optional, *rest: Any) -> Any:
+    channels = x.transpose(0, 1)
+    rows = standardize(channels.flatten(1), rest[-1], True)
+    return _affine(rows.reshape(channels.shape).transpose(0, 1), weight, bias, 1), None, None
+
+
 decomposes("native_layer_norm")(lambda *args: (_layer_norm(*args), None, None))
 decomposes("native_group_norm")(
     lambda x, weight, bias, *sizes: (_group_norm(x, sizes[3], weight, bias, sizes[4]), None, None)

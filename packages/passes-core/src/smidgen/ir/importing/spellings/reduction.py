@@ -103,3 +103,14 @@ def _variance(x: Tensor, axes: Any, correction: float | None, keepdim: bool) -> 
 decomposes("var.default")(lambda x, unbiased: _variance(x, None, unbiased, keepdim=False))
 decomposes("std.default")(lambda x, unbiased: _variance(x, None, unbiased, keepdim=False).sqrt())
 decomposes("std.correction", "std.dim")(lambda *args: _variance(*args).sqrt())
+
+
+@decomposes("var_mean.correction", "var_mean.dim")
+def _variance_and_mean(x: Tensor, axes: Any, correction: Any, keepdim: bool) -> tuple[Tensor, ...]:
+    return _variance(x, axes, correction, keepdim), x.mean(axes, keepdim)
+
+
+@decomposes("std_mean.correction", "std_mean.dim")
+def _deviation_and_mean(*args: Any) -> tuple[Tensor, ...]:
+    variance, mean = _variance_and_mean(*args)
+    return variance.sqrt(), mean
