@@ -56,6 +56,7 @@ def test_the_quantizers_work_with_plain_pt2e(model, x):
     [
         ({}, "no target"),
         ({"target": "ethos-u55-512"}, "did you mean ethos-u"),
+        ({"partitioner": arm.TOSAPartitioner}, "no partitioner"),
         ({"target": "tosa-int", "ram_budget": 1000}, "no budgets"),
         ({"target": "tosa-fp", "quantizer": arm.TOSAQuantizer()}, "takes no quantizer"),
     ],

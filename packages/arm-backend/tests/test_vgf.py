@@ -106,7 +106,7 @@ def test_a_wrong_shader_is_refused_when_compiling(options, message):
 def test_failing_tools_are_reported(monkeypatch, tmp_path):
     model, x = nn.ReLU().eval(), torch.randn(1, 4)
     with pytest.raises(SmidgenError, match=r"(?s)converter failed.*compiler_flags"):
-        arm.compile(model, (x,), target=arm.VgfCompileSpec(("--no-such-flag",)))
+        arm.compile(model, (x,), target=arm.VgfCompileSpec(compiler_flags=["--no-such-flag"]))
     monkeypatch.setenv("SMIDGEN_VULKAN_PREFIX", str(tmp_path))
     with pytest.raises(SmidgenError, match=r"(?s)has no driver.*mesa-lavapipe"):
         arm.compile(model, (x,), target="vgf").run(x, on="vgf")
@@ -119,3 +119,14 @@ def test_without_the_extra_the_target_says_what_to_install(monkeypatch):
     )
     with pytest.raises(SmidgenError, match=r"smidgen-arm-backend\[vgf\]"):
         arm.compile(nn.ReLU().eval(), (torch.randn(4),), target="vgf")
+
+
+@converter
+def test_the_spec_can_fix_the_profile():
+    model, x = nn.Linear(4, 2), torch.randn(1, 4)
+    build = arm.compile(model, (x,), calibration=x, target=arm.VgfCompileSpec("TOSA-1.0+FP"))
+    assert build.report.inputs[0].dtype == "float32"
+    with pytest.raises(SmidgenError, match="needs calibration"):
+        arm.compile(model, (x,), target=arm.VgfCompileSpec("TOSA-1.0+INT"))
+    with pytest.raises(SmidgenError, match="no TOSA specification"):
+        arm.VgfCompileSpec("TOSA-0.80+BI")

@@ -18,7 +18,7 @@ from smidgen.arm.ethos_u.configuration import read_configuration
 from smidgen.arm.firmware import generate_firmware
 from smidgen.arm.partitioners import Partitioning, TOSAPartitioner, partitioner_for
 from smidgen.arm.pass_manager import ArmPassManager
-from smidgen.arm.specs import CompileSpec, EthosUCompileSpec, VgfCompileSpec, spec_for
+from smidgen.arm.specs import CompileSpec, EthosUCompileSpec, VgfCompileSpec, profiles_of, spec_for
 from smidgen.artifacts import Report
 from smidgen.errors import SmidgenError
 from smidgen.firmware import model_name
@@ -76,20 +76,21 @@ def compile(
     """
     spec, partitioner = _resolve(target, partitioner)
     job = _Job(spec, model_name(name), partitioner, allow_cpu, self_test, ram_budget, flash_budget)
-    if quantizer is not None and not spec.limits.integer:
+    profiles = profiles_of(spec)
+    if quantizer is not None and "int" not in profiles:
         raise SmidgenError(
-            f"{spec.target} is not quantized, so it takes no quantizer",
+            "the floating-point profile is not quantized, so it takes no quantizer",
             "leave the quantizer out, or compile for tosa-int",
         )
     manager = _manager(spec, pass_manager, remove_constant_channels, dump_passes)
-    wants_integers = calibration is not None or quantizer is not None or not spec.limits.floating
+    wants_integers = calibration is not None or quantizer is not None or "fp" not in profiles
     imported = import_model(
         model,
         example_inputs,
         calibration=calibration,
         quantizer=quantizer,
         prepare=manager.transform_for_annotation_pipeline,
-        quantized=spec.limits.integer and wants_integers,
+        quantized="int" in profiles and wants_integers,
         channels_last=channels_last,
         input_dtype=input_dtype,
         input_range=input_range,
@@ -133,6 +134,10 @@ def _resolve(
             raise SmidgenError("no target is given", 'pass one, such as target="ethos-u55-128"')
         spec = spec_for(target)
         return spec, partitioner_for(spec)
+    if not isinstance(partitioner, TOSAPartitioner):
+        raise SmidgenError(
+            f"{partitioner!r} is no partitioner", "pass one such as EthosUPartitioner(compile_spec)"
+        )
     own = partitioner.compile_spec
     spec = own if target is None else spec_for(target)
     if spec.target != own.target:

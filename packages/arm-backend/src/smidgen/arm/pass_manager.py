@@ -6,7 +6,7 @@ import copy
 import os
 
 from torch.fx import GraphModule
-from torch.fx.passes.infra.pass_base import PassBase
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.arm.pipelines import annotation_pipeline, lowering_pipeline
 from smidgen.arm.registry import GLOBAL_REGISTRY, Passes, Registration, Registry, with_insertions
@@ -70,15 +70,18 @@ class ArmPassManager:
 
     def transform_for_annotation_pipeline(self, graph_module: GraphModule) -> GraphModule:
         """Prepare a float ATen graph for the quantizer, in place."""
-        return self._run(self.annotation_passes(), graph_module)
+        manager = PassManager(self.annotation_passes(), dump_dir=self.dump_dir)
+        prepared: GraphModule = manager(graph_module).graph_module
+        return prepared
 
     def transform_to_backend_pipeline(self, graph_module: GraphModule) -> TypedGraph:
         """Optimize a graph for lowering. A typed graph is edited in place; another is imported."""
-        return import_graph(self._run(self.lowering_passes(), import_graph(graph_module)))
+        return import_graph(self(graph_module).graph_module)
+
+    def __call__(self, graph_module: GraphModule) -> PassResult:
+        """`transform_to_backend_pipeline`, in the form of a `torch.fx` pass."""
+        manager = PassManager(self.lowering_passes(), dump_dir=self.dump_dir)
+        return manager(import_graph(graph_module))
 
     def _with_insertions(self, pipeline: list[PassBase]) -> list[PassBase]:
         return with_insertions(pipeline, self._shared.insertions + self._own.insertions)
-
-    def _run(self, passes: list[PassBase], graph_module: GraphModule) -> GraphModule:
-        result: GraphModule = PassManager(passes, dump_dir=self.dump_dir)(graph_module).graph_module
-        return result

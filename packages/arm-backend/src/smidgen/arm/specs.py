@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -97,11 +98,7 @@ class EthosUCompileSpec:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "target", _known(self.target, _ETHOS_U_TARGETS))
-        if isinstance(self.extra_flags, str):
-            raise SmidgenError(
-                "extra_flags is one string", 'give a list, such as ["--optimise", "Size"]'
-            )
-        object.__setattr__(self, "extra_flags", tuple(self.extra_flags or ()))
+        object.__setattr__(self, "extra_flags", _flags(self.extra_flags, "extra_flags"))
         object.__setattr__(self, "system_config", self.system_config or self._npu.system_config)
         object.__setattr__(self, "memory_mode", self.memory_mode or self._npu.memory_mode)
 
@@ -120,10 +117,17 @@ class VgfCompileSpec:
     """A VGF for Vulkan: integer if the model is quantized or calibrated, else floating-point.
 
     Attributes:
+        tosa_spec: `TOSA-1.0+INT` always quantizes, and `TOSA-1.0+FP` never does.
         compiler_flags: Further arguments for the ML SDK's model converter.
     """
 
+    tosa_spec: str = "TOSA-1.0+INT+FP"
     compiler_flags: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tosa_spec", self.tosa_spec or VgfCompileSpec.tosa_spec)
+        object.__setattr__(self, "compiler_flags", _flags(self.compiler_flags, "compiler_flags"))
+        _profiles_in(self.tosa_spec)
 
     @property
     def target(self) -> Literal["vgf"]:
@@ -147,6 +151,29 @@ def spec_for(target: str | CompileSpec) -> CompileSpec:
     if name in _ETHOS_U_TARGETS:
         return EthosUCompileSpec(name)
     return TosaCompileSpec(name) if name in _TOSA_TARGETS else VgfCompileSpec()
+
+
+def profiles_of(spec: CompileSpec) -> set[str]:
+    """Which of `int` and `fp` a model may be compiled to."""
+    if isinstance(spec, VgfCompileSpec):
+        return _profiles_in(spec.tosa_spec)
+    return {"int" if spec.limits.integer else "fp"}
+
+
+def _profiles_in(tosa_spec: str) -> set[str]:
+    version, *parts = str(tosa_spec).lower().split("+")
+    if version != "tosa-1.0" or not (profiles := {"int", "fp"}.intersection(parts)):
+        raise SmidgenError(
+            f"there is no TOSA specification {tosa_spec!r}",
+            "choose TOSA-1.0+INT, TOSA-1.0+FP or TOSA-1.0+INT+FP",
+        )
+    return profiles
+
+
+def _flags(given: Iterable[str] | None, name: str) -> tuple[str, ...]:
+    if isinstance(given, str):
+        raise SmidgenError(f"{name} is one string", "give a list with one item for each argument")
+    return tuple(given or ())
 
 
 def _known(name: str, targets: dict[str, str]) -> str:

@@ -75,10 +75,8 @@ def compile(
         dump_dir=dump_passes,
     )
     quantizer = CortexMQuantizer() if quantizer is None else quantizer
-    stock = type(quantizer).prepare_graph in (
-        Quantizer.prepare_graph,
-        CortexMQuantizer.prepare_graph,
-    )
+    own_passes = getattr(type(quantizer), "prepare_graph", None)  # a foreign quantizer has none
+    stock = own_passes in (None, Quantizer.prepare_graph, CortexMQuantizer.prepare_graph)
     imported = import_model(
         model,
         example_inputs,

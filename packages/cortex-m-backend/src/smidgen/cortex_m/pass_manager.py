@@ -11,7 +11,8 @@ from smidgen import passes as shared
 from smidgen.cortex_m.kernels.kernel import Optimize
 from smidgen.cortex_m.passes import ConvertToCortexMPass, FuseResidualAddPass
 from smidgen.cortex_m.targets import DEFAULT_TARGET, Target
-from smidgen.ir import TypedGraph
+from smidgen.ir import SmidgenError, TypedGraph
+from smidgen.ir.importing import import_graph
 
 _CHANNELS_PER_WORD = 4
 
@@ -40,6 +41,11 @@ class CortexMPassManager:
         remove_constant_channels: bool = True,
         dump_dir: str | os.PathLike[str] | None = None,
     ) -> None:
+        if not isinstance(target, str | Target):
+            raise SmidgenError(
+                f"the pass manager's target is a {type(target).__name__}",
+                'give the graph to its method: CortexMPassManager("cortex-m4").transform(graph)',
+            )
         self.dump_dir = dump_dir
         self.annotation_passes: list[PassBase] = shared.annotation_passes()
         removal = shared.RemoveConstantChannelsPass(multiple=_CHANNELS_PER_WORD)
@@ -71,8 +77,4 @@ class CortexMPassManager:
 
     def __call__(self, graph_module: GraphModule) -> PassResult:
         """`transform`, in the form of a `torch.fx` pass."""
-        if not isinstance(graph_module, TypedGraph):
-            from smidgen.ir.importing import import_graph  # noqa: PLC0415
-
-            graph_module = import_graph(graph_module)
-        return shared.PassManager(self.passes, dump_dir=self.dump_dir)(graph_module)
+        return shared.PassManager(self.passes, dump_dir=self.dump_dir)(import_graph(graph_module))
