@@ -1,6 +1,5 @@
 """The generated header and source, as firmware uses them."""
 
-import json
 import re
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import torch
 from elftools.elf.elffile import ELFFile
 
 from smidgen.errors import SmidgenError
-from smidgen.firmware import Buffer, Interface, model_name, render_sources, run_on_host
+from smidgen.firmware import Buffer, model_name, render_sources, run_on_host
 from smidgen.firmware.cores import CORES
 from smidgen.ir import Quant
 from smidgen_testing.firmware import (
@@ -54,11 +53,6 @@ def test_buffers_of_every_type_pass_through():
     sample = [torch.randint(0, 100, buffer.shape).to(buffer.torch_dtype) for buffer in BUFFERS]
     run = run_on_host(*copying_model("m", *BUFFERS), [sample], sanitize=True)
     torch.testing.assert_close(run.outputs, [sample])
-
-
-def test_an_interface_survives_json():
-    for _, interface in copying_model("m", *BUFFERS), toy_model():
-        assert Interface.from_dict(json.loads(json.dumps(interface.to_dict()))) == interface
 
 
 @pytest.mark.parametrize("index", [0, 1, 3])
@@ -210,7 +204,7 @@ def test_macros_place_weights_and_code(way, tmp_path):
     ("target", "cpu", "advice"),
     [
         ("m55", "m4", "--target cortex-m4"),
-        ("m85", "m55 -mfloat-abi=soft", "-mfloat-abi=hard"),
+        ("m85", "m55 -mfloat-abi=soft", "soft floats.*-mfloat-abi=hard"),
         ("m55", "m0plus", "--target cortex-m0 or cortex-m0plus"),
         ("m4", "m3", "--target cortex-m3"),
         ("m33", "m33+nodsp", "--target cortex-m3"),

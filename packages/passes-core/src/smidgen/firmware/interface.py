@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -207,24 +206,6 @@ class Interface:
         if len(sample) != len(self.inputs):
             raise SmidgenError(f"the model has {len(self.inputs)} inputs, not {len(sample)}")
         return tuple(buffer.pack(x) for buffer, x in zip(self.inputs, sample, strict=True))
-
-    def to_dict(self) -> dict[str, Any]:
-        """JSON data with all that the runners need, which leaves out the self-test's sample."""
-        data = asdict(self)
-        del data["self_test"]
-        return data
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Interface:
-        def buffer(fields: Mapping[str, Any]) -> Buffer:
-            read = Buffer(**fields)
-            return replace(read, shape=tuple(read.shape), order=read.order and tuple(read.order))
-
-        read = dict(data)
-        read["inputs"] = tuple(map(buffer, data["inputs"]))
-        read["outputs"] = tuple(map(buffer, data["outputs"]))
-        read["layers"] = tuple(TracePoint(**layer) for layer in data["layers"])
-        return cls(**read)
 
 
 def _bytes_of(tensor: Tensor) -> bytes:
