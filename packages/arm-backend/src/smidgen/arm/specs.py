@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Literal, TypeAlias
 from smidgen.arm import limits
 from smidgen.arm.limits import Limits
 from smidgen.errors import SmidgenError
+from smidgen.errors.suggestions import nearest_target
 
 
 @dataclass(frozen=True)
@@ -179,6 +179,6 @@ def _flags(given: Iterable[str] | None, name: str) -> tuple[str, ...]:
 def _known(name: str, targets: dict[str, str]) -> str:
     if name.lower() in targets:
         return name.lower()
-    nearest = difflib.get_close_matches(name.lower(), targets, 1)
-    hint = f"did you mean {nearest[0]}? " if nearest else ""
+    nearest = nearest_target(name, targets)
+    hint = f"did you mean {nearest}? " if nearest else ""
     raise SmidgenError(f"there is no target '{name}'", f"{hint}choose from {', '.join(targets)}")

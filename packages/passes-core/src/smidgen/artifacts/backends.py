@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING
 
 from smidgen.errors import SmidgenError
+from smidgen.errors.suggestions import nearest_target
 
 if TYPE_CHECKING:
     from smidgen.artifacts.build import Build
@@ -64,16 +64,9 @@ def backend_for(target: str) -> Backend:
         remedy = f"install {package}"
     else:
         remedy = "`smidgen targets` lists them"
-        if nearest := _nearest(target, sorted(known)):
+        if nearest := nearest_target(target, sorted(known)):
             remedy = f"did you mean {nearest}? {remedy} all"
     raise SmidgenError(f"there is no target '{target}'", remedy)
-
-
-def _nearest(typed: str, names: list[str]) -> str | None:
-    typed = typed.lower().replace("+", "plus").replace("_", "-")
-    shortened = [name for name in names if f"-{typed}-" in f"-{name}-"]  # "m4", "u55"
-    shortened += [name for name in names if name.startswith(typed)]
-    return next(iter(shortened or difflib.get_close_matches(typed, names, 1, 0.5)), None)
 
 
 def _package_for(name: str) -> str | None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import dataclass
 from enum import IntEnum
 
 from smidgen.errors import SmidgenError
+from smidgen.errors.suggestions import nearest_target
 
 
 class Isa(IntEnum):
@@ -171,10 +171,9 @@ def find_core(name: str | Core) -> Core:
         return name
     if name in CORES:
         return CORES[name]
-    spelled = "cortex-" + name.lower().replace("+", "plus").removeprefix("cortex").lstrip("-_ ")
-    nearest = difflib.get_close_matches(spelled, CORES, n=1, cutoff=0.75)
+    nearest = nearest_target(name, CORES)
     choices = f"choose one of {', '.join(CORES)}"
     raise SmidgenError(
         f"there is no core '{name}'",
-        f"did you mean '{nearest[0]}'? Otherwise {choices}" if nearest else choices,
+        f"did you mean '{nearest}'? Otherwise {choices}" if nearest else choices,
     )

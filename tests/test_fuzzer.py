@@ -1,0 +1,33 @@
+"""The fuzzer notices planted faults."""
+
+import pytest
+
+from smidgen.ir import ops
+from smidgen.ir.importing.registry import UNARY
+from smidgen_testing.fuzz.oracle import check
+from smidgen_testing.fuzz.programs import Program, Recipe
+
+pytestmark = pytest.mark.needs("qemu-system-arm", "arm-none-eabi-gcc", "ethosu.vela")
+
+RECIPE = Recipe(1, (("linear", 1), ("function", 6)))
+
+
+def test_a_wrong_import_differs_from_float(monkeypatch):
+    for name in UNARY:
+        monkeypatch.setitem(UNARY, name, lambda *args: ops.Step("cos"))
+    with pytest.raises(AssertionError, match="is off by"):
+        check(RECIPE)
+
+
+def test_a_kernel_must_match_the_reference_to_the_bit(monkeypatch):
+    compute = ops.Table.compute
+    monkeypatch.setattr(ops.Table, "compute", lambda op, x: compute(op, x) | 1)
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        check(RECIPE)
+
+
+def test_shrinking_keeps_only_the_steps_that_matter():
+    recipe = Recipe(1, (("view", 2), *RECIPE.steps, ("permute", 3)))
+    smallest = recipe.shrunk(lambda smaller: ("linear", 1) in smaller.steps)
+    assert smallest.steps == (("linear", 1),)
+    assert len(Program(smallest).layers) == 1
