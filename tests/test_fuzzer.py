@@ -10,6 +10,7 @@ from smidgen_testing.fuzz.programs import Program, Recipe
 pytestmark = pytest.mark.needs("qemu-system-arm", "arm-none-eabi-gcc", "ethosu.vela")
 
 RECIPE = Recipe(1, (("linear", 1), ("function", 6)))
+"""An int16 linear layer, then a table and a `Requantize` to int8."""
 
 
 def test_a_wrong_import_differs_from_float(monkeypatch):
@@ -20,8 +21,8 @@ def test_a_wrong_import_differs_from_float(monkeypatch):
 
 
 def test_a_kernel_must_match_the_reference_to_the_bit(monkeypatch):
-    compute = ops.Table.compute
-    monkeypatch.setattr(ops.Table, "compute", lambda op, x: compute(op, x) | 1)
+    compute = ops.Requantize.compute
+    monkeypatch.setattr(ops.Requantize, "compute", lambda op, x: compute(op, x) | 1)
     with pytest.raises(AssertionError, match="differs from the reference"):
         check(RECIPE)
 

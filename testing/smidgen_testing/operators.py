@@ -428,6 +428,11 @@ ATTENTION = {
         buffer(5, 5),
         SEQUENCE,
     ),
+    "mask of whole numbers": plain(
+        lambda x, mask: x.masked_fill(mask[:, None] == 0, -math.inf).softmax(-1) * mask.float(),
+        (1, 3, 5),
+        lambda: 1 - padding_mask().long(),
+    ),
     "attention by hand": plain(masked_attention, (2, 3, 8), truths(2, 3, 3)),
     "mask before the temperature": plain(
         lambda x, hidden: (x.masked_fill(hidden, -1e20) / 2).softmax(-1), (3, 4), truths(3, 4)

@@ -244,3 +244,11 @@ def test_threads_do_not_disturb_each_other():
     models = [nn.Sequential(nn.Linear(4, n), nn.LayerNorm(n)) for n in range(4, 10)]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(text, models)) == [text(model) for model in models]
+
+
+def test_whole_numbers_that_int8_cannot_hold_are_refused():
+    counts = torch.tensor([[0, 3, 127]])
+    graph, ratio = check(of(lambda n: n.float().sqrt()), [(counts,)])
+    assert ratio > 40
+    with pytest.raises(SmidgenError, match="outside 0 to 127"):
+        graph(counts + 1)

@@ -23,7 +23,7 @@ class Port:
         shape: The shape in PyTorch's axis order.
         dtype: The dtype in PyTorch.
         order: The stored buffer is `tensor.permute(order)`; None if it is the tensor itself.
-        limit: For indices, one more than the largest that the model can look up.
+        limit: For whole numbers, one more than the largest that the model can take.
     """
 
     name: str
@@ -44,8 +44,8 @@ class Port:
             raise SmidgenError(f"input '{self.name}' contains NaN", "remove or fill those values")
         if self.limit is not None and ((tensor < 0) | (tensor >= self.limit)).any():
             raise SmidgenError(
-                f"input '{self.name}' has an index outside 0 to {self.limit - 1}",
-                "give only indices that the embedding has",
+                f"input '{self.name}' has a value outside 0 to {self.limit - 1}",
+                "give only indices that the embedding has, and larger numbers as a float input",
             )
         tensor = tensor.detach().cpu()
         tensor = tensor.permute(self.order) if self.order else tensor

@@ -11,7 +11,9 @@ from torch.utils import _pytree as pytree
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, op_of, type_of
 from smidgen.ir.importing import aten
+from smidgen.ir.importing.analysis import Analysis
 from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.canonical import is_spelled
 from smidgen.ir.importing.registry import Role
 from smidgen.ir.op import Op
 from smidgen.ir.ops import Embedding
@@ -24,6 +26,11 @@ _OWN_CODES = (torch.uint8, torch.int8, torch.int16)
 """Inputs of these dtypes, such as pixels and audio samples, are stored as they are."""
 
 
+_WHOLE = (torch.int32, torch.int64)
+_SMALL_NUMBERS = 128
+"""Whole numbers that are computed with, such as a mask or a length, are exact int8 codes."""
+
+
 def stored_order(rank: int, channels_last: bool) -> Shape | None:
     return axis_to_end(rank, 1) if channels_last and rank in (3, 4) else None
 
@@ -32,15 +39,31 @@ def stored_type(call: Call, bytes_quant: Quant | None, channels_last: bool) -> T
     """The type of an input's buffer."""
     order, dtype = stored_order(len(call.shape), channels_last), aten.dtype_of(call.node)
     shape = reorder(call.shape, order) if order else call.shape
-    if dtype in (torch.int32, torch.int64):
+    if dtype in _WHOLE and _holds_indices(call.node, call.analysis):
         return TensorType(shape, torch.int32)
     if dtype is None or dtype.is_complex:
         raise UnsupportedError("it is complex", "pass the real and imaginary parts separately")
     if not call.quantized:
         return TensorType.of(shape, None)
+    if dtype in _WHOLE:
+        return TensorType.of(shape, Quant(1.0))
     if dtype in _OWN_CODES:
         return TensorType.of(shape, Quant(1.0, 0, dtype))
     return TensorType.of(shape, bytes_quant or (call.quant if call.node.users else BOOLEAN))
+
+
+def _holds_indices(node: Node, analysis: Analysis) -> bool:
+    """Whether whole numbers are looked up, or else only moved and returned."""
+    ends, pending = [], list(node.users)
+    while pending:
+        user = pending.pop()
+        if analysis.roles.get(user) is Role.SHARED and aten.dtype_of(user) in _WHOLE:
+            pending += user.users
+        else:
+            ends.append(user)
+    computes = any(aten.dtype_of(end) not in (None, *_WHOLE) and aten.names_of(end) for end in ends)
+    ours = all(is_spelled(end) for end in ends if end.op != "output")
+    return not (computes and ours) or any(aten.is_op(end, "embedding") for end in ends)
 
 
 def from_stored(b: Builder, x: Node, shape: Shape, channels_last: bool) -> Node:
@@ -74,7 +97,7 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
         return Port(name, shape, dtype, stored_order(len(shape), channels_last))
 
     inputs = [
-        replace(port(aten.input_name(node), node), limit=_index_limit(stored))
+        replace(port(aten.input_name(node), node), limit=_limit(node, stored))
         for node, stored in zip(aten.tensor_inputs(module), graph.inputs, strict=True)
     ]
     takes, returns = structures(module)
@@ -109,6 +132,11 @@ def _output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:
         ".".join(map(str, path)) if None not in path else f"output_{i}"
         for i, path in enumerate(keys)
     ]
+
+
+def _limit(node: Node, stored: Node) -> int | None:
+    small = aten.dtype_of(node) in _WHOLE and type_of(stored).quant
+    return _SMALL_NUMBERS if small else _index_limit(stored)
 
 
 def _index_limit(node: Node) -> int | None:
