@@ -252,3 +252,13 @@ def test_whole_numbers_that_int8_cannot_hold_are_refused():
     assert ratio > 40
     with pytest.raises(SmidgenError, match="outside 0 to 127"):
         graph(counts + 1)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("signal", [1.0, 1e6])
+def test_a_state_that_saturated_gates_leave_at_nothing(kind, signal):
+    model = kind(4, 2, bias=False)
+    nn.init.constant_(model.weight_ih_l0, -8.0 if kind is nn.LSTM else 8.0)
+    x = (torch.rand(3, 1, 4) + 0.5) * signal
+    graph = import_model(model, (x,), calibration=[x]).graph
+    torch.testing.assert_close(graph(x), eager(model, (x,)), atol=1e-4, rtol=0)

@@ -33,6 +33,17 @@ def left_in_float(what: str) -> UnsupportedError:
     )
 
 
+def resolvable(quant: Quant | None, step: float) -> Quant | None:
+    """`quant`, coarsened if it is far finer than arithmetic that works in steps of `step`."""
+    return quant and replace(quant, scale=max(quant.scale, step / FINEST_RATIO))
+
+
+def step_of(x: Node) -> float:
+    """A typed value's quantization step; 0 in a float graph."""
+    quant = type_of(x).quant
+    return quant.scale if quant else 0.0
+
+
 def covering(*quants: Quant) -> Quant:
     """One quantization with the range of them all."""
     if len(set(quants)) == 1:
@@ -77,8 +88,7 @@ class Call:
 
     def quant_for(self, step: float) -> Quant | None:
         """`quant`, for arithmetic that cannot resolve less than `step`."""
-        quant = self.quant
-        return quant and replace(quant, scale=max(quant.scale, step / FINEST_RATIO))
+        return resolvable(self.quant, step)
 
     def result_quant(self, index: int) -> Quant | None:
         """The quantization of one of several results; None if nothing uses it."""

@@ -15,7 +15,7 @@ from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, blaming, op_of, operands, type_of
 from smidgen.ir.importing import aten, ports
 from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, resolvable, step_of
 from smidgen.ir.importing.canonical import is_spelled, only_first_result
 from smidgen.ir.importing.grid import grid_of
 from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
@@ -156,7 +156,9 @@ class Importer:
             return x
         if grid.limits != grid.quant.limits:
             return call.b.add(Clamp(*grid.range, grid.quant), x)
-        return requantize(call.b, x, grid.quant) if role in (Role.SHARED, Role.RESULT) else x
+        if role not in (Role.SHARED, Role.RESULT):
+            return x
+        return requantize(call.b, x, resolvable(grid.quant, quant.scale))
 
     def _unary(self, call: Call) -> Node | _Chain:
         node = call.node
@@ -175,7 +177,7 @@ class Importer:
         if [step.function for step in steps] != ["clamp"]:
             return apply_steps(call.b, chain.source, steps, call.quant)
         low, high = steps[0].arguments
-        clamp = Clamp(low, high, call.quant)
+        clamp = Clamp(low, high, call.quant_for(step_of(chain.source)))
         fusable = argument in self._analysis.absorbed
         return (
             _before_views(call.b, clamp, chain.source) if fusable else call.b.add(clamp, chain[0])

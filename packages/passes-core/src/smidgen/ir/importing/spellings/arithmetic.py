@@ -12,7 +12,7 @@ from torch.fx import Node
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
 from smidgen.ir.importing.aten import dtype_of, shape_of
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, step_of
 from smidgen.ir.importing.constants import Constants
 from smidgen.ir.importing.library import float_op
 from smidgen.ir.importing.registry import Role, decomposes, spells
@@ -24,17 +24,12 @@ from smidgen.ir.ops.table import table
 from smidgen.ir.types import Quant
 
 
-def _step(x: Node) -> float:
-    quant = type_of(x).quant
-    return quant.scale if quant else 0.0
-
-
 @spells(Role.COMPUTE, "add")
 def _add(call: Call, a: Any, b: Any, alpha: float) -> Node:
     if dtype_of(call.node) == torch.bool:
         return _maximum(call, a, b)
     x, y = call.operands(a, b)
-    quant = call.quant_for(max(_step(x), abs(alpha) * _step(y)))
+    quant = call.quant_for(max(step_of(x), abs(alpha) * step_of(y)))
     return call.b.add(Add(float(alpha), quant=quant), x, y)
 
 
@@ -51,7 +46,7 @@ def _subtract_from(call: Call, a: Any, b: Any, alpha: float) -> Node:
 @spells(Role.COMPUTE, "mul")
 def _multiply(call: Call, a: Any, b: Any) -> Node:
     x, y = call.operands(a, b)
-    return call.b.add(Mul(quant=call.quant_for(_step(x) * _step(y))), x, y)
+    return call.b.add(Mul(quant=call.quant_for(step_of(x) * step_of(y))), x, y)
 
 
 def _extremum(call: Call, a: Any, b: Any, *, largest: bool) -> Node:
@@ -81,7 +76,7 @@ def _where(call: Call, condition: Any, chosen: Any, other: Any) -> Node:
         )
     holds = with_rank(call.b, call.real(condition), len(call.shape))
     fails = table(call.b, holds, [Step("affine", (-1.0, 1.0))], type_of(holds).quant)
-    quant = call.quant
+    quant = call.quant_for(max(step_of(call.real(choice)) for choice in (chosen, other)))
     parts = []
     for choice, mask in ((chosen, holds), (other, fails)):
         x = with_rank(
@@ -120,7 +115,9 @@ def _prelu(call: Call, source: Node, weight: Node) -> Node:
     negative = call.b.add(Clamp(high=0.0, quant=quant), x)
     negative = scale_channels(call.b, negative, 1, slopes, None, scaled)
     positive = call.b.add(Clamp(low=0.0, quant=quant), x)
-    return call.b.add(Add(quant=call.quant_for(max(_step(x), _step(negative)))), positive, negative)
+    return call.b.add(
+        Add(quant=call.quant_for(max(step_of(x), step_of(negative)))), positive, negative
+    )
 
 
 @float_op

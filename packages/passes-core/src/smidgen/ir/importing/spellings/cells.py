@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.ir.graph import Builder, type_of
+from smidgen.ir.importing.call import resolvable, step_of
 from smidgen.ir.ops import Add, Linear, Mul, Step, Table, Weights
 from smidgen.ir.ops.requantize import requantize, same_width
 from smidgen.ir.ops.slice import narrow
@@ -76,7 +77,8 @@ class Cell:
         return self.b.add(Linear(weights, quant=_wide(x, max(1.01 * bound, 1.0))), x)
 
     def _gate_sum(self, a: Node, b: Node) -> Node:
-        return self.b.add(Add(quant=_wide(a, SATURATED)), a, b)
+        quant = resolvable(_wide(a, SATURATED), max(step_of(a), step_of(b)))
+        return self.b.add(Add(quant=quant), a, b)
 
     def _squash(self, function: str, x: Node) -> Node:
         return self.b.add(Table((Step(function),), _wide(x, 1.0)), x)

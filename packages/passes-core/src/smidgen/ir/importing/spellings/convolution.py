@@ -13,7 +13,7 @@ from torch.fx import Node
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
 from smidgen.ir.importing.aten import shape_of
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, resolvable, step_of
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.planes import pair, to_nchw, to_nhwc
 from smidgen.ir.ops import Conv2d, Weights, Window
@@ -53,15 +53,14 @@ def _conv(call: Call, source: Node, weight: Node, bias: Node | None, *geometry: 
         x, weight, bias, lambda w: w.reshape(*w.shape[:2], *kernel).permute(0, 2, 3, 1)
     )
     window = Window(kernel, pair(stride, axes, 1), sides, dilation)
-    conv = Conv2d(weights, window, groups, quant=output_quant(call, x, weights))
+    conv = Conv2d(weights, window, groups, quant=output_quant(call.quant, x, weights))
     return to_nchw(call.b, call.b.add(conv, x))
 
 
-def output_quant(call: Call, x: Node, weights: Weights) -> Quant | None:
+def output_quant(wanted: Quant | None, x: Node, weights: Weights) -> Quant | None:
     """The result's quantization, for a layer with these weights."""
-    if weights.scales is None:
-        return None
-    return call.quant_for(type_of(x).q.scale * float(weights.scales.max()))
+    coarsest = 0.0 if weights.scales is None else float(weights.scales.max())
+    return resolvable(wanted, step_of(x) * coarsest)
 
 
 def scale_channels(
@@ -73,7 +72,7 @@ def scale_channels(
     *outer, channels = shape = type_of(moved).shape
     nhwc = shape if len(shape) == 4 else (1, 1, math.prod(outer), channels)
     weights = Weights.of(factor.reshape(-1, 1, 1, 1), shift, type_of(x).quant)
-    conv = Conv2d(weights, Window((1, 1)), channels, quant=quant)
+    conv = Conv2d(weights, Window((1, 1)), channels, quant=output_quant(quant, x, weights))
     return permute(b, reshape(b, b.add(conv, reshape(b, moved, nhwc)), shape), inverse(order))
 
 
@@ -129,7 +128,7 @@ def _transposed(call: Call, source: Node, weight: Node, bias: Node | None, *geom
 
     weights = call.weights(x, weight, bias, arrange, spread)
     window = Window((rows.kernel, columns.kernel), padding=(*rows.padding, *columns.padding))
-    conv = Conv2d(weights, window, groups, quant=output_quant(call, x, weights))
+    conv = Conv2d(weights, window, groups, quant=output_quant(call.quant, x, weights))
     x = b.add(conv, narrow(b, x, {1: rows.used, 2: columns.used}))
     batch, height, width, _ = type_of(x).shape
     if groups > 1:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
 from smidgen.ir.importing.aten import dtype_of, is_op, shape_of
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, step_of
 from smidgen.ir.importing.constants import Constants
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.convolution import output_quant
@@ -31,7 +31,7 @@ def _linear(call: Call, source: Node, weight: Node, bias: Node | None) -> Node:
     x = call.real(source)
     channels = shape_of(weight)[0]
     weights = call.weights(x, weight, bias, spread=lambda values: values.expand(channels))
-    return call.b.add(Linear(weights, quant=output_quant(call, x, weights)), x)
+    return call.b.add(Linear(weights, quant=output_quant(call.quant, x, weights)), x)
 
 
 def _is_no_layer(constants: Constants, x: Node, weight: Node, bias: Node | None) -> bool:
@@ -77,8 +77,7 @@ def _matmul(call: Call, left: Node, right: Node) -> Node:
     for side in (x, y):
         matrix = type_of(side).shape[-2:]
         batches.append(reshape(b, broadcast(b, side, batch + matrix), (math.prod(batch), *matrix)))
-    step = type_of(x).q.scale * type_of(y).q.scale if call.quantized else 0.0
-    return b.add(MatMul(quant=call.quant_for(step)), *batches)
+    return b.add(MatMul(quant=call.quant_for(step_of(x) * step_of(y))), *batches)
 
 
 @spells(Role.COMPUTE, "embedding")

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from smidgen.ir.graph import type_of
 from smidgen.ir.importing.aten import names_of
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, step_of
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.planes import pair, to_nchw, to_nhwc
 from smidgen.ir.ops import (
@@ -75,7 +75,7 @@ def _average_pool(
     sums = F.avg_pool2d(*geometry, options[0], divisor_override=1)
     divisors = (sums / F.avg_pool2d(*geometry, *options)).round().permute(0, 2, 3, 1)
     divisor, quant = int(divisors.max()), type_of(x).quant
-    result = call.quant_for(quant.scale / divisors.min().item() if quant else 0.0)
+    result = call.quant_for(step_of(x) / divisors.min().item())
     if (divisors == divisor).all():
         return to_nchw(b, b.add(AvgPool2d(window, divisor, quant=result), x))
     # Windows at the edges divide by less: correct them after pooling with eight bits to spare.
@@ -88,8 +88,7 @@ def _average_pool(
 @spells(Role.COMPUTE, "adaptive_avg_pool1d", "adaptive_avg_pool2d", "_adaptive_avg_pool2d")
 def _adaptive_average(call: Call, source: Node, size: Sizes) -> Node:
     x = to_nhwc(call.b, call.real(source), _spatial_axes(call))
-    quant = type_of(x).quant
-    result = call.quant_for(quant.scale if quant else 0.0)
+    result = call.quant_for(step_of(x))
     return to_nchw(call.b, call.b.add(AdaptivePool2d(_output_size(call), quant=result), x))
 
 

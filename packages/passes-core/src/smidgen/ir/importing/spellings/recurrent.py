@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, resolvable
 from smidgen.ir.importing.library import float_op
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.cells import Cell
@@ -24,6 +24,8 @@ from smidgen.ir.ops import Item, Scan
 from smidgen.ir.ops.constant import constant
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.types import Quant
+
+_GATE_STEP = 2.0**-14
 
 
 @float_op
@@ -90,6 +92,7 @@ def _cell_quant(call: Call) -> Quant | None:
 
 
 def _state(call: Call, arg: Node, quant: Quant | None) -> Node:
+    quant = resolvable(quant, _GATE_STEP)  # saturated gates leave a state of nearly nothing
     if arg in call.analysis.constants:
         real = call.constant(arg)
         if quant and not quant.range[0] <= real.min() <= real.max() <= quant.range[1]:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
 from smidgen.ir.importing.aten import is_op
-from smidgen.ir.importing.call import Call
+from smidgen.ir.importing.call import Call, step_of
 from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.importing.spellings.arithmetic import precise
 from smidgen.ir.ops import ArgMax, Mean, ReduceMax, Relabel
@@ -40,7 +40,7 @@ def _mean(call: Call, source: Node, axes: Any, *options: Any) -> Node:
         if not average:
             scale = type_of(x).q.scale * stored.shape[axis]
             x = call.b.add(Relabel(replace(stored.quant, scale=scale)), x)
-    quant = call.quant_for(type_of(x).q.scale if call.quantized else 0.0)
+    quant = call.quant_for(step_of(x))
     return call.b.add(Mean(tuple(remaining), average, quant=quant), x)
 
 
