@@ -217,7 +217,7 @@ def operators(session: nox.Session) -> None:
     DEV.run("python", SCRIPTS / "operator_table.py", *session.posargs, env=TEST_SUPPORT)
 
 
-@task()
+@task(allow_parallel=False)  # it must not find the cross compiler half installed
 def demo(session: nox.Session) -> None:
     """Train a small CNN, compile it, and run the generated C on the test set."""
     environment = Environment(ROOT / ".nox/demo").ensure()
