@@ -2,8 +2,8 @@
 
 import pytest
 
+from smidgen.aten.registry import UNARY
 from smidgen.ir import ops
-from smidgen.ir.importing.registry import UNARY
 from smidgen_testing.fuzz.oracle import check
 from smidgen_testing.fuzz.programs import Program, Recipe
 

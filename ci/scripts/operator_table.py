@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 
 from smidgen import arm, cortex_m
+from smidgen.aten.registry import DECOMPOSITIONS, SPELLINGS, UNARY
+from smidgen.aten.toolkit import names_of
 from smidgen.ir import Op, TypedGraph, UnsupportedError, origin_of
-from smidgen.ir.importing.aten import names_of
-from smidgen.ir.importing.registry import DECOMPOSITIONS, SPELLINGS, UNARY
 from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
 from smidgen_testing.operators import FAMILIES
 

@@ -10,13 +10,13 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from smidgen import cortex_m
 from smidgen.artifacts import load
+from smidgen.aten import import_graph
 from smidgen.cortex_m import CortexMPassManager, CortexMQuantizer, compile_graph, passes
 from smidgen.cortex_m.backend import BACKEND
 from smidgen.cortex_m.kernels.selection import KERNEL_FREE, KERNEL_KEY
 from smidgen.cortex_m.residual import ResidualConv
 from smidgen.cortex_m.targets import TARGETS
 from smidgen.ir import Op, SmidgenError, ops
-from smidgen.ir.importing import import_graph
 from smidgen_testing.firmware import CROSS_TOOLS
 from smidgen_testing.typed_ops import Maker
 

@@ -9,8 +9,8 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e import quantizer as annotations
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
+from smidgen.aten import import_graph
 from smidgen.ir import SmidgenError, ops, type_of
-from smidgen.ir.importing import import_graph
 from smidgen.quantizer import Quantizer, get_symmetric_quantization_config, import_model, quantize
 from smidgen_testing.models import Model, draw, eager, of, snr_db, trained
 from smidgen_testing.operators import CASES

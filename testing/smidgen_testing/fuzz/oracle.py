@@ -6,10 +6,10 @@ import warnings
 import torch
 
 from smidgen import arm, cortex_m
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.grid import grid_of
+from smidgen.aten.toolkit import is_float, run_graph, trace_origin
 from smidgen.ir import UnsupportedError, type_of
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.aten import is_float, run_graph, trace_origin
-from smidgen.ir.importing.grid import grid_of
 from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
 from smidgen_testing.fuzz.programs import Program
 from smidgen_testing.models import eager

@@ -12,7 +12,7 @@ from smidgen.arm.specs import TARGETS, EthosUCompileSpec, TosaCompileSpec, VgfCo
 
 if TYPE_CHECKING:
     from smidgen.arm.build import ArmBuild
-    from smidgen.arm.compiler import compile, compile_graph
+    from smidgen.arm.frontend import compile, compile_graph
     from smidgen.arm.partitioners import EthosUPartitioner, TOSAPartitioner, VgfPartitioner
     from smidgen.arm.pass_manager import ArmPassManager
     from smidgen.arm.quantizers import EthosUQuantizer, TOSAQuantizer, VgfQuantizer
@@ -36,8 +36,8 @@ _MODULES = {
     "VgfPartitioner": "partitioners",
     "VgfQuantizer": "quantizers",
     "clear_registered_pass_insertions": "registry",
-    "compile": "compiler",
-    "compile_graph": "compiler",
+    "compile": "frontend",
+    "compile_graph": "frontend",
     "register_pass_insertions_after": "registry",
     "register_pass_insertions_before": "registry",
 }

@@ -13,9 +13,9 @@ from torch.fx.passes.operator_support import OperatorSupportBase
 from smidgen.arm.partitions import Partition, split
 from smidgen.arm.specs import CompileSpec, EthosUCompileSpec, VgfCompileSpec, spec_for
 from smidgen.arm.tosa.lowering import lower_node
+from smidgen.aten import import_graph
 from smidgen.errors import SmidgenError, UnsupportedError
 from smidgen.ir import Op, TypedGraph, ops, origin_of
-from smidgen.ir.importing import import_graph
 from smidgen.quantizer.quantizer import overloads_of
 
 Check: TypeAlias = OperatorSupportBase | Callable[[Node], bool | str | None]

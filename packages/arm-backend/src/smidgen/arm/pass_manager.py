@@ -11,8 +11,8 @@ from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from smidgen.arm.pipelines import annotation_pipeline, lowering_pipeline
 from smidgen.arm.registry import GLOBAL_REGISTRY, Passes, Registration, Registry, with_insertions
 from smidgen.arm.specs import CompileSpec, spec_for
+from smidgen.aten import import_graph
 from smidgen.ir import TypedGraph
-from smidgen.ir.importing import import_graph
 from smidgen.passes import PassManager, RemoveConstantChannelsPass
 
 

@@ -8,11 +8,11 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen import passes as shared
+from smidgen.aten import import_graph
 from smidgen.cortex_m.kernels.kernel import Optimize
 from smidgen.cortex_m.passes import ConvertToCortexMPass, FuseResidualAddPass
 from smidgen.cortex_m.targets import DEFAULT_TARGET, Target
 from smidgen.ir import SmidgenError, TypedGraph
-from smidgen.ir.importing import import_graph
 
 _CHANNELS_PER_WORD = 4
 

@@ -9,8 +9,8 @@ from typing import ClassVar
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from smidgen.aten import import_graph
 from smidgen.ir import TypedGraph, ops, remove_unused
-from smidgen.ir.importing import import_graph
 
 
 class TypedPass(PassBase):

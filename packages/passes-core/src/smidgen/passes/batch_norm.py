@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from smidgen.ir.importing.aten import named_arguments
+from smidgen.aten.toolkit import named_arguments
 from smidgen.passes.aten.aliasing import visible_writes, written_by
 from smidgen.passes.aten.nodes import (
     add_attribute,

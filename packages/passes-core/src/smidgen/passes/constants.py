@@ -11,9 +11,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from smidgen.aten.mutation import out_of_place
+from smidgen.aten.toolkit import named_arguments
 from smidgen.ir import Op, TypedGraph, Value, op_of, operands, ops, type_of
-from smidgen.ir.importing.aten import named_arguments
-from smidgen.ir.importing.mutation import out_of_place
 from smidgen.passes.aten.aliasing import visible_writes
 from smidgen.passes.aten.nodes import (
     add_attribute,

@@ -6,8 +6,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from smidgen.aten.toolkit import named_arguments
 from smidgen.ir import TypedGraph, expand_composites, ops
-from smidgen.ir.importing.aten import named_arguments
 from smidgen.passes.aten.aliasing import visible_writes
 from smidgen.passes.aten.nodes import call_before, operator_name
 from smidgen.passes.aten.values import Snapshot

@@ -14,11 +14,11 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.prepare import _create_obs_or_fq_from_qspec
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
+from smidgen.aten.constants import Constants
+from smidgen.aten.grid import GRID_KEY, SCALES_KEY, Grid, along
+from smidgen.aten.toolkit import is_op, run_graph, trace_origin
 from smidgen.errors import SmidgenError, UnsupportedError
 from smidgen.ir.graph import blaming
-from smidgen.ir.importing.aten import is_op, run_graph, trace_origin
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.grid import GRID_KEY, SCALES_KEY, Grid, along
 from smidgen.quantizer.capture import using_torch_tracers
 from smidgen.quantizer.plan import Plan
 

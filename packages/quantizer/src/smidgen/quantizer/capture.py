@@ -17,9 +17,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from smidgen.errors import SmidgenError
-from smidgen.ir.importing import working_copy
-from smidgen.ir.importing.aten import (
+from smidgen.aten import working_copy
+from smidgen.aten.canonical import canonicalize
+from smidgen.aten.editor import TRACING
+from smidgen.aten.mutation import AliasedWriteError, bypass_written_dropouts
+from smidgen.aten.ports import structures
+from smidgen.aten.qdq import is_converted
+from smidgen.aten.toolkit import (
     dtype_of,
     input_name,
     is_dynamic,
@@ -27,11 +31,7 @@ from smidgen.ir.importing.aten import (
     tensor_inputs,
     trace_origin,
 )
-from smidgen.ir.importing.canonical import canonicalize
-from smidgen.ir.importing.editor import TRACING
-from smidgen.ir.importing.mutation import AliasedWriteError, bypass_written_dropouts
-from smidgen.ir.importing.ports import structures
-from smidgen.ir.importing.qdq import is_converted
+from smidgen.errors import SmidgenError
 from smidgen.ir.signature import Port, Signature
 from smidgen.quantizer.hidden_state import require_no_hidden_state
 from smidgen.quantizer.settings import remember_names

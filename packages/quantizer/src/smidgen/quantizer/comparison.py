@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from smidgen.artifacts.accuracy import BEST_SNR_DB, OutputAccuracy
+from smidgen.aten.toolkit import is_float, run_graph
 from smidgen.ir.graph import TypedGraph
-from smidgen.ir.importing.aten import is_float, run_graph
 
 Samples = Sequence[Sequence[Tensor]]
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from smidgen.artifacts.accuracy import BEST_SNR_DB, POOR_SNR_DB, OutputAccuracy
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.aten import trace_origin
-from smidgen.ir.importing.grid import SCALES_KEY, grid_of
-from smidgen.ir.importing.registry import Role
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.grid import SCALES_KEY, grid_of
+from smidgen.aten.registry import Role
+from smidgen.aten.toolkit import trace_origin
 from smidgen.quantizer.comparison import Samples, compare_outputs, float_outputs
 
 _MOST_SUSPECTS = 24

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from smidgen.aten import ImportOptions, working_copy
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.canonical import canonicalize
+from smidgen.aten.importer import Importer, require_supported
+from smidgen.aten.registry import Role
+from smidgen.aten.toolkit import run_graph
 from smidgen.errors import SmidgenError
-from smidgen.ir.importing import ImportOptions, working_copy
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.aten import run_graph
-from smidgen.ir.importing.canonical import canonicalize
-from smidgen.ir.importing.importer import Importer, require_supported
-from smidgen.ir.importing.registry import Role
 from smidgen.quantizer.calibrate import calibrate
 from smidgen.quantizer.camera import ByteInput
 from smidgen.quantizer.capture import Captured, capture, using_torch_tracers

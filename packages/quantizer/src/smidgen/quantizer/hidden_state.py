@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from smidgen.aten.mutation import STATE_REMEDY
 from smidgen.errors import Origin, UnsupportedError
-from smidgen.ir.importing.mutation import STATE_REMEDY
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from smidgen.artifacts.accuracy import Accuracy, AccuracyWarning, LayerAccuracy, OutputAccuracy
+from smidgen.aten import ImportOptions, working_copy
+from smidgen.aten.grid import grid_of
+from smidgen.aten.importer import Importer
+from smidgen.aten.toolkit import trace_origin
 from smidgen.errors import SmidgenError
 from smidgen.ir.graph import TypedGraph, operands, type_of
-from smidgen.ir.importing import ImportOptions, working_copy
-from smidgen.ir.importing.aten import trace_origin
-from smidgen.ir.importing.grid import grid_of
-from smidgen.ir.importing.importer import Importer
 from smidgen.ir.op import Op
 from smidgen.quantizer import comparison, diagnosis
 from smidgen.quantizer.calibrate import calibrate

@@ -9,15 +9,15 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.aten import (
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.registry import SPELLINGS, Role, lookup
+from smidgen.aten.toolkit import (
     arguments,
     flat_outputs,
     is_float,
     picked_results,
     tensor_inputs,
 )
-from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
 from smidgen.quantizer.config import get_symmetric_a16w8_quantization_config
 from smidgen.quantizer.settings import BOUNDARY, Choice, Settings
 

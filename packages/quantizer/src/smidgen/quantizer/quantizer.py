@@ -9,9 +9,9 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from smidgen.aten.canonical import canonicalize
+from smidgen.aten.registry import Role
 from smidgen.errors import SmidgenError
-from smidgen.ir.importing.canonical import canonicalize
-from smidgen.ir.importing.registry import Role
 from smidgen.passes import PassManager, annotation_passes
 from smidgen.quantizer.config import QuantizationConfig
 from smidgen.quantizer.plan import make_plan

@@ -14,8 +14,8 @@ from functools import cache, wraps
 import torch
 from torch.fx import GraphModule, Node
 
-from smidgen.ir.importing.analysis import takes_batch_norm
-from smidgen.ir.importing.aten import is_op, named_arguments
+from smidgen.aten.analysis import takes_batch_norm
+from smidgen.aten.toolkit import is_op, named_arguments
 
 
 @cache

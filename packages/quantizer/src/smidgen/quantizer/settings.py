@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
+from smidgen.aten.analysis import takes_batch_norm
+from smidgen.aten.registry import Role
+from smidgen.aten.toolkit import is_op, modules_of, trace_origin
 from smidgen.errors import SmidgenError
-from smidgen.ir.importing.analysis import takes_batch_norm
-from smidgen.ir.importing.aten import is_op, modules_of, trace_origin
-from smidgen.ir.importing.registry import Role
 from smidgen.quantizer.config import QuantizationConfig, get_symmetric_quantization_config
 
 _NAMES_KEY = "smidgen_layer_names"

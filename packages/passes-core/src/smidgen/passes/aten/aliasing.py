@@ -7,8 +7,8 @@ import operator
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from smidgen.ir.importing.aten import named_arguments
-from smidgen.ir.importing.mutation import DROPOUTS, out_of_place
+from smidgen.aten.mutation import DROPOUTS, out_of_place
+from smidgen.aten.toolkit import named_arguments
 from smidgen.passes.aten.nodes import operator_name, schema_of
 
 _UNDECLARED_ALIASES = (*DROPOUTS, "type_as", "_unsafe_view")

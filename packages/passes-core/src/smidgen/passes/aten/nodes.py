@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from smidgen.aten.toolkit import attribute, named_arguments
 from smidgen.ir.graph import ORIGIN_KEY
-from smidgen.ir.importing.aten import attribute, named_arguments
 
 _PROVENANCE = (
     "nn_module_stack",

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from smidgen.ir.importing.aten import named_arguments
-from smidgen.ir.importing.mutation import out_of_place
+from smidgen.aten.mutation import out_of_place
+from smidgen.aten.toolkit import named_arguments
 from smidgen.ir.ops.permute import reorder
 from smidgen.ir.types import Shape
 from smidgen.passes.aten import axes

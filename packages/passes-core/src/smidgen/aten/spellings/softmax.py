@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.ir.importing.call import Call
-from smidgen.ir.importing.library import float_op
-from smidgen.ir.importing.registry import Role, spells
+from smidgen.aten.call import Call
+from smidgen.aten.library import float_op
+from smidgen.aten.registry import Role, spells
 from smidgen.ir.op import Op
 from smidgen.ir.ops import LogSoftmax, Softmax
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute

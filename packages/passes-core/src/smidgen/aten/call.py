@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.grid import SCALES_KEY, along, grid_of
+from smidgen.aten.registry import SPELLINGS, Role, lookup
+from smidgen.aten.toolkit import arguments, dtype_of, picked_results, shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.aten import arguments, dtype_of, picked_results, shape_of
-from smidgen.ir.importing.grid import SCALES_KEY, along, grid_of
-from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
 from smidgen.ir.ops import Constant, Weights
 from smidgen.ir.ops.constant import constant, fitting_quant
 from smidgen.ir.ops.requantize import requantize, same_width

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
+from smidgen.aten.toolkit import dtype_of, is_op, named_arguments, names_of, trace_origin
 from smidgen.errors import UnsupportedError
-from smidgen.ir.importing.aten import dtype_of, is_op, named_arguments, names_of, trace_origin
 
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 STATE_REMEDY = "take the state as an input of forward() and return its new value"

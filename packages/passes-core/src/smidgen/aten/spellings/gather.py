@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from smidgen.aten.call import Call
+from smidgen.aten.grid import along
+from smidgen.aten.registry import Role, spells
+from smidgen.aten.toolkit import shape_of
 from smidgen.errors import UnsupportedError
-from smidgen.ir.importing.aten import shape_of
-from smidgen.ir.importing.call import Call
-from smidgen.ir.importing.grid import along
-from smidgen.ir.importing.registry import Role, spells
 from smidgen.ir.ops import Pad
 from smidgen.ir.ops.reshape import reshape, with_rank
 from smidgen.ir.ops.take import take

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import Call, step_of
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.arithmetic import precise
+from smidgen.aten.toolkit import is_op
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
-from smidgen.ir.importing.aten import is_op
-from smidgen.ir.importing.call import Call, step_of
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.arithmetic import precise
 from smidgen.ir.ops import ArgMax, Mean, ReduceMax, Relabel
 from smidgen.ir.ops.pool import sum_fits
 from smidgen.ir.ops.reshape import reshape

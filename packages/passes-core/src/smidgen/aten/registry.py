@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from torch.fx import Node
 
-from smidgen.ir.importing.aten import names_of
+from smidgen.aten.toolkit import names_of
 from smidgen.ir.ops import Step
 
 Function = TypeVar("Function", bound=Callable[..., Any])

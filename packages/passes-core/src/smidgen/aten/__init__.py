@@ -13,18 +13,18 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
 
-from smidgen.ir.graph import TypedGraph
-from smidgen.ir.importing import spellings  # noqa: F401 (fills the registry)
-from smidgen.ir.importing.canonical import canonicalize
-from smidgen.ir.importing.importer import Importer, ImportOptions
-from smidgen.ir.importing.mutation import require_inference
-from smidgen.ir.importing.qdq import is_converted, strip_quantization
-from smidgen.ir.importing.static import (
+from smidgen.aten import spellings  # noqa: F401 (fills the registry)
+from smidgen.aten.canonical import canonicalize
+from smidgen.aten.importer import Importer, ImportOptions
+from smidgen.aten.mutation import require_inference
+from smidgen.aten.qdq import is_converted, strip_quantization
+from smidgen.aten.static import (
     fix_shapes,
     flatten_graph,
     fold_constant_numbers,
     require_static_shapes,
 )
+from smidgen.ir.graph import TypedGraph
 
 __all__ = ["ImportOptions", "import_graph"]
 

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import Call, resolvable
+from smidgen.aten.library import float_op
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.cells import Cell
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.importing.call import Call, resolvable
-from smidgen.ir.importing.library import float_op
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.cells import Cell
 from smidgen.ir.ops import Item, Scan
 from smidgen.ir.ops.constant import constant
 from smidgen.ir.ops.requantize import requantize

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from torch.fx import GraphModule, Node
 
-from smidgen.ir.importing.aten import arguments, dtype_of, is_float, is_op, shape_of
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.registry import SPELLINGS, UNARY, Role, lookup
+from smidgen.aten.constants import Constants
+from smidgen.aten.registry import SPELLINGS, UNARY, Role, lookup
+from smidgen.aten.toolkit import arguments, dtype_of, is_float, is_op, shape_of
 from smidgen.ir.ops import Step
 
 

@@ -9,15 +9,15 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from smidgen.aten.constants import Constants
+from smidgen.aten.editor import Editor, by_position, inline, replace
+from smidgen.aten.masks import recognise_softmax_masks
+from smidgen.aten.mutation import remove_in_place_ops
+from smidgen.aten.registry import DECOMPOSITIONS, SPELLINGS, UNARY, lookup
+from smidgen.aten.static import flatten_graph
+from smidgen.aten.toolkit import arguments, is_op, names_of, picked_results, trace_origin
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import blaming
-from smidgen.ir.importing.aten import arguments, is_op, names_of, picked_results, trace_origin
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.editor import Editor, by_position, inline, replace
-from smidgen.ir.importing.masks import recognise_softmax_masks
-from smidgen.ir.importing.mutation import remove_in_place_ops
-from smidgen.ir.importing.registry import DECOMPOSITIONS, SPELLINGS, UNARY, lookup
-from smidgen.ir.importing.static import flatten_graph
 
 _DEEPEST_DECOMPOSITION = 6
 

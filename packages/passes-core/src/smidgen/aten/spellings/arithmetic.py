@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import Call, step_of
+from smidgen.aten.constants import Constants
+from smidgen.aten.library import float_op
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.convolution import scale_channels
+from smidgen.aten.toolkit import dtype_of, shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
-from smidgen.ir.importing.aten import dtype_of, shape_of
-from smidgen.ir.importing.call import Call, step_of
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.library import float_op
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.convolution import scale_channels
 from smidgen.ir.ops import Add, Clamp, Extremum, Mul, Step
 from smidgen.ir.ops.requantize import same_width
 from smidgen.ir.ops.reshape import with_rank

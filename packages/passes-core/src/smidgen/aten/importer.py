@@ -11,16 +11,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+from smidgen.aten import ports, toolkit
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.call import Call, resolvable, step_of
+from smidgen.aten.canonical import is_spelled, only_first_result
+from smidgen.aten.grid import grid_of
+from smidgen.aten.registry import SPELLINGS, Role, lookup
+from smidgen.aten.spellings.linear import map_tokens
+from smidgen.aten.spellings.unary import apply_steps
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, blaming, op_of, operands, type_of
-from smidgen.ir.importing import aten, ports
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.call import Call, resolvable, step_of
-from smidgen.ir.importing.canonical import is_spelled, only_first_result
-from smidgen.ir.importing.grid import grid_of
-from smidgen.ir.importing.registry import SPELLINGS, Role, lookup
-from smidgen.ir.importing.spellings.linear import map_tokens
-from smidgen.ir.importing.spellings.unary import apply_steps
 from smidgen.ir.ops import Clamp, Custom, Item, Permute, Reshape, Step
 from smidgen.ir.ops.custom import Operand
 from smidgen.ir.ops.requantize import requantize
@@ -61,10 +61,10 @@ def require_supported(analysis: Analysis, options: ImportOptions) -> None:
         node
         for node in analysis.roles
         if not (is_spelled(node) or node.target in options.custom)
-        and not (options.keep_unknown and aten.names_of(node))
+        and not (options.keep_unknown and toolkit.names_of(node))
     ]
     if unknown:
-        others = [str(aten.trace_origin(node)) for node in unknown[1:]]
+        others = [str(toolkit.trace_origin(node)) for node in unknown[1:]]
         listed = ", ".join(others[:_MOST_LISTED]) + (", ..." if others[_MOST_LISTED:] else "")
         raise UnsupportedError(
             f"Smidgen has no form of {unknown[0].target}"
@@ -72,7 +72,7 @@ def require_supported(analysis: Analysis, options: ImportOptions) -> None:
             "write it with the operators in the manual's table, or leave it out of the model and "
             "do it in the firmware; on the Arm backend, register_custom_partition_op keeps a "
             "torch.library op for a pass of yours",
-            aten.trace_origin(unknown[0]),
+            toolkit.trace_origin(unknown[0]),
         )
 
 
@@ -90,29 +90,29 @@ class Importer:
         self._b = Builder()
         self.values: dict[Node, Any] = {}
         require_supported(self._analysis, options)
-        inputs = aten.tensor_inputs(module)
+        inputs = toolkit.tensor_inputs(module)
         stored = [self._add_input(node, first=node is inputs[0]) for node in inputs]
         for node, placeholder in zip(inputs, stored, strict=True):
-            with blaming(aten.trace_origin(node)):
+            with blaming(toolkit.trace_origin(node)):
                 call = self._call(node)
                 x = ports.from_stored(
-                    call.b, placeholder, aten.shape_of(node), options.channels_last
+                    call.b, placeholder, toolkit.shape_of(node), options.channels_last
                 )
                 self.values[node] = self._on_grid(call, x)
         for node in self._analysis.roles:
-            with blaming(aten.trace_origin(node)):
+            with blaming(toolkit.trace_origin(node)):
                 self.values[node] = self._convert(self._call(node))
-        outputs = [self._add_output(x) for x in aten.flat_outputs(module) if isinstance(x, Node)]
+        outputs = [self._add_output(x) for x in toolkit.flat_outputs(module) if isinstance(x, Node)]
         self.graph: TypedGraph = self._b.finish(*outputs)
         self.graph.signature = ports.signature(module, self.graph, options.channels_last)
         verify(self.graph)
 
     def _call(self, node: Node) -> Call:
-        b = Builder(self._b.graph, aten.trace_origin(node))
+        b = Builder(self._b.graph, toolkit.trace_origin(node))
         return Call(node, b, self._analysis, self.values, self._quantized)
 
     def _add_input(self, node: Node, *, first: bool) -> Node:
-        with blaming(aten.trace_origin(node)):
+        with blaming(toolkit.trace_origin(node)):
             quant = self._options.bytes_quant if first else None
             stored = ports.stored_type(self._call(node), quant, self._options.channels_last)
         return self._b.input(node.name, stored)
@@ -131,7 +131,7 @@ class Importer:
         elif node in self._analysis.steps:
             result = self._unary(call)
         elif spelling and node.target not in self._options.custom:
-            result = spelling.convert(call, *aten.arguments(node))
+            result = spelling.convert(call, *toolkit.arguments(node))
         elif node.target in self._options.custom or self._options.keep_unknown:
             result = self._custom(call)
         else:
@@ -139,7 +139,7 @@ class Importer:
                 "it is supported only on one tensor, with constant numbers as its other arguments",
                 "write it with torch.minimum, torch.maximum, torch.exp or torch.log",
             )
-        if not isinstance(result, Node) or not aten.dtype_of(node):
+        if not isinstance(result, Node) or not toolkit.dtype_of(node):
             return result
         if type_of(result).dtype != torch.int32:
             ports.require_real_result(node, role)
@@ -189,8 +189,8 @@ class Importer:
         width = torch.int16 if wide else torch.int8
         sources = [call.tensor(source, width) for source in node.all_input_nodes]
         places: dict[Node, Any] = {x: Operand(i) for i, x in enumerate(node.all_input_nodes)}
-        named = map_arg(aten.named_arguments(node), places.__getitem__)
-        picks = aten.picked_results(node)
+        named = map_arg(toolkit.named_arguments(node), places.__getitem__)
+        picks = toolkit.picked_results(node)
 
         def result_type(example: torch.Tensor, holder: Node | None) -> TensorType:
             shape = tuple(example.shape) or (1,)

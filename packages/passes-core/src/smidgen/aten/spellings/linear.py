@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import Call, step_of
+from smidgen.aten.constants import Constants
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.convolution import output_quant
+from smidgen.aten.toolkit import dtype_of, is_op, shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
-from smidgen.ir.importing.aten import dtype_of, is_op, shape_of
-from smidgen.ir.importing.call import Call, step_of
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.convolution import output_quant
 from smidgen.ir.ops import Embedding, Linear, MatMul, Step
 from smidgen.ir.ops.constant import fitting_quant
 from smidgen.ir.ops.requantize import same_width

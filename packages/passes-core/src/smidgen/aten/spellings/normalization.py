@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.ir.importing.analysis import takes_batch_norm
-from smidgen.ir.importing.call import Call, batch_norm_terms
-from smidgen.ir.importing.grid import along
-from smidgen.ir.importing.library import float_op
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.convolution import scale_channels
+from smidgen.aten.analysis import takes_batch_norm
+from smidgen.aten.call import Call, batch_norm_terms
+from smidgen.aten.grid import along
+from smidgen.aten.library import float_op
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.convolution import scale_channels
 from smidgen.ir.ops import Normalize
 
 Optional = Tensor | None

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from smidgen.aten.call import Call, step_of
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.planes import pair, to_nchw, to_nhwc
+from smidgen.aten.toolkit import names_of
 from smidgen.ir.graph import type_of
-from smidgen.ir.importing.aten import names_of
-from smidgen.ir.importing.call import Call, step_of
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.planes import pair, to_nchw, to_nhwc
 from smidgen.ir.ops import (
     AdaptivePool2d,
     AvgPool2d,

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import resolvable, step_of
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.importing.call import resolvable, step_of
 from smidgen.ir.ops import Add, Linear, Mul, Step, Table, Weights
 from smidgen.ir.ops.requantize import requantize, same_width
 from smidgen.ir.ops.slice import narrow

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from smidgen.aten.registry import UNARY
+from smidgen.aten.toolkit import dtype_of, is_float
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.importing.aten import dtype_of, is_float
-from smidgen.ir.importing.registry import UNARY
 from smidgen.ir.ops import Hardswish, Relabel, Step, Table
 from smidgen.ir.ops.table import clamp_step, table
 from smidgen.ir.types import Quant

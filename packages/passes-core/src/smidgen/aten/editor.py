@@ -16,9 +16,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
+from smidgen.aten.grid import GRID_KEY
+from smidgen.aten.toolkit import dtype_of, is_dynamic, picked_results, trace_origin
 from smidgen.ir.graph import ORIGIN_KEY
-from smidgen.ir.importing.aten import dtype_of, is_dynamic, picked_results, trace_origin
-from smidgen.ir.importing.grid import GRID_KEY
 
 TRACING = threading.RLock()
 """Tracing patches `nn.Module` for the whole process, so no other thread may trace or call one."""

@@ -16,8 +16,10 @@ from torch._subclasses.fake_tensor import (
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from smidgen.errors import UnsupportedError
-from smidgen.ir.importing.aten import (
+from smidgen.aten.constants import Constants
+from smidgen.aten.editor import inline, replace
+from smidgen.aten.mutation import writes_first_argument
+from smidgen.aten.toolkit import (
     attribute,
     is_dynamic,
     is_op,
@@ -25,9 +27,7 @@ from smidgen.ir.importing.aten import (
     tensor_inputs,
     trace_origin,
 )
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.editor import inline, replace
-from smidgen.ir.importing.mutation import writes_first_argument
+from smidgen.errors import UnsupportedError
 
 _CHECKS = (
     "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range",

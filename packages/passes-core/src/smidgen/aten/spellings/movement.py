@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import Call, covering
+from smidgen.aten.mutation import DROPOUTS
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.toolkit import dtype_of, is_float, shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
-from smidgen.ir.importing.aten import dtype_of, is_float, shape_of
-from smidgen.ir.importing.call import Call, covering
-from smidgen.ir.importing.mutation import DROPOUTS
-from smidgen.ir.importing.registry import Role, decomposes, spells
 from smidgen.ir.ops import Pad
 from smidgen.ir.ops.concat import concat
 from smidgen.ir.ops.permute import permute

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
+from smidgen.aten.constants import Constants
+from smidgen.aten.grid import GRID_KEY, SCALES_KEY, Grid, along
+from smidgen.aten.toolkit import arguments, is_op, named_arguments, shape_of, trace_origin
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import ORIGIN_KEY, blaming
-from smidgen.ir.importing.aten import arguments, is_op, named_arguments, shape_of, trace_origin
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.grid import GRID_KEY, SCALES_KEY, Grid, along
 
 _QUANTIZE = "quantized_decomposed::quantize_per_tensor"
 _DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor"

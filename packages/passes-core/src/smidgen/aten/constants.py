@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from smidgen.ir.importing.aten import attribute, dtype_of, is_op, shape_of
+from smidgen.aten.toolkit import attribute, dtype_of, is_op, shape_of
 
 
 class Constants:

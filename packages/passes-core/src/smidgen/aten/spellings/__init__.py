@@ -1,6 +1,6 @@
 """What each ATen operator becomes, one family per file. Importing this fills the registry."""
 
-from smidgen.ir.importing.spellings import (
+from smidgen.aten.spellings import (
     arithmetic,
     attention,
     convolution,

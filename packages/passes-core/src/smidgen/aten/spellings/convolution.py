@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.aten.call import Call, resolvable, step_of
+from smidgen.aten.registry import Role, decomposes, spells
+from smidgen.aten.spellings.planes import pair, to_nchw, to_nhwc
+from smidgen.aten.toolkit import shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.importing.aten import shape_of
-from smidgen.ir.importing.call import Call, resolvable, step_of
-from smidgen.ir.importing.registry import Role, decomposes, spells
-from smidgen.ir.importing.spellings.planes import pair, to_nchw, to_nhwc
 from smidgen.ir.ops import Conv2d, Weights, Window
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute
 from smidgen.ir.ops.reshape import reshape

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from smidgen.ir.importing.aten import arguments, dtype_of, is_op, names_of, shape_of
-from smidgen.ir.importing.constants import Constants
-from smidgen.ir.importing.editor import Editor, by_position, replace
-from smidgen.ir.importing.spellings.softmax import SOFTMAX, masked_softmax
+from smidgen.aten.constants import Constants
+from smidgen.aten.editor import Editor, by_position, replace
+from smidgen.aten.spellings.softmax import SOFTMAX, masked_softmax
+from smidgen.aten.toolkit import arguments, dtype_of, is_op, names_of, shape_of
 
 HIDDEN = -1e4
 """A constant this low stands for minus infinity."""

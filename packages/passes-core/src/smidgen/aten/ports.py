@@ -8,13 +8,13 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from smidgen.aten import toolkit
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.call import Call
+from smidgen.aten.canonical import is_spelled
+from smidgen.aten.registry import Role
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, op_of, type_of
-from smidgen.ir.importing import aten
-from smidgen.ir.importing.analysis import Analysis
-from smidgen.ir.importing.call import Call
-from smidgen.ir.importing.canonical import is_spelled
-from smidgen.ir.importing.registry import Role
 from smidgen.ir.op import Op
 from smidgen.ir.ops import Embedding
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute, reorder
@@ -37,7 +37,7 @@ def stored_order(rank: int, channels_last: bool) -> Shape | None:
 
 def stored_type(call: Call, bytes_quant: Quant | None, channels_last: bool) -> TensorType:
     """The type of an input's buffer."""
-    order, dtype = stored_order(len(call.shape), channels_last), aten.dtype_of(call.node)
+    order, dtype = stored_order(len(call.shape), channels_last), toolkit.dtype_of(call.node)
     shape = reorder(call.shape, order) if order else call.shape
     if dtype in _WHOLE and _holds_indices(call.node, call.analysis):
         return TensorType(shape, torch.int32)
@@ -57,13 +57,15 @@ def _holds_indices(node: Node, analysis: Analysis) -> bool:
     ends, pending = [], list(node.users)
     while pending:
         user = pending.pop()
-        if analysis.roles.get(user) is Role.SHARED and aten.dtype_of(user) in _WHOLE:
+        if analysis.roles.get(user) is Role.SHARED and toolkit.dtype_of(user) in _WHOLE:
             pending += user.users
         else:
             ends.append(user)
-    computes = any(aten.dtype_of(end) not in (None, *_WHOLE) and aten.names_of(end) for end in ends)
+    computes = any(
+        toolkit.dtype_of(end) not in (None, *_WHOLE) and toolkit.names_of(end) for end in ends
+    )
     ours = all(is_spelled(end) for end in ends if end.op != "output")
-    return not (computes and ours) or any(aten.is_op(end, "embedding") for end in ends)
+    return not (computes and ours) or any(toolkit.is_op(end, "embedding") for end in ends)
 
 
 def from_stored(b: Builder, x: Node, shape: Shape, channels_last: bool) -> Node:
@@ -81,7 +83,7 @@ def to_stored(b: Builder, x: Node, channels_last: bool) -> Node:
 
 def require_real_result(node: Node, role: Role) -> None:
     """Integer arithmetic truncates and wraps, which quantized arithmetic does not."""
-    dtype = aten.dtype_of(node)
+    dtype = toolkit.dtype_of(node)
     if dtype and not (dtype.is_floating_point or dtype == torch.bool or role is Role.SHARED):
         raise UnsupportedError(
             f"it computes in {dtype_name(dtype)}",
@@ -93,15 +95,15 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
     """The ports of `graph`, which was imported from `module`."""
 
     def port(name: str, node: Node) -> Port:
-        shape, dtype = aten.shape_of(node), node.meta["val"].dtype
+        shape, dtype = toolkit.shape_of(node), node.meta["val"].dtype
         return Port(name, shape, dtype, stored_order(len(shape), channels_last))
 
     inputs = [
-        replace(port(aten.input_name(node), node), limit=_limit(node, stored))
-        for node, stored in zip(aten.tensor_inputs(module), graph.inputs, strict=True)
+        replace(port(toolkit.input_name(node), node), limit=_limit(node, stored))
+        for node, stored in zip(toolkit.tensor_inputs(module), graph.inputs, strict=True)
     ]
     takes, returns = structures(module)
-    leaves = aten.flat_outputs(module)
+    leaves = toolkit.flat_outputs(module)
     names = _output_names(returns, len(leaves))
     outputs = [port(name, x) for name, x in zip(names, leaves, strict=True) if isinstance(x, Node)]
     fixed = tuple((i, leaf) for i, leaf in enumerate(leaves) if not isinstance(leaf, Node))
@@ -135,7 +137,7 @@ def _output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:
 
 
 def _limit(node: Node, stored: Node) -> int | None:
-    small = aten.dtype_of(node) in _WHOLE and type_of(stored).quant
+    small = toolkit.dtype_of(node) in _WHOLE and type_of(stored).quant
     return _SMALL_NUMBERS if small else _index_limit(stored)
 
 

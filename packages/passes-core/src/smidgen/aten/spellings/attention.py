@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smidgen.ir.importing.registry import decomposes
-from smidgen.ir.importing.spellings.softmax import masked_softmax
+from smidgen.aten.registry import decomposes
+from smidgen.aten.spellings.softmax import masked_softmax
 
 
 @decomposes("scaled_dot_product_attention")
