@@ -112,8 +112,23 @@ class Geometry:
         )
         return cls(x.shape[0], rows, columns, *sizes)
 
+    def flattened(self, row_pixels: int | None = None) -> Geometry:
+        """The same layer on the same bytes with longer rows, along which kernels run fastest.
+
+        A pointwise layer becomes one image with rows of `row_pixels`, which must divide its pixels:
+        by default one row. Any other layer is `column_as_row`.
+        """
+        if not self.pointwise:
+            return self.column_as_row()
+        width = row_pixels or self.pixels
+        height = self.pixels // width
+        return replace(self, batch=1, rows=Axis(height, height), columns=Axis(width, width))
+
     def lying(self) -> Geometry:
-        """A single column as a single row, which is the same bytes. Rows run fastest."""
+        return self.column_as_row()
+
+    def column_as_row(self) -> Geometry:
+        """An image of a single column as one of a single row, which is the same bytes."""
         columns = self.columns
         if (columns.extent, columns.size, columns.kernel, columns.before) == (1, 1, 1, 0):
             return replace(self, rows=Axis(1, 1), columns=self.rows)
@@ -195,7 +210,9 @@ class Geometry:
         return max(0, self.lead() - self.output_pixel_bytes)
 
 
-def overlap_lead(first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffered: bool) -> int:
+def overlap_lead(
+    first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffered: bool, size: int | None = None
+) -> int:
     """The least lead at which no step overwrites input that is still to be read.
 
     Args:
@@ -203,10 +220,11 @@ def overlap_lead(first_reads: Tensor, starts: Tensor, unit_bytes: int, *, buffer
         starts: The first unit of each step, ascending from 0.
         unit_bytes: The output bytes of one unit.
         buffered: Whether a step finishes reading before it writes.
+        size: The units that each step writes; by default, those up to the next step.
     """
     needed = first_reads.flip(0).cummin(0).values.flip(0)[starts]
-    written = torch.cat([starts[1:], torch.tensor([len(first_reads)])]) * unit_bytes
-    return steps_lead(needed, written, buffered=buffered)
+    ends = starts + size if size else torch.cat([starts[1:], torch.tensor([len(first_reads)])])
+    return steps_lead(needed, ends * unit_bytes, buffered=buffered)
 
 
 def steps_lead(first_reads: Tensor, written: Tensor, *, buffered: bool) -> int:

@@ -16,6 +16,10 @@ class Stride(NamedTuple):
     size: int
     steps: tuple[int, ...]
 
+    def in_bytes(self, width: int) -> Stride:
+        """The same loop, if its steps count elements of `width` bytes."""
+        return Stride(self.size, tuple(step * width for step in self.steps))
+
 
 def dense_steps(shape: Shape, unit: int = 1) -> Shape:
     """Per axis, the distance between neighbours, where an element measures `unit`."""

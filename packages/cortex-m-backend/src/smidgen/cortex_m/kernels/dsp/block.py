@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Reg
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 
@@ -61,7 +62,7 @@ class _Strand(NamedTuple):
 
     @property
     def weight_registers(self) -> int:
-        return -(-len(self.rows) * len(self.taps) // 2)
+        return ceil_div(len(self.rows) * len(self.taps), 2)
 
 
 _Pass = tuple[_Strand, ...]
@@ -93,13 +94,13 @@ class Block:
     def _streaming(self) -> bool:
         """Whether the whole window fits in registers beside the sums that it overlaps."""
         weights = sum(strand.weight_registers for strand in self._strands(self.along.taps))
-        live = max(1, -(-self.along.position(0, self.along.taps - 1) // self.along.stride))
+        live = max(1, ceil_div(self.along.position(0, self.along.taps - 1), self.along.stride))
         fits = 1 + weights + _RESCALING_REGISTERS + live <= len(_POOL)
         return fits and self.across.taps < 2 * len(_OPERANDS)
 
     def _strands(self, longest: int) -> list[_Strand]:
         rows, taps = range(self.across.taps), range(self.along.taps)
-        length = -(-len(taps) // -(-len(taps) // longest))
+        length = ceil_div(len(taps), ceil_div(len(taps), longest))
         return [
             _Strand(rows[row : row + 2], taps[tap : tap + length])
             for row in rows[::2]
@@ -156,7 +157,7 @@ class Block:
     @property
     def channel_bytes(self) -> int:
         """Of the stream."""
-        return 8 + 4 * sum(-(-_weight_registers(strands) // 2) for strands in self._passes)
+        return 8 + 4 * sum(ceil_div(_weight_registers(strands), 2) for strands in self._passes)
 
     def emit(self, asm: DspAssembler, frame: BlockFrame, scaling: Scaling, output: Cursor) -> None:
         """Compute one channel from `INPUT` and `STREAM`, which it leaves in the frame."""

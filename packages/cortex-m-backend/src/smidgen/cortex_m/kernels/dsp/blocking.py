@@ -11,12 +11,14 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.block import Block, Direction
 from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET
 from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
 from smidgen.cortex_m.kernels.dsp.staging import Rectangle, Side
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
 from smidgen.cortex_m.kernels.kernel import Optimize
+from smidgen.cortex_m.kernels.tiling import Tiling
 
 _MAX_OUTPUTS = 18
 _MAX_INSTRUCTIONS = 250
@@ -34,7 +36,7 @@ class Span:
 
     @property
     def blocks(self) -> int:
-        return -(-self.axis.size // self.outputs)
+        return ceil_div(self.axis.size, self.outputs)
 
     @property
     def pitch(self) -> int:
@@ -58,8 +60,7 @@ class Span:
 
     def starts(self) -> Tensor:
         """Each block's first output. The last block overlaps the one before."""
-        size = self.axis.size
-        return torch.arange(0, size, self.outputs).clamp(max=size - self.outputs)
+        return Tiling(self.axis.size, self.outputs).starts()
 
     def side(self, unit: int) -> Side:
         return Side(len(self.cells), self.pitch * unit, self.axis.extent * unit)
@@ -92,7 +93,7 @@ class Blocking:
 
     @property
     def chunks(self) -> int:
-        return -(-self.shape.depth // self.chunk)
+        return ceil_div(self.shape.depth, self.chunk)
 
     @property
     def overread(self) -> int:
@@ -121,9 +122,9 @@ class Blocking:
         """The instructions of one image, raised by the price of the RAM that it takes."""
         shape, rectangle = self.shape, self.rectangle
         words = self.chunk_bytes // 4
-        loads = -(-words // 8) if rectangle.aligned else words
+        loads = ceil_div(words, 8) if rectangle.aligned else words
         # A word that is copied takes two cycles, however few instructions: count half of them.
-        cell = 4 + 2 * rectangle.padded + loads + -(-words // 8) + words
+        cell = 4 + 2 * rectangle.padded + loads + ceil_div(words, 8) + words
         staging = 15 + rectangle.rows.cells * (12 + rectangle.columns.cells * cell)
         block = 20 + self.chunks * staging + shape.depth * self.block.instructions
         # Output may replace the input that a block has staged, once no other block needs it.
@@ -164,8 +165,8 @@ def _blockings(shape: Geometry, most: int) -> Iterator[Blocking]:
 
 def _spans(axis: Axis, most: int) -> list[Span]:
     """For each count of blocks, the shortest span that covers the axis."""
-    counts = {-(-axis.size // outputs) for outputs in range(1, min(most, axis.size) + 1)}
-    return [Span(axis, -(-axis.size // count)) for count in sorted(counts)]
+    counts = {ceil_div(axis.size, outputs) for outputs in range(1, min(most, axis.size) + 1)}
+    return [Span(axis, ceil_div(axis.size, count)) for count in sorted(counts)]
 
 
 def _chunks(pixel_bytes: int, most: int) -> list[int]:

@@ -13,6 +13,7 @@ from functools import lru_cache
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp import tile as tiles
 from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler, words_of
 from smidgen.cortex_m.kernels.dsp.lanes import Add
@@ -21,8 +22,8 @@ from smidgen.cortex_m.kernels.dsp.patch import SLOT, Patch
 from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
 from smidgen.cortex_m.kernels.dsp.residual import Residual, TileAdder
 from smidgen.cortex_m.kernels.dsp.tile import MAX_PIXELS, Tile, TileFrame
-from smidgen.cortex_m.kernels.dsp.walk import SOURCE, Walk, Windows
-from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
+from smidgen.cortex_m.kernels.dsp.walk import SOURCE, StagedWindows, Walk
+from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
     Call,
@@ -34,6 +35,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
 )
+from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels
 
 _TILE_COST = {1: 7.6, 2: 13.6, 3: 18.7}
@@ -47,7 +49,7 @@ _UNROLL = {"speed": (18, 12), "size": (1, 1)}
 class _Plan:
     """All that the routine depends on. It computes one group of one image."""
 
-    windows: Windows
+    windows: StagedWindows
     patch: Patch
     tile: Tile
     addition: Add | None = None
@@ -67,9 +69,8 @@ class _Plan:
         return self.windows.geometry.pixels
 
     @property
-    def first_tile(self) -> int:
-        """The pixels that the first tile counts for."""
-        return (self.pixels - 1) % self.tile.pixels + 1
+    def tiling(self) -> Tiling:
+        return Tiling(self.pixels, self.tile.pixels, overlap="first")
 
     @property
     def abreast(self) -> bool:
@@ -88,11 +89,12 @@ def convolution(
     pairing = Pairing.of(channels, shape.output_width)
     if pairing is None:
         return None
-    shape = _simplified(shape)
+    shape = shape.flattened()
     plan = _plan(replace(shape, batch=1), groups, pairing, optimize)
     rest: tuple[Argument, ...] = _streams(channels, groups, plan), Scratch()
     padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
-    leads: tuple[int, ...] = (_lead(shape, plan),) if groups == 1 else ()
+    lead = plan.tiling.lead(shape.first_reads(), shape.output_pixel_bytes, buffered=True)
+    leads: tuple[int, ...] = (lead,) if groups == 1 else ()
     overread = plan.windows.overread
     if residual:
         plan = replace(plan, addition=residual.step)
@@ -134,21 +136,12 @@ def _streams(channels: Channels, groups: int, plan: _Plan) -> Data:
     return data if groups == 1 else replace(data, stride=streams[0].nbytes)
 
 
-def _simplified(shape: Geometry) -> Geometry:
-    """The same layer with longer rows, which makes for longer runs and fewer calls."""
-    if shape.pointwise:
-        return replace(shape, batch=1, rows=Axis(1, 1), columns=Axis(shape.pixels, shape.pixels))
-    if shape.columns.extent == shape.columns.size == 1 == shape.columns.kernel:
-        return replace(shape, rows=shape.columns, columns=shape.rows)
-    return shape
-
-
 def _plan(shape: Geometry, groups: int, pairing: Pairing, optimize: Optimize) -> _Plan:
     multiplied, widened = _UNROLL[optimize]
-    windows = Windows(shape, shape.input_pixel_bytes // groups)
+    windows = StagedWindows(shape, shape.input_pixel_bytes // groups)
 
     def cost(patch: Patch) -> float:
-        work = -(-shape.pixels // patch.pixels) * _TILE_COST[patch.pixels]
+        work = ceil_div(shape.pixels, patch.pixels) * _TILE_COST[patch.pixels]
         tensors = shape.input_image_bytes + shape.output_image_bytes
         return with_ram_price(work, patch.nbytes, tensors)
 
@@ -157,14 +150,6 @@ def _plan(shape: Geometry, groups: int, pairing: Pairing, optimize: Optimize) ->
     per_group = shape.channels // groups
     tile = Tile(patch.pixels, patch.words, per_group, shape.output_pixel_bytes, pairing, multiplied)
     return _Plan(windows, patch, tile)
-
-
-def _lead(shape: Geometry, plan: _Plan) -> int:
-    size = plan.tile.pixels
-    starts = torch.arange(plan.first_tile - size, plan.pixels, size).clamp(min=0)
-    starts = (torch.arange(shape.batch)[:, None] * plan.pixels + starts).flatten()
-    needed = shape.first_reads().flip(0).cummin(0).values.flip(0)[starts]
-    return steps_lead(needed, (starts + size) * shape.output_pixel_bytes, buffered=True)
 
 
 @lru_cache(maxsize=256)
@@ -193,8 +178,8 @@ def _routine(plan: _Plan) -> Routine:
         asm.str_(R4, adder.tile)
         adder.start()
     source.start()
-    asm.set_local(counted, plan.first_tile, R4)
-    with asm.loop(tiles_left, -(-plan.pixels // tile.pixels), spare=R4):
+    asm.set_local(counted, plan.tiling.short_tile, R4)
+    with asm.loop(tiles_left, plan.tiling.tiles, spare=R4):
         asm.comment("widen the tile's inputs")
         asm.ldr(SLOT, frame.patch)
         source.widen(counted)
@@ -207,7 +192,7 @@ def _routine(plan: _Plan) -> Routine:
         tile.emit(asm, frame)
         if adder:
             adder.add(output, counted)
-        if plan.first_tile < tile.pixels:
+        if plan.tiling.short_tile < tile.pixels:
             asm.set_local(counted, tile.pixels, R4)
     return asm.finish()
 
@@ -216,7 +201,7 @@ def _advance(
     asm: DspAssembler, plan: _Plan, local: Mem, current: Reg, counted: Mem, pixel_bytes: int
 ) -> None:
     """Store in `local` the address that is one tile on from `current`."""
-    if plan.first_tile == plan.tile.pixels:
+    if plan.tiling.short_tile == plan.tile.pixels:
         asm.add_constant(R4, current, plan.tile.pixels * pixel_bytes)
     else:
         asm.ldr(R4, counted)

@@ -15,6 +15,7 @@ from smidgen.cortex_m.kernels.dsp import lanes
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, in_each_lane, words_of
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
 from smidgen.ir import Quant, Rescale, TensorType, ops
 from smidgen.ir.ops.arithmetic import AddPlan
@@ -110,20 +111,15 @@ def _routine(step: lanes.Step, walk: tuple[Stride, ...], constants: int, unroll:
     """`(first, second, output, constants)`."""
     asm = DspAssembler(step.name, " x ".join(str(axis.size) for axis in walk) + " elements")
     asm.read(R3, lanes.CONSTANTS[:constants])
-    _loops(asm, step, walk, unroll)
+    *outer, row = walk
+
+    def emit_body() -> list[int]:
+        emit_row(asm, step, row, unroll)
+        return [row.size * moves * step.width for moves in row.steps]
+
+    loops = [axis.in_bytes(step.width) for axis in outer]
+    loop_nest(asm, loops, SOURCES[: len(row.steps)], emit_body, spare=_COUNTER)
     return asm.finish()
-
-
-def _loops(asm: DspAssembler, step: lanes.Step, walk: Sequence[Stride], unroll: int) -> None:
-    """Emit the walk, which moves each source by the size times the step of its first axis."""
-    axis, *inner = walk
-    if not inner:
-        emit_row(asm, step, axis, unroll)
-        return
-    with asm.loop(asm.local(), axis.size, spare=_COUNTER):
-        _loops(asm, step, inner, unroll)
-        for source, wanted, moved in zip(SOURCES, axis.steps, inner[0].steps, strict=False):
-            asm.add_constant(source, source, (wanted - moved * inner[0].size) * step.width)
 
 
 def emit_row(asm: DspAssembler, step: lanes.Step, row: Stride, unroll: int) -> None:

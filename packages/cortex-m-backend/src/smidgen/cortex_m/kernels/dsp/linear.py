@@ -14,6 +14,7 @@ from functools import lru_cache
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Routine
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.pairs import Pair, Pairing
 from smidgen.cortex_m.kernels.geometry import Geometry
@@ -44,7 +45,7 @@ def linear(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel | 
     pairing = Pairing.of(channels, shape.output_width)
     if pairing is None:
         return None
-    words, width = -(-shape.input_pixel_bytes // 4), shape.input_width
+    words, width = ceil_div(shape.input_pixel_bytes, 4), shape.input_width
     step = len(_SUMS) if len(channels) >= len(_SUMS) else 2
     order = torch.arange(4 * words // width)
     if width == 1:

@@ -20,6 +20,7 @@ from torch import Tensor
 from smidgen.cortex_m.assembler import Reg
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
+from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels, wrap32
 
 
@@ -65,7 +66,7 @@ class Pairing:
             order: For each halfword of widened input, the index of its weight, or -1 for none.
             step: An even number. The last step overlaps the one before, as in `covering`.
         """
-        starts = torch.arange(0, len(channels), step).clamp(max=max(0, len(channels) - step))
+        starts = Tiling(len(channels), step).starts()
         picks = (starts[:, None] + torch.arange(step)).clamp(max=len(channels) - 1)
         low, high = picks[:, 0::2], picks[:, 1::2]
         weights = (channels.values.flatten(1)[:, order] * (order >= 0)).short()

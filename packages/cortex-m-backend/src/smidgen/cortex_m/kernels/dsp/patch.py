@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R1, R2, R3, R4, R5, R6, R9
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
-from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, TAP_STEP, Windows
+from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, TAP_STEP
+from smidgen.cortex_m.kernels.windows import Windows
 
 SLOT = R9.named("patch")
 _WORDS = R1.named("word"), R2.named("word"), R3.named("word"), R4.named("word")
@@ -49,8 +51,7 @@ class Patch:
     @classmethod
     def of(cls, windows: Windows, pixels: int, unroll: int) -> Patch:
         shape = windows.geometry
-        runs = 1 if windows.dense else shape.columns.kernel
-        length = shape.columns.kernel // runs * windows.cell_bytes // shape.input_width
+        runs, length = windows.runs_per_row, windows.run_bytes // shape.input_width
         return cls(
             shape.rows.kernel, runs, length, shape.input_width, windows.aligned, pixels, unroll
         )
@@ -89,7 +90,9 @@ class Patch:
     def words(self) -> int:
         """Of one pixel."""
         count = self.rows * self.runs
-        return -(-count * self.length // 2) if self._unrolled else count * -(-self.length // 2)
+        return (
+            ceil_div(count * self.length, 2) if self._unrolled else count * ceil_div(self.length, 2)
+        )
 
     @property
     def nbytes(self) -> int:
@@ -180,6 +183,6 @@ class Patch:
                         asm.widen(word, odd, word)
                 asm.write(SLOT, [*evens, *odds] if self.width == 1 else evens)
 
-        asm.repeat(self._run_words, -(-self.unroll // 3), _COUNTER, widen)
+        asm.repeat(self._run_words, ceil_div(self.unroll, 3), _COUNTER, widen)
         for pixel in range(self.pixels):
             self._widen_rest(asm, pixel * pixel_bytes, 0, pixel)

@@ -19,7 +19,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     words_of,
 )
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
-from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, Walk, Windows
+from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, StagedWindows, Walk
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
@@ -45,7 +45,7 @@ _UNROLL = {"speed": 9, "size": 1}
 class _Plan:
     """Without `scaling` it is a max pool. `unroll` is the most taps between two branches."""
 
-    windows: Windows
+    windows: StagedWindows
     scaling: Scaling | None
     unroll: int
 
@@ -68,8 +68,8 @@ def average_pool(layer: Layer, op: AvgPool2d) -> Kernel | None:
 def _pool(
     layer: Layer, shape: Geometry, scaling: Scaling | None, parameters: Argument, fill: int
 ) -> Kernel | None:
-    windows = Windows(replace(shape, batch=1), shape.depth)
-    if shape.input_width > 1 or shape.depth < _LANES or not windows.dense:
+    windows = StagedWindows(replace(shape, batch=1), shape.depth)
+    if shape.input_width > 1 or shape.depth < _LANES or not windows.contiguous:
         return None
     arguments = (
         Input(stride=shape.input_image_bytes),

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Mem
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.kernel import Data
 
@@ -60,11 +61,11 @@ class Rectangle:
     def nbytes(self) -> int:
         """The scratch that it fills, in whole words."""
         last_cell = (self.rows.cells * self.columns.cells - 1) * self.cell_bytes
-        return -(-last_cell // 4) * 4 + 4 * self._words
+        return round_up(last_cell, 4) + 4 * self._words
 
     @property
     def _words(self) -> int:
-        return -(-self.cell_bytes // 4)
+        return ceil_div(self.cell_bytes, 4)
 
     def padding(self, code: int, width: int = 1) -> Data:
         """A cell of padding."""

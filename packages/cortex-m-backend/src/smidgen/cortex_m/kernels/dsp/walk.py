@@ -6,12 +6,10 @@ r0  source    r7  tap step    r9, r12  the caller's    r10  column
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from smidgen.cortex_m.assembler import R0, R1, R7, R8, R9, R10, R11, R12, Reg
 from smidgen.cortex_m.kernels.dsp import staging
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
-from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.windows import Windows
 
 SOURCE, TAP_STEP, ROW_STEP = R0.named("source"), R7.named("tap step"), R8.named("row step")
 KEPT = R9, R12
@@ -20,33 +18,15 @@ KEPT = R9, R12
 _COLUMN, _ROW, _SPARE = R10.named("column"), R11.named("row"), R1
 
 
-@dataclass(frozen=True)
-class Windows:
-    """The windows of a layer, of which `cell_bytes` of each pixel are read."""
-
-    geometry: Geometry
-    cell_bytes: int
-
-    @property
-    def aligned(self) -> bool:
-        """Whether all cells are whole words, in every group."""
-        return self.cell_bytes % 4 == 0
-
-    @property
-    def dense(self) -> bool:
-        """Whether the cells of a window's row follow each other, so `TAP_STEP` is not needed."""
-        columns = self.rectangle.columns
-        return columns.cells == 1 or columns.pitch == self.cell_bytes
+class StagedWindows(Windows):
+    """Windows that are copied into scratch where they reach into the padding."""
 
     @property
     def rectangle(self) -> staging.Rectangle:
-        def side(axis: Axis, unit: int) -> staging.Side:
-            return staging.Side(axis.kernel, axis.dilation * unit, axis.extent * unit)
-
         shape = self.geometry
-        rows = side(shape.rows, shape.input_row_bytes)
-        columns = side(shape.columns, shape.input_pixel_bytes)
-        return staging.Rectangle(rows, columns, self.cell_bytes, self.aligned, padded=True)
+        rows = staging.Side(shape.rows.kernel, self.rows.tap_step, self.rows.extent)
+        columns = staging.Side(shape.columns.kernel, self.columns.tap_step, self.columns.extent)
+        return staging.Rectangle(rows, columns, self.tap_bytes, self.aligned, padded=True)
 
     @property
     def scratch_bytes(self) -> int:
@@ -54,27 +34,27 @@ class Windows:
 
     @property
     def overread(self) -> int:
-        return -self.cell_bytes % 4 if self.geometry.padded else 0
+        return -self.tap_bytes % 4 if self.geometry.padded else 0
 
 
 class Walk:
     """Emits the steps of a walk. Its position is in registers, unless it is suspended."""
 
-    def __init__(self, asm: DspAssembler, windows: Windows) -> None:
+    def __init__(self, asm: DspAssembler, windows: StagedWindows) -> None:
         shape = windows.geometry
         self._asm, self._windows = asm, windows
         self._corner = staging.Corner(asm)
         self._scratch = asm.local() if shape.padded else None
-        self._columns = _COLUMN, shape.columns, shape.input_pixel_bytes
-        self._rows = _ROW, shape.rows, shape.input_row_bytes
+        self._columns = _COLUMN, shape.columns, windows.columns
+        self._rows = _ROW, shape.rows, windows.rows
 
     def start(self, image: Reg, scratch: Reg) -> None:
         """Stand at the first window."""
         self._asm.str_(image, self._corner.image)
         if self._scratch:
             self._asm.str_(scratch, self._scratch)
-        for position, axis, unit in (self._columns, self._rows):
-            self._asm.constant(position, axis.position(0) * unit)
+        for position, _, path in (self._columns, self._rows):
+            self._asm.constant(position, path.first)
 
     def suspend(self) -> None:
         self._asm.strd(_COLUMN, _ROW, self._corner.column)
@@ -86,11 +66,11 @@ class Walk:
         """Point `SOURCE` at the window's first cell, and set the steps between its cells."""
         asm, rectangle = self._asm, self._windows.rectangle
         border = asm.label("border")
-        for position, axis, unit in (self._columns, self._rows):
-            if axis.reach > axis.extent:
+        for position, axis, path in (self._columns, self._rows):
+            if path.last_inside < 0:
                 asm.branch(border)
             elif axis.padded:  # unsigned, so this catches both ends
-                asm.compare(position, (axis.extent - axis.reach) * unit, _SPARE)
+                asm.compare(position, path.last_inside, _SPARE)
                 asm.branch(border, "hi")
         asm.ldr(SOURCE, self._corner.image)
         asm.add(SOURCE, SOURCE, _ROW)
@@ -114,15 +94,15 @@ class Walk:
     def _set_steps(self, row_step: int, tap_step: int) -> None:
         if self._windows.geometry.rows.kernel > 1:
             self._asm.constant(ROW_STEP, row_step)
-        if not self._windows.dense:
+        if not self._windows.contiguous:
             self._asm.constant(TAP_STEP, tap_step)
 
     def advance(self) -> None:
         """Step to the next window."""
-        asm, (_, columns, pixel), (_, rows, row) = self._asm, self._columns, self._rows
-        asm.add_constant(_COLUMN, _COLUMN, columns.stride * pixel)
-        if rows.size > 1:
-            asm.compare(_COLUMN, columns.position(columns.size) * pixel, _SPARE)
+        asm, columns, rows = self._asm, self._windows.columns, self._windows.rows
+        asm.add_constant(_COLUMN, _COLUMN, columns.step)
+        if self._windows.geometry.rows.size > 1:
+            asm.compare(_COLUMN, columns.end, _SPARE)
             with asm.skip_if("ne"):
-                asm.constant(_COLUMN, columns.position(0) * pixel)
-                asm.add_constant(_ROW, _ROW, rows.stride * row)
+                asm.constant(_COLUMN, columns.first)
+                asm.add_constant(_ROW, _ROW, rows.step)
