@@ -110,6 +110,10 @@ class TensorType:
         return self.numel * self.dtype.itemsize
 
     @property
+    def is_float(self) -> bool:
+        return self.dtype == torch.float32
+
+    @property
     def q(self) -> Quant:
         """`quant`, for code that only sees quantized values."""
         if self.quant is None:

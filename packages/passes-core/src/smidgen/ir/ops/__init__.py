@@ -8,6 +8,7 @@ from smidgen.ir.ops.constant import Constant
 from smidgen.ir.ops.conv import Conv2d
 from smidgen.ir.ops.custom import Custom
 from smidgen.ir.ops.embedding import Embedding
+from smidgen.ir.ops.gather import Gather
 from smidgen.ir.ops.hardswish import Hardswish
 from smidgen.ir.ops.item import Item
 from smidgen.ir.ops.linear import Linear
@@ -16,6 +17,7 @@ from smidgen.ir.ops.normalize import Normalize
 from smidgen.ir.ops.pad import Pad
 from smidgen.ir.ops.permute import Permute
 from smidgen.ir.ops.pool import AvgPool2d, MaxPool2d
+from smidgen.ir.ops.quantize import Dequantize, Quantize
 from smidgen.ir.ops.reduce import ArgMax, Mean, ReduceMax
 from smidgen.ir.ops.requantize import Relabel, Requantize
 from smidgen.ir.ops.reshape import Reshape
@@ -25,6 +27,7 @@ from smidgen.ir.ops.slice import Slice
 from smidgen.ir.ops.softmax import LogSoftmax, Softmax
 from smidgen.ir.ops.table import Step, Table
 from smidgen.ir.ops.take import Take
+from smidgen.ir.ops.top_k import TopK
 from smidgen.ir.ops.weighted import Weighted, Weights
 from smidgen.ir.ops.window import Window
 
@@ -38,8 +41,8 @@ ALL_OPS = (
 
 __all__ = [
     "ALL_OPS", "AdaptivePool2d", "Add", "ArgMax", "AvgPool2d", "Clamp", "Concat", "Constant",
-    "Conv2d", "Custom", "Embedding", "Extremum", "Hardswish", "Item", "Linear", "LogSoftmax",
-    "MatMul", "MaxPool2d", "Mean", "Mul", "Normalize", "Pad", "Permute", "ReduceMax", "Relabel",
-    "Requantize", "Reshape", "ResizeBilinear", "Sampling", "Scan", "Slice", "Softmax", "Step",
-    "Table", "Take", "Weighted", "Weights", "Window",
+    "Conv2d", "Custom", "Dequantize", "Embedding", "Extremum", "Gather", "Hardswish", "Item",
+    "Linear", "LogSoftmax", "MatMul", "MaxPool2d", "Mean", "Mul", "Normalize", "Pad", "Permute",
+    "Quantize", "ReduceMax", "Relabel", "Requantize", "Reshape", "ResizeBilinear", "Sampling",
+    "Scan", "Slice", "Softmax", "Step", "Table", "Take", "TopK", "Weighted", "Weights", "Window",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from torch.fx import Node
 from smidgen.ir.fixed_point import Rescale
 from smidgen.ir.graph import Builder, type_of
 from smidgen.ir.op import Op, Rescaling, require
+from smidgen.ir.ops.quantize import Dequantize, Quantize
 from smidgen.ir.types import Quant, TensorType, Value
 
 
@@ -48,12 +49,19 @@ class Relabel(Op):
 
 
 def requantize(b: Builder, x: Node, quant: Quant | None) -> Node:
-    """`x` in `quant`; adds nothing if it is in it already."""
-    return x if type_of(x).quant == quant else b.add(Requantize(quant=quant), x)
+    """`x` in `quant`, or in float for None; adds nothing if it is in it already."""
+    source = type_of(x)
+    if source.quant == quant:
+        return x
+    if quant is None:
+        return b.add(Dequantize(), x)
+    return b.add(Quantize(quant) if source.is_float else Requantize(quant=quant), x)
 
 
 def same_width(b: Builder, *nodes: Node) -> list[Node]:
-    """The nodes, with the int8 ones widened exactly if any is int16."""
+    """The nodes, each widened to the widest of their types: int8, int16 or float."""
     if len({type_of(node).dtype for node in nodes}) == 1:
         return list(nodes)
+    if any(type_of(node).is_float for node in nodes):
+        return [node if type_of(node).is_float else b.add(Dequantize(), node) for node in nodes]
     return [requantize(b, node, type_of(node).q.widened()) for node in nodes]

@@ -130,7 +130,9 @@ def _fill_undefined(results: Tensor) -> Tensor:
 def table(b: Builder, x: Node, steps: Sequence[Step], quant: Quant | None) -> Node:
     """`steps` applied to `x`, whatever the widths of the input and of `quant`."""
     source = type_of(x).quant
-    if source is None or quant is None or source.dtype == quant.dtype:
+    if source is None or quant is None:
+        return requantize(b, b.add(Table(tuple(steps)), requantize(b, x, None)), quant)
+    if source.dtype == quant.dtype:
         return b.add(Table(tuple(steps), quant), x)
     if quant.dtype == torch.int16:  # widened codes fall on the table's knots, so this is exact
         return b.add(Table(tuple(steps), quant), requantize(b, x, source.widened()))

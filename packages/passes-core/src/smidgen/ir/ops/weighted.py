@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -26,7 +26,7 @@ class Weights:
 
     Attributes:
         values: int8 codes with a zero point of 0, or float32.
-        bias: int64 in steps of `input scale * scales[channel]`, or float32.
+        bias: int64 in steps of `input scale * scales[channel]`; in a float layer, float32.
         scales: float64, one per output channel; None for float weights.
     """
 
@@ -38,12 +38,17 @@ class Weights:
     def of(
         cls, real: Tensor, bias: Tensor | None, source: Quant | None, scales: Tensor | None = None
     ) -> Weights:
-        """Quantize parameters for an input in `source`, at `scales` or else at the finest ones."""
+        """Quantize parameters for an input in `source`, at `scales` or else at the finest ones.
+
+        For a float input the bias stays float, and so do the weights unless `scales` is given.
+        """
         bias = torch.zeros(len(real)) if bias is None else bias
         if not (real.isfinite().all() and bias.isfinite().all()):
             raise UnsupportedError("its weights contain NaN or infinity", "check the checkpoint")
-        if source is None:
+        if source is None and scales is None:
             return cls(real.float().contiguous(), bias.float())
+        if source is None:
+            return replace(cls.of(real, None, Quant(1.0), scales), bias=bias.float())
         rows, bias = real.double().flatten(1), bias.double()
         scales = rows.abs().amax(1) / 127 if scales is None else scales.double()
         # Beside a huge bias tiny weights hardly count: coarsen them so that the bias fits.
@@ -52,6 +57,13 @@ class Weights:
         codes = (rows / scales[:, None]).round().clamp(-128, 127).to(torch.int8)
         bias = (bias / (source.scale * scales)).round().long()
         return cls(codes.reshape(real.shape).contiguous(), bias, scales)
+
+    @property
+    def real(self) -> Tensor:
+        """The numbers that `values` stand for, in float64."""
+        if self.scales is None:
+            return self.values.double()
+        return (self.values.flatten(1) * self.scales.double()[:, None]).reshape(self.values.shape)
 
     @cached_property
     def magnitudes(self) -> Tensor:
@@ -69,7 +81,8 @@ class Weighted(Rescaling):
     """`out[c] = rescales[c](bias[c] + sum(weight * (x - zero_point)))`, channels last.
 
     The accumulator provably fits 32 bits for int8 inputs and 48 for int16 ones. The output may
-    have either width.
+    have either width. A float layer computes `bias[c] + sum(weight * x)`, and if its weights are
+    int8, it multiplies the sum by `scales[c]` first.
     """
 
     weights: Weights
@@ -97,8 +110,11 @@ class Weighted(Rescaling):
         output = self._output(shape, x)
         scales = self.weights.scales
         require(self.weights.bias.shape == (shape[-1],), "it needs one bias per output channel")
-        require((scales is None) == (x.quant is None), "it mixes quantized and float values")
-        if scales is not None:
+        require((scales is None) == self.weights.values.is_floating_point(), "invalid weights")
+        require(x.is_float == self.weights.bias.is_floating_point(), f"its bias does not fit {x}")
+        if not x.is_float:
+            require(scales is not None, "it mixes quantized and float values")
+            assert scales is not None
             require(x.dtype in ACCUMULATOR_BITS, f"it cannot read {x}")
             self._rescale(x.q.scale * float(scales.max()))
             bits = ACCUMULATOR_BITS[x.dtype]
@@ -113,6 +129,7 @@ class Weighted(Rescaling):
     def _finish(self, products: Tensor, x: TensorType) -> Tensor:
         """The output from sums of products, which float64 holds exactly."""
         if self.quant is None:
-            return (products + self.weights.bias).float()
+            scales = 1.0 if self.weights.scales is None else self.weights.scales
+            return (products * scales + self.weights.bias).float()
         accumulators = products.long() + self.weights.bias
         return self._saturate(rescale_channels(accumulators, self.rescales(x)))
