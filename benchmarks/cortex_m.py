@@ -1,10 +1,12 @@
-"""The MLPerf Tiny models on emulated Cortex-M cores: instructions, RAM and flash.
+"""The MLPerf Tiny models on emulated Cortex-M cores: cycles, instructions, RAM and flash.
 
-    python -m benchmarks.cortex_m --data DIR --baselines DIR   published weights, beside CMSIS-NN
-    python -m benchmarks.cortex_m                              random weights, against the record
-    python -m benchmarks.cortex_m --record                     write that record anew
+    python -m benchmarks.cortex_m --data DIR --baselines DIR --cycles DIR
+                                             published weights, beside CMSIS-NN and within its flash
+    python -m benchmarks.cortex_m            random weights, against the recorded instruction counts
+    python -m benchmarks.cortex_m --record   write that record anew
 
-Every run must give the reference's bits. The counts are QEMU's instructions, not cycles.
+Every run must give the reference's bits. Instructions are QEMU's count. Cycles are estimates:
+Smidgen's own, and those of the tool in --cycles, which priced CMSIS-NN too.
 """
 
 from __future__ import annotations
@@ -14,21 +16,28 @@ import json
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import mlperf_tiny, recorded
 from benchmarks.checks import accuracy_row, require_same_bits
+from benchmarks.cycle_tool import FLASH_MODEL, CycleTool
 from benchmarks.mlperf_tiny import Benchmark
 from benchmarks.tables import print_table
-from smidgen.artifacts import Build, Report
-from smidgen.cortex_m import CortexMPassManager, CortexMQuantizer
+from smidgen.artifacts import Report
+from smidgen.cortex_m import CortexMBuild, CortexMPassManager, CortexMQuantizer
 from smidgen.cortex_m.compiler import Settings, build_converted
 from smidgen.cortex_m.targets import find_target
 from smidgen.ir import TypedGraph
 from smidgen.quantizer import import_model
 
 CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55")
+"""Those with a record. With a cycle tool, the default is `PRICED_CORES`."""
+
+PRICED_CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m7", "cortex-m55")
+FLASH_CORE = "cortex-m4"
+"""The core that is also priced behind a real part's flash."""
+
 CHECKED_SAMPLES = 2
 
 Baselines = dict[str, dict[str, dict[str, int]]]
@@ -37,12 +46,20 @@ Baselines = dict[str, dict[str, dict[str, int]]]
 
 @dataclass(frozen=True)
 class Measurement:
-    """One model on one core. `removal` says whether constant channels were removed."""
+    """One model on one core.
+
+    Attributes:
+        removal: Whether constant channels were removed.
+        cycles: As the cycle tool prices it, without wait states.
+        flash_waits: What the tool's model of a flash adds to that.
+    """
 
     model: str
     core: str
     removal: bool
     report: Report
+    cycles: int | None = None
+    flash_waits: int | None = None
 
     @property
     def instructions(self) -> int:
@@ -67,19 +84,28 @@ def imported_graph(benchmark: Benchmark) -> TypedGraph:
     ).graph
 
 
-def build_for(graph: TypedGraph, core: str, optimize: str, *, removal: bool) -> Build:
+def build_for(graph: TypedGraph, core: str, optimize: str, *, removal: bool) -> CortexMBuild:
     """The second half of `cortex_m.compile`."""
     settings = Settings(find_target(core), "tiny", optimize)
     manager = CortexMPassManager(core, optimize=optimize, remove_constant_channels=removal)
     return build_converted(manager.transform(graph.copy()), settings, None)
 
 
-def measure(build: Build, benchmark: Benchmark, *, profile: bool) -> Report:
+def measure(build: CortexMBuild, benchmark: Benchmark, *, profile: bool) -> Report:
     """Run on QEMU, which leaves its figures in the report, and insist on the reference's bits."""
     require_same_bits(build, benchmark, "qemu", CHECKED_SAMPLES)
     if profile:
         build.measure([build.graph.encode([benchmark.evaluation[:1]])], profile=True)
     return build.report
+
+
+def priced(
+    measurement: Measurement, build: CortexMBuild, benchmark: Benchmark, tool: CycleTool
+) -> Measurement:
+    sample, flash = build.graph.encode([benchmark.evaluation[:1]]), measurement.core == FLASH_CORE
+    estimate = tool.estimate(build.files, build.interface, sample, flash=flash)
+    waits = sum(estimate.flash_wait_cycles.values()) if flash else None
+    return replace(measurement, cycles=estimate.cycles, flash_waits=waits)
 
 
 def print_profile(measurement: Measurement) -> None:
@@ -109,7 +135,8 @@ def print_totals(title: str, measurements: Sequence[Measurement], baselines: Bas
     gains: dict[str, list[float]] = {}
     for each in sorted(measurements, key=lambda each: each.core):
         row = [each.core, each.model, each.instructions, each.ram_bytes, each.report.flash_bytes]
-        if theirs := baselines.get(each.core, {}).get(each.model):
+        theirs = baselines.get(each.core, {}).get(each.model, {})
+        if "instructions" in theirs:
             gain = theirs["instructions"] / each.instructions
             row += [theirs["instructions"], theirs["ram_bytes"], theirs["flash_bytes"], gain]
             if each.model in mlperf_tiny.CNNS:
@@ -125,6 +152,48 @@ def print_totals(title: str, measurements: Sequence[Measurement], baselines: Bas
         print(f"\nGeometric mean over the three CNNs: {', '.join(means)}.")
 
 
+def print_cycles(title: str, measurements: Sequence[Measurement]) -> None:
+    """Smidgen's own estimate beside the tool's."""
+    rows = []
+    for each in sorted(measurements, key=lambda each: each.core):
+        own = getattr(each.report, "cycles", None)
+        error = 100 * (own / each.cycles - 1) if own and each.cycles else None
+        rows.append([each.core, each.model, each.cycles, each.flash_waits, own, error])
+    header = "Core", "Model", "The tool's", f"{FLASH_MODEL} waits", "report.cycles", "Off by, %"
+    print_table(f"{title}: estimated cycles", header, rows)
+
+
+def print_gains(title: str, measurements: Sequence[Measurement], baselines: Baselines) -> None:
+    """A row for each model and a column for each core, both sides as the tool prices them."""
+    columns: dict[str, dict[str, float]] = {}
+    for each in measurements:
+        theirs = baselines.get(each.core, {}).get(each.model, {})
+        if each.cycles is None or "cycles" not in theirs:
+            continue
+        columns.setdefault(each.core, {})[each.model] = theirs["cycles"] / each.cycles
+        if each.flash_waits is not None:
+            gain = (theirs["cycles"] + theirs["flash_waits"]) / (each.cycles + each.flash_waits)
+            columns.setdefault(f"with {FLASH_MODEL} flash", {})[each.model] = gain
+    mean = "Geometric mean of the CNNs"
+    for gains in columns.values():
+        if gains.keys() >= set(mlperf_tiny.CNNS):
+            gains[mean] = statistics.geometric_mean(gains[name] for name in mlperf_tiny.CNNS)
+    names = [
+        name for name in (*mlperf_tiny.NAMES, mean) if any(name in c for c in columns.values())
+    ]
+    rows = ([name, *(gains.get(name) for gains in columns.values())] for name in names)
+    if columns:
+        print_table(f"{title}: times fewer estimated cycles than CMSIS-NN", ["", *columns], rows)
+
+
+def read_baselines(folder: Path) -> Baselines:
+    baselines: Baselines = json.loads((folder / "totals.json").read_bytes())["cmsis-nn"]
+    for core, models in json.loads((folder / "cmsis-nn-cycles.json").read_bytes()).items():
+        for model, figures in models.items():
+            baselines.setdefault(core, {}).setdefault(model, {}).update(figures)
+    return baselines
+
+
 def check_record(measurements: Sequence[Measurement], *, rewrite: bool) -> None:
     counts: recorded.Counts = {}
     for each in measurements:
@@ -138,10 +207,12 @@ def check_record(measurements: Sequence[Measurement], *, rewrite: bool) -> None:
         print(f"\nNo count is more than {recorded.TOLERANCE:.0%} above its record.")
 
 
-def builds(graph: TypedGraph, options: argparse.Namespace) -> Iterator[tuple[str, bool, Build]]:
+def builds(
+    graph: TypedGraph, options: argparse.Namespace
+) -> Iterator[tuple[str, bool, CortexMBuild]]:
     # Random weights leave no channel constant, so they have nothing to compare.
     for removal in (True, False) if options.data and not options.quick else (True,):
-        for core in options.core or CORES:
+        for core in options.core or (PRICED_CORES if options.cycles else CORES):
             yield core, removal, build_for(graph, core, options.optimize, removal=removal)
 
 
@@ -153,17 +224,20 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--data", type=Path, help="a folder with the models' weights and samples")
-    add("--baselines", type=Path, help="a folder with CMSIS-NN's figures in totals.json")
+    add("--baselines", type=Path, help="a folder with CMSIS-NN's figures")
+    add("--cycles", type=Path, help="a folder with the tool cycles.py, to price each run")
     add("--model", action="append", choices=mlperf_tiny.NAMES, help="only this one; may repeat")
-    add("--core", action="append", help=f"instead of {', '.join(CORES)}; may repeat")
+    add("--core", action="append", help="only this one; may repeat")
     add("--optimize", choices=("speed", "size"), default="speed")
     add("--profile", action="store_true", help="print each layer's instructions too")
     add("--quick", action="store_true", help="skip accuracy and the runs without channel removal")
     add("--record", action="store_true", help="record the counts for random weights")
     options = parser.parse_args(arguments)
-    for folder in filter(None, (options.data, options.baselines)):
+    for folder in filter(None, (options.data, options.baselines, options.cycles)):
         if not folder.is_dir():
             parser.error(f"there is no folder {folder}")
+    if options.cycles and not (options.cycles / "cycles.py").is_file():
+        parser.error(f"there is no cycles.py in {options.cycles}")
     if options.record and (options.data or options.optimize != "speed"):
         parser.error("the record is for random weights and --optimize speed")
     return options
@@ -171,9 +245,10 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse_options(arguments)
-    baselines: Baselines = {}
-    if options.baselines:
-        baselines = json.loads((options.baselines / "totals.json").read_bytes())["cmsis-nn"]
+    baselines = read_baselines(options.baselines) if options.baselines else {}
+    tool = CycleTool(options.cycles) if options.cycles else None
+    if tool is None:
+        print("No --cycles was given: cycles are Smidgen's own estimate, and are not compared.")
     if not options.data:
         print("No --data was given: the weights are random, and accuracy is not measured.")
     measurements, accuracies = [], []
@@ -181,7 +256,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         benchmark = mlperf_tiny.load(name, options.data)
         for index, (core, removal, build) in enumerate(builds(imported_graph(benchmark), options)):
             report = measure(build, benchmark, profile=options.profile)
-            measurements.append(Measurement(name, core, removal, report))
+            measurement = Measurement(name, core, removal, report)
+            if tool and tool.knows(core):
+                measurement = priced(measurement, build, benchmark, tool)
+            measurements.append(measurement)
             if options.profile:
                 print_profile(measurements[-1])
             if index == 0 and options.data and not options.quick:
@@ -190,6 +268,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for removal, title in ((True, "Bit-exact on QEMU"), (False, "Without channel removal")):
         if chosen := [each for each in measurements if each.removal == removal]:
             print_totals(title, chosen, baselines)
+            print_cycles(title, chosen)
+            print_gains(title, chosen, baselines)
     if accuracies:
         print_table("Accuracy", ("Model", "Samples", "Metric", "Float", "Generated C"), accuracies)
     if not options.data and options.optimize == "speed":

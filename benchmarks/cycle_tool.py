@@ -1,0 +1,116 @@
+"""Prices a build with an outside tool, which traces a run on QEMU and applies a core's timings.
+
+The tool is a folder with `cycles.py`. It shares no code with Smidgen's own estimate, so it checks
+that too. It takes addresses below 0x20000000 for flash, where the test harness puts nothing, so
+the build is linked here into a program of its own that runs it once.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from smidgen.firmware import Interface
+from smidgen.firmware.cores import find_core
+
+FLASH_MODEL = "stm32l4r5"
+
+_FLASH_STARTS = {"mps3-an547": 0x01000000}
+"""Elsewhere the flash follows the vector table."""
+
+_START = """\
+    .syntax unified
+    .thumb
+    .section .vectors, "a"
+    .word stack_top, reset
+
+    .text
+    .thumb_func
+reset:
+    ldr r0, =0xE000ED88     /* switch on the FPU and Helium, where there are any */
+    ldr r1, =0xF00000
+    str r1, [r0]
+    ldr r0, =arena
+    bl {name}_run
+    movs r0, #0x18          /* semihosting: the program has ended normally */
+    ldr r1, =0x20026
+    bkpt 0xAB
+
+    .data
+    .p2align 12
+arena:
+    .incbin "arena.bin"
+    .space 0x10000
+    .p2align 3
+stack_top:
+"""
+
+_SECTIONS = """\
+SECTIONS {{
+    .vectors 0 : {{ *(.vectors) }}
+    .text {flash:#x} : {{ *(.text .text.* .rodata .rodata.*) }}
+    .data {ram:#x} : {{ *(.data .data.* .bss .bss.*) }}
+    /DISCARD/ : {{ *(.ARM.exidx*) }}
+}}
+"""
+
+
+class CycleTool:
+    """The tool in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        spec = importlib.util.spec_from_file_location("outside_cycles", folder / "cycles.py")
+        assert spec is not None and spec.loader is not None
+        self._module: Any = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = self._module  # its dataclasses look their module up
+        spec.loader.exec_module(self._module)
+
+    def knows(self, core: str) -> bool:
+        return core in self._module.MODELS
+
+    def estimate(
+        self,
+        files: Mapping[str, bytes],
+        interface: Interface,
+        sample: Sequence[Tensor],
+        *,
+        flash: bool = False,
+    ) -> Any:
+        """The tool's record of one run on `sample`; with `flash`, also behind `FLASH_MODEL`."""
+        assert interface.core is not None
+        core = find_core(interface.core)
+        with tempfile.TemporaryDirectory(prefix="smidgen-") as folder:
+            program = _link(Path(folder), files, interface, sample)
+            model = self._module.FLASHES[FLASH_MODEL] if flash else None
+            entry = f"{interface.name}_run"
+            return self._module.estimate(program, core.board.machine, core.name, entry, model)
+
+
+def _link(
+    folder: Path, files: Mapping[str, bytes], interface: Interface, sample: Sequence[Tensor]
+) -> Path:
+    assert interface.core is not None
+    core = find_core(interface.core)
+    arena = bytearray(interface.arena_bytes)
+    for buffer, codes in zip(interface.inputs, sample, strict=True):
+        arena[buffer.offset : buffer.offset + buffer.nbytes] = buffer.pack(codes)
+    flash = _FLASH_STARTS.get(core.board.machine, 0x400)
+    contents = {
+        **{name: content for name, content in files.items() if name.endswith((".c", ".h", ".S"))},
+        "arena.bin": bytes(arena),
+        "start.S": _START.format(name=interface.name).encode(),
+        "program.ld": _SECTIONS.format(flash=flash, ram=core.board.memory).encode(),
+    }
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    sources = [name for name in contents if name.endswith((".c", ".S"))]
+    options = "-O2", "-nostartfiles", "-Tprogram.ld", "-o", "program.elf"
+    subprocess.run(["arm-none-eabi-gcc", *core.flags, *options, *sources], cwd=folder, check=True)
+    return folder / "program.elf"
