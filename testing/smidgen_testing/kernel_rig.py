@@ -5,11 +5,14 @@ kernel's lead allows. Buffers are no better aligned than the kernel asks for. Th
 in and comes back, with noise between the buffers, so a stray write shows wherever it lands.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 
+from smidgen.cortex_m.assembler import Routine
 from smidgen.cortex_m.codegen.writer import Operands, Pointer, SourceWriter
+from smidgen.cortex_m.cost.cycles import work_of
 from smidgen.cortex_m.kernels.kernel import Data, Kernel, Layer
 from smidgen.cortex_m.kernels.selection import portable_kernel, select_kernel
 from smidgen.cortex_m.targets import TARGETS
@@ -52,8 +55,8 @@ def check_layers(cases, target, *, optimize="speed", select=None, profile=False,
 
     Args:
         target: A core, or "host" for the portable C under AddressSanitizer and UBSan.
-        select: A function from a `Layer` to its `Kernel`, instead of the compiler's choice. Cases
-            for which it returns None are left out.
+        select: A function from a `Layer` to its `Kernel` or to its offers, such as a family's
+            `candidates`, instead of the compiler's choice. Every kernel that it gives is run.
         profile: Count instructions instead of trying overlaps.
         options: For the runner, such as `compiler="clang"` or `interrupts=True`.
     """
@@ -63,8 +66,10 @@ def check_layers(cases, target, *, optimize="speed", select=None, profile=False,
     results = []
     for case in cases:
         constants = case.constants or (None,) * len(case.inputs)
-        if kernel := select(Layer(case.op, case.inputs, case.output, core, optimize, constants)):
-            results.append(Result(case, kernel))
+        offered = select(Layer(case.op, case.inputs, case.output, core, optimize, constants))
+        for offer in offered if isinstance(offered, Iterable) else [offered]:
+            if isinstance(offer, Kernel):
+                results.append(Result(case, offer.packed()))
     assert results, "no case has a kernel"
 
     program = _Program(results, overlaps=not profile)
@@ -82,6 +87,24 @@ def check_layers(cases, target, *, optimize="speed", select=None, profile=False,
         return results
     counted = zip(results, run.layer_instructions, strict=True)
     return [replace(result, instructions=count) for result, count in counted]
+
+
+def check_estimates(cases, target, select, tolerance=0.03, slack=40):
+    """Assert that the instructions that each kernel is priced at are those that QEMU counts.
+
+    Args:
+        slack: Instructions by which any kernel may be off, for the C that calls it.
+    """
+    faults = []
+    for result in check_layers(cases, target, select=select, profile=True):
+        counted = result.instructions
+        estimated = round(work_of(result.kernel, TARGETS[target]).instructions)
+        routines = [call.function for call in result.kernel.flat_calls]
+        unstated = [x for r in routines if isinstance(r, Routine) for x in r.flow.unstated_loops]
+        if unstated or abs(estimated - counted) > tolerance * counted + slack:
+            fault = f"{result.kernel.name}: {estimated} for {counted}: {result.case}"
+            faults.append(fault + (f"\n    loops without a count: {unstated}" if unstated else ""))
+    assert not faults, "\n".join([f"{len(faults)} estimates are off on {target}:", *faults[:30]])
 
 
 def _bytes_of(tensor):

@@ -16,6 +16,9 @@ text = routine.render("kws_copy")
 extension adds its own `Opcode`s in a subclass. `finish` writes the prologue and the epilogue from
 the registers that the body names, so a kernel cannot break the calling convention. The text
 assembles with GCC and with clang.
+
+Loops know their trip counts and other branches say how often they are taken, so `Routine.flow`
+knows how often each instruction runs, and `cost` can price a call without running it.
 """
 
 from smidgen.cortex_m.assembler.operands import (
@@ -52,13 +55,13 @@ from smidgen.cortex_m.assembler.operands import (
     Shifted,
     SReg,
 )
-from smidgen.cortex_m.assembler.program import AssemblerError, Opcode, Routine
+from smidgen.cortex_m.assembler.program import AssemblerError, Count, Opcode, Routine
 from smidgen.cortex_m.assembler.thumb import Assembler
 from smidgen.cortex_m.assembler.thumb2 import Thumb2Assembler
 
 __all__ = [
     "LR", "PC", "Q0", "Q1", "Q2", "Q3", "Q4", "Q5", "Q6", "Q7",
     "R0", "R1", "R2", "R3", "R4", "R5", "R6", "R7", "R8", "R9", "R10", "R11", "R12", "SP",
-    "Assembler", "AssemblerError", "Condition", "Label", "Mem", "Opcode", "Operand", "QReg",
-    "Reg", "Routine", "SReg", "Shifted", "Thumb2Assembler",
+    "Assembler", "AssemblerError", "Condition", "Count", "Label", "Mem", "Opcode", "Operand",
+    "QReg", "Reg", "Routine", "SReg", "Shifted", "Thumb2Assembler",
 ]  # fmt: skip

@@ -109,6 +109,18 @@ class Layout:
             return 2
         return 6 if branch.condition and not self._wide and distance > _BRANCH_REACH else 4
 
+    def executed(self) -> list[tuple[int, Instruction | Label]]:
+        """The labels and the instructions, with their addresses. A long branch counts as one."""
+        found: list[tuple[int, Instruction | Label]] = []
+        for address, line in zip(accumulate(self._sizes, initial=0), self._lines, strict=False):
+            match line:
+                case Branch(target, condition, odds):
+                    mnemonic = "b" + (condition or "")
+                    found.append((address, Instruction(mnemonic, (target,), ((target, odds),))))
+                case Instruction() | Label():
+                    found.append((address, line))
+        return found
+
     def text(self) -> Iterator[str]:
         for i, (line, size) in enumerate(zip(self._lines, self._sizes, strict=True)):
             match line:

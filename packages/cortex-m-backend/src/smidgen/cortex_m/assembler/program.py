@@ -5,22 +5,48 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Generic, Protocol, TypeAlias, TypeVarTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeAlias, TypeVarTuple
 
 from smidgen.cortex_m.assembler.encoding import is_narrow
 from smidgen.cortex_m.assembler.operands import SYMBOL, Condition, Label, Operand, Reg, spell
 
+if TYPE_CHECKING:
+    from smidgen.cortex_m.assembler.flow import Flow
+
 _Operands = TypeVarTuple("_Operands")
+
+Count: TypeAlias = float | str
+"""A number, which may be a mean, or the name under which each call gives one in `Call.counts`."""
 
 
 class AssemblerError(Exception):
     """A kernel generator asked for code that cannot be encoded: a fault in the generator."""
 
 
+class Odds(NamedTuple):
+    """How often a branch is taken, in one of three ways. With none, it is taken every other time.
+
+    Attributes:
+        turns: It closes a loop that runs so many times whenever it is entered.
+        taken: The share of its runs in which it is taken.
+        times: How often it is taken in one call of the routine.
+    """
+
+    turns: Count | None = None
+    taken: Count | None = None
+    times: Count | None = None
+
+
+ALWAYS = Odds(taken=1)
+
+
 @dataclass(frozen=True)
 class Instruction:
+    """`odds` has the places to which it can branch."""
+
     mnemonic: str
     operands: tuple[Operand, ...] = ()
+    odds: tuple[tuple[Label, Odds], ...] = ()
 
     @property
     def size(self) -> int:
@@ -36,6 +62,7 @@ class Branch:
 
     target: Label
     condition: Condition | None = None
+    odds: Odds = ALWAYS
 
 
 @dataclass(frozen=True)
@@ -89,12 +116,14 @@ class Routine:
         text: its body; `render` makes it a function.
         size: its bytes of flash, to within a few.
         stack: the bytes of stack that it uses.
+        flow: its blocks, and how often each runs.
     """
 
     name: str
     text: str = field(repr=False)
     size: int
     stack: int
+    flow: Flow = field(repr=False, compare=False)
 
     def render(self, symbol: str, section: str = ".text") -> str:
         """Assembly that defines the global function `symbol`, after the directive `section`."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import ClassVar, TypeAlias
 
+from smidgen.cortex_m.assembler.flow import Flow
 from smidgen.cortex_m.assembler.layout import Layout, place_literals
 from smidgen.cortex_m.assembler.operands import (
     LR,
@@ -27,12 +28,15 @@ from smidgen.cortex_m.assembler.operands import (
     registers_in,
 )
 from smidgen.cortex_m.assembler.program import (
+    ALWAYS,
     AssemblerError,
     Branch,
     Comment,
+    Count,
     Instruction,
     Line,
     LoadLiteral,
+    Odds,
     Opcode,
     Routine,
 )
@@ -103,7 +107,11 @@ class Assembler:
 
     def emit(self, mnemonic: str, *operands: Operand) -> None:
         """Append any instruction; the declared opcodes come through here."""
-        self._lines.append(Instruction(mnemonic, operands))
+        match mnemonic, operands:
+            case "le" | "letp" | "cbz" | "cbnz" | "wls", (*_, Label()):
+                self.branch_with(mnemonic, *operands)
+            case _:
+                self._lines.append(Instruction(mnemonic, operands))
 
     def ldm(self, base: Reg | Updated, registers: Sequence[Reg]) -> None:
         self.emit("ldm", base, self._ascending(registers))
@@ -162,23 +170,44 @@ class Assembler:
         self._lines.append(label)
         return label
 
-    def branch(self, target: Label, condition: Condition | None = None) -> None:
-        """Jump any distance. Beyond 2 KB, Armv6-M loses lr."""
-        self._lines.append(Branch(target, condition))
+    def branch(self, target: Label, condition: Condition | None = None, **odds: Count) -> None:
+        """Jump any distance. Beyond 2 KB, Armv6-M loses lr.
+
+        With a condition, one of `turns`, `taken` and `times` says how often: see `Odds`.
+        """
+        self._lines.append(Branch(target, condition, Odds(**odds) if condition else ALWAYS))
+
+    def branch_with(self, mnemonic: str, *operands: Operand, **odds: Count) -> None:
+        """An instruction that may branch to its last operand, such as `cbz` or `le`."""
+        target = operands[-1]
+        assert isinstance(target, Label)
+        self._lines.append(Instruction(mnemonic, operands, ((target, Odds(**odds)),)))
+
+    def jump_by(self, distance: Reg, shares: Mapping[Label, Count]) -> None:
+        """Add to pc. `shares` says where that lands, and what they leave runs straight on."""
+        odds = tuple((target, Odds(taken=share)) for target, share in shares.items())
+        self._lines.append(Instruction("add", (PC, PC, distance), odds))
 
     @contextmanager
-    def skip_if(self, condition: Condition) -> Iterator[None]:
-        """Jump over the block when the flags meet `condition`."""
+    def skip_if(self, condition: Condition, **odds: Count) -> Iterator[None]:
+        """Jump over the block when the flags meet `condition`, as often as `odds` say."""
         end = self.label("skip")
-        self.branch(end, condition)
+        self.branch(end, condition, **odds)
         yield
         self.place(end)
 
     @contextmanager
     def loop(
-        self, counter: Reg | Mem, count: int | None = None, *, spare: Reg | None = None
+        self,
+        counter: Reg | Mem,
+        count: int | None = None,
+        *,
+        spare: Reg | None = None,
+        turns: Count | None = None,
     ) -> Iterator[None]:
         """Run the block `count` times, or as often as `counter` says: at least once.
+
+        Without a `count`, `turns` says what the counter will hold.
 
         A counter in memory, or in a high register on Armv6-M, passes through `spare` at the
         loop's start and end. A `count` of 1 makes no loop and leaves the counter alone.
@@ -201,7 +230,7 @@ class Assembler:
         self.move(work, counter)
         self.subs(work, work, 1)
         self.move(counter, work)
-        self.branch(top, "ne")
+        self._lines.append(Branch(top, "ne", Odds(turns=count or turns)))
 
     def move(self, target: Reg | Mem, source: Reg | Mem) -> None:
         """Copy a word between registers, or to or from memory. Keeps the flags."""
@@ -257,7 +286,7 @@ class Assembler:
                 raise AssemblerError(f"{self.name} uses lr, and has a branch that needs it too")
             layout, stack = self._lay_out({*used, LR})
         text = "\n".join([*self._header(used), *layout.text()])
-        return Routine(self.name, text, layout.size, stack)
+        return Routine(self.name, text, layout.size, stack, Flow(self.name, layout.executed()))
 
     def _header(self, used: Sequence[Register]) -> list[str]:
         roles: dict[str, dict[str, None]] = {}

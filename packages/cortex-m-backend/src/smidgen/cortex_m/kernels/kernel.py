@@ -1,8 +1,14 @@
 """The contract between the compiler and the kernel families.
 
-A family is a function `select(layer) -> Kernel | None`. A `Kernel` is a list of calls with
-symbolic arguments; the compiler places the buffers, writes each distinct routine and constant
-once, and turns the calls into the body of `<name>_run`.
+A family is a function `candidates(layer)` that yields `Offer`s: each kernel that could be the best
+for some balance of cycles, RAM and flash, or else why it has none. It does not choose. The search
+prices the candidates from their code, and packs the weights of the winner alone.
+
+A `Kernel` is a list of calls with symbolic arguments; the compiler places the buffers, writes each
+distinct routine and constant once, and turns the calls into the body of `<name>_run`.
+
+A family needs to know nothing of layers that run row by row. It is then asked for an ordinary
+layer that is a few rows high and has no padding above or below, and that one kernel runs each band.
 
 What a kernel may assume:
 
@@ -18,11 +24,12 @@ What it must keep to:
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 
@@ -32,6 +39,8 @@ from smidgen.ir.types import dtype_name
 
 if TYPE_CHECKING:
     from smidgen.cortex_m.assembler import Routine
+
+_F = TypeVar("_F")
 
 Optimize: TypeAlias = Literal["speed", "size"]
 
@@ -95,6 +104,32 @@ class Scratch:
     stride: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Unpacked:
+    """Bytes whose number is known, and that are worked out only if their kernel is chosen."""
+
+    nbytes: int
+    pack: Callable[[], bytes | Tensor]
+
+    def __len__(self) -> int:
+        return self.nbytes
+
+    def __bytes__(self) -> bytes:
+        return self._packed
+
+    @cached_property
+    def _packed(self) -> bytes:
+        packed = self.pack()
+        content = packed if isinstance(packed, bytes) else _little_endian(packed)
+        assert len(content) == self.nbytes, f"{len(content)} bytes packed, not {self.nbytes}"
+        return content
+
+
+def _little_endian(tensor: Tensor) -> bytes:
+    array = tensor.contiguous().numpy()
+    return array.astype(array.dtype.newbyteorder("<")).tobytes()
+
+
 @dataclass(frozen=True)
 class Data:
     """The address of a constant in flash, with `offset` and `stride` as for `Input`.
@@ -105,7 +140,7 @@ class Data:
         element: The C type of its elements.
     """
 
-    content: bytes = field(repr=False)
+    content: bytes | Unpacked = field(repr=False)
     label: str = "data"
     alignment: int = 4
     element: str = "uint8_t"
@@ -114,17 +149,16 @@ class Data:
 
     @classmethod
     def of(cls, tensor: Tensor, label: str = "data", alignment: int = 4) -> Data:
-        """An array of an integer tensor's elements in row-major order."""
-        array = tensor.contiguous().numpy()
-        content = array.astype(array.dtype.newbyteorder("<")).tobytes()
-        return cls(content, label, max(alignment, array.itemsize), f"{dtype_name(tensor.dtype)}_t")
+        """An array of a tensor's elements in row-major order."""
+        element = "float" if tensor.is_floating_point() else f"{dtype_name(tensor.dtype)}_t"
+        return cls(_little_endian(tensor), label, max(alignment, tensor.element_size()), element)
 
 
 @dataclass(frozen=True, init=False)
 class Struct:
     """The address of a constant C struct, for a `CFunction` whose source defines `type_name`.
 
-    A field is an int, a `Data` (a pointer to its element type), None (a null pointer), a sequence
+    A field is a number, a `Data` (a pointer to its element type), None (a null pointer), a sequence
     (an array) or a nested `Struct` (held by value). Fields that are left out are zero.
     """
 
@@ -137,7 +171,7 @@ class Struct:
         object.__setattr__(self, "fields", frozen)
 
 
-Field: TypeAlias = "int | Data | Struct | Sequence[Field] | None"
+Field: TypeAlias = "int | float | Data | Struct | Sequence[Field] | None"
 Argument: TypeAlias = Input | Output | Scratch | Data | Struct | int
 
 
@@ -158,16 +192,34 @@ class CFunction:
 
 
 @dataclass(frozen=True)
+class Work:
+    """What running something takes, without wait states."""
+
+    cycles: float = 0.0
+    instructions: float = 0.0
+
+    def __add__(self, other: Work) -> Work:
+        return Work(self.cycles + other.cycles, self.instructions + other.instructions)
+
+    def __mul__(self, runs: float) -> Work:
+        return Work(self.cycles * runs, self.instructions * runs)
+
+
+@dataclass(frozen=True)
 class Call:
     """One call under the standard calling convention, with any number of arguments.
 
     Attributes:
         checked: The function returns an int, and a negative one ends the run with that status.
+        counts: For a routine, this call's values of the counts that its loops and branches name.
+        work: For a C function, whose code is not known, what this call takes on the target.
     """
 
     function: Routine | CFunction
     arguments: tuple[Argument, ...]
     checked: bool = False
+    counts: Mapping[str, float] = field(default_factory=dict, compare=False)
+    work: Work = field(default=Work(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -213,6 +265,49 @@ class Kernel:
         """Its calls, with those in loops."""
         groups = (item.calls if isinstance(item, Loop) else [item] for item in self.calls)
         return [call for group in groups for call in group]
+
+    def with_arguments(self, change: Callable[[Argument], Argument]) -> Kernel:
+        """The kernel with `change` applied to every argument of every call."""
+
+        def changed(call: Call) -> Call:
+            return replace(call, arguments=tuple(map(change, call.arguments)))
+
+        calls = (
+            changed(item)
+            if isinstance(item, Call)
+            else replace(item, calls=tuple(map(changed, item.calls)))
+            for item in self.calls
+        )
+        return replace(self, calls=tuple(calls))
+
+    def packed(self) -> Kernel:
+        """The kernel with the bytes of all of its constants worked out."""
+        return self.with_arguments(_packed)
+
+
+def _packed(value: _F) -> _F:
+    packed: Any = value
+    if isinstance(value, Data):
+        packed = replace(value, content=bytes(value.content))
+    elif isinstance(value, Struct):
+        packed = Struct(value.type_name, {name: _packed(each) for name, each in value.fields})
+    elif isinstance(value, tuple):
+        packed = tuple(map(_packed, value))
+    return cast(_F, packed)
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Why a family has no kernel for a layer. The report shows it if the layer falls to C.
+
+    Attributes:
+        reason: A clause in the user's terms, such as `its sums could overflow 32 bits`.
+    """
+
+    reason: str
+
+
+Offer: TypeAlias = Kernel | Declined
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,8 @@ _BLOCK_BYTES = 4 * len(_BLOCK)
 def move_kernel(nbytes: int) -> Kernel:
     """Moves whole words, which the planner reserves, between addresses that may overlap."""
     words = -(-nbytes // 4)
-    return Kernel("move", (Call(_routine(), (Input(), Output(), 4 * words)),))
+    counts = {"blocks": words // len(_BLOCK), "words": words % len(_BLOCK)}
+    return Kernel("move", (Call(_routine(), (Input(), Output(), 4 * words), counts=counts),))
 
 
 @cache
@@ -28,7 +29,7 @@ def _routine() -> Routine:
     asm = Assembler("move", "Moves words, from whichever end keeps the source intact.")
     blocks, words, downwards, done = map(asm.label, ("blocks", "words", "downwards", "done"))
     asm.cmp(target, source)
-    asm.branch(downwards, "ls")
+    asm.branch(downwards, "ls", taken=0)
 
     asm.comment("Upwards: blocks from the end, and then the words that are left at the start.")
     asm.branch(blocks)
@@ -39,19 +40,21 @@ def _routine() -> Routine:
     asm.stm(word.updated, _BLOCK)
     asm.place(blocks)
     asm.subs(left, left, _BLOCK_BYTES)
-    asm.branch(block, "ge")
+    asm.branch(block, "ge", times="blocks")
     asm.adds(left, left, _BLOCK_BYTES)
-    asm.place(words)
-    asm.subs(left, left, 4)
-    asm.branch(done, "lt")
+    asm.branch(words)
+    one_word = asm.place("word")
     asm.ldr(word, source[left])
     asm.str_(word, target[left])
-    asm.branch(words)
+    asm.place(words)
+    asm.subs(left, left, 4)
+    asm.branch(one_word, "ge", times="words")
+    asm.branch(done)
 
     asm.place(downwards)
     asm.ldm(source.updated, [word])
     asm.stm(target.updated, [word])
     asm.subs(left, left, 4)
-    asm.branch(downwards, "gt")
+    asm.branch(downwards, "gt", taken=0)
     asm.place(done)
     return asm.finish()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from types import ModuleType
 
 from torch.fx import Node
 
+from smidgen.cortex_m.cost.cycles import work_of
 from smidgen.cortex_m.kernels import armv6m, dsp, helium, portable
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
@@ -14,10 +16,12 @@ from smidgen.cortex_m.kernels.kernel import (
     Input,
     Kernel,
     Layer,
+    Offer,
     Optimize,
     Output,
     Scratch,
     SelfCompiling,
+    Thrift,
 )
 from smidgen.cortex_m.residual import ResidualConv
 from smidgen.cortex_m.targets import Isa, Target
@@ -29,11 +33,30 @@ KERNEL_KEY = "smidgen_kernel"
 KERNEL_FREE = (ops.Constant, ops.Item, ops.Relabel, ops.Reshape, ops.Scan)
 """The ops that the planner lowers by itself."""
 
-_TUNED: dict[Isa, Callable[[Layer], Kernel | None]] = {
-    Isa.HELIUM: helium.select,
-    Isa.DSP: dsp.select,
-    Isa.ARMV6M: armv6m.select,
-}
+_TUNED = {Isa.HELIUM: helium, Isa.DSP: dsp, Isa.ARMV6M: armv6m}
+
+
+def offers(family: ModuleType, layer: Layer) -> list[Offer]:
+    """A family's offers, also if it still has the interface that chooses by itself."""
+    if hasattr(family, "candidates"):
+        return [*family.candidates(layer)]
+    roomy = replace(layer, optimize="speed", spare_bytes=1 << 16)
+    variants = [replace(layer, optimize="speed"), replace(layer, optimize="size")]
+    if family is armv6m and isinstance(layer.op, ops.Weighted):
+        variants += [roomy, replace(roomy, thrift=Thrift.RESCALES)]
+    return [*dict.fromkeys(filter(None, map(family.select, variants)))]
+
+
+def _select(family: ModuleType, layer: Layer) -> Kernel | None:
+    if not hasattr(family, "candidates"):
+        kernel: Kernel | None = family.select(layer)
+        return kernel and kernel.packed()
+    kernels = [offer for offer in family.candidates(layer) if isinstance(offer, Kernel)]
+    if not kernels:
+        return None
+    if layer.optimize == "size":
+        return kernels[-1].packed()
+    return min(kernels, key=lambda kernel: work_of(kernel, layer.target).cycles).packed()
 
 
 def layer_of(node: Node, target: Target, optimize: Optimize) -> Layer:
@@ -48,8 +71,8 @@ def layer_of(node: Node, target: Target, optimize: Optimize) -> Layer:
 def tuned_kernels(layer: Layer) -> Iterator[tuple[Isa, Kernel]]:
     """What the families that the core can run have to offer, fastest first."""
     if not isinstance(layer.op, SelfCompiling):
-        for isa, select in _TUNED.items():
-            if isa <= layer.target.isa and (kernel := select(layer)):
+        for isa, family in _TUNED.items():
+            if isa <= layer.target.isa and (kernel := _select(family, layer)):
                 yield isa, kernel
 
 
@@ -69,7 +92,7 @@ def portable_kernel(layer: Layer) -> Kernel:
         return layer.op.kernel(layer)
     if isinstance(layer.op, ResidualConv):
         return _convolve_then_add(layer, layer.op)
-    if kernel := portable.select(layer):
+    if kernel := _select(portable, layer):
         return kernel
     if isinstance(layer.op, ops.Custom):
         raise UnsupportedError(
