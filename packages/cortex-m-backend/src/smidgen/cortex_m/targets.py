@@ -23,17 +23,24 @@ class Target:
 
     Attributes:
         thumb2: Whether it has all of Thumb-2 (long multiplies, `ssat`) and unaligned loads.
+        fpu: Whether it has an FPU, and with Helium also vectors of floats.
     """
 
     name: str
     isa: Isa
     thumb2: bool
+    fpu: bool = False
+
+    @property
+    def cpu(self) -> str:
+        """Its name without `+nofp`."""
+        return cores.find_core(self.name).cpu
 
 
 _FAMILIES = {cores.Isa.SCALAR: Isa.ARMV6M, cores.Isa.DSP: Isa.DSP, cores.Isa.HELIUM: Isa.HELIUM}
 
 TARGETS = {
-    name: Target(name, _FAMILIES[core.isa], thumb2=core.unaligned)
+    name: Target(name, _FAMILIES[core.isa], thumb2=core.unaligned, fpu=core.fpu)
     for name, core in cores.CORES.items()
 }
 

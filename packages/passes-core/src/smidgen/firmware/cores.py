@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from smidgen.errors import SmidgenError
@@ -42,6 +42,7 @@ class Board:
     counter_hz: int
 
 
+_NO_FPU = "+nofp"  # as in the compilers' -mcpu
 _MB = 1 << 20
 _AN385 = Board(
     "mps2-an385",
@@ -105,6 +106,7 @@ class Core:
         architecture: Arm's name for its architecture.
         board: Its QEMU board, or the nearest one that runs its code.
         unaligned: Whether it loads and stores words at unaligned addresses.
+        fpu: Whether it has an FPU, and with Helium also vectors of floats.
     """
 
     name: str
@@ -112,35 +114,46 @@ class Core:
     architecture: str
     board: Board
     unaligned: bool = True
+    fpu: bool = False
+
+    @property
+    def cpu(self) -> str:
+        """Its name without `+nofp`."""
+        return self.name.removesuffix(_NO_FPU)
 
     @property
     def flags(self) -> tuple[str, ...]:
         """What GCC and clang need to build for it.
 
-        Helium shares the FPU's registers, so the soft-float ABI would switch it off. The other
-        cores are also sold without an FPU. An M85 is built as an M55, since GCC 12 does not
-        know it and the instructions are the same.
+        Helium shares the FPU's registers, so the soft-float ABI would switch it off. On the other
+        cores integer layers need no FPU. An M85 is built as an M55, since GCC 12 does not know
+        it and the instructions are the same.
         """
         if self.isa is Isa.HELIUM:
-            return "-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"
-        return f"-mcpu={self.name}", "-mthumb", "-mfloat-abi=soft"
+            return f"-mcpu=cortex-m55{'' if self.fpu else _NO_FPU}", "-mthumb", "-mfloat-abi=hard"
+        return f"-mcpu={self.cpu}", "-mthumb", "-mfloat-abi=soft"
+
+    @property
+    def float_flags(self) -> tuple[str, ...]:
+        """`flags` with the FPU switched on, if there is one, for a model with float layers."""
+        return (*self.flags[:-1], "-mfloat-abi=hard") if self.fpu else self.flags
 
     @property
     def directives(self) -> tuple[str, ...]:
         """What tells an assembler as much as `flags` does."""
         if self.isa is Isa.HELIUM:
             return ".arch armv8.1-m.main", ".arch_extension mve"
-        return (f".cpu {self.name}",)
+        return (f".cpu {self.cpu}",)
 
     @property
     def description(self) -> str:
         kernels = {Isa.SCALAR: "scalar", Isa.DSP: "DSP", Isa.HELIUM: "Helium"}[self.isa]
-        return f"{self.architecture}, {kernels} kernels"
+        return f"{self.architecture}, {kernels} kernels, {'FPU' if self.fpu else 'soft floats'}"
 
     @property
     def emulation_note(self) -> str:
         """A sentence for reports when QEMU runs this core's code on another core."""
-        if self.board.core == self.name:
+        if self.board.core == self.cpu:
             return ""
         return (
             f"QEMU has no large enough {self.name} board, so its code ran on the "
@@ -149,20 +162,22 @@ class Core:
         )
 
 
-CORES = {
-    core.name: core
-    for core in (
-        Core("cortex-m0", Isa.SCALAR, "Armv6-M", _AN385, unaligned=False),
-        Core("cortex-m0plus", Isa.SCALAR, "Armv6-M", _AN385, unaligned=False),
-        Core("cortex-m3", Isa.SCALAR, "Armv7-M", _AN385),
-        Core("cortex-m23", Isa.SCALAR, "Armv8-M Baseline", _AN505, unaligned=False),
-        Core("cortex-m4", Isa.DSP, "Armv7E-M", _AN386),
-        Core("cortex-m7", Isa.DSP, "Armv7E-M", _AN500),
-        Core("cortex-m33", Isa.DSP, "Armv8-M Mainline", _AN505),
-        Core("cortex-m55", Isa.HELIUM, "Armv8.1-M", _AN547),
-        Core("cortex-m85", Isa.HELIUM, "Armv8.1-M", _AN547),
-    )
-}
+_USUAL_CORES = (
+    Core("cortex-m0", Isa.SCALAR, "Armv6-M", _AN385, unaligned=False),
+    Core("cortex-m0plus", Isa.SCALAR, "Armv6-M", _AN385, unaligned=False),
+    Core("cortex-m3", Isa.SCALAR, "Armv7-M", _AN385),
+    Core("cortex-m23", Isa.SCALAR, "Armv8-M Baseline", _AN505, unaligned=False),
+    Core("cortex-m4", Isa.DSP, "Armv7E-M", _AN386, fpu=True),
+    Core("cortex-m7", Isa.DSP, "Armv7E-M", _AN500, fpu=True),
+    Core("cortex-m33", Isa.DSP, "Armv8-M Mainline", _AN505, fpu=True),
+    Core("cortex-m55", Isa.HELIUM, "Armv8.1-M", _AN547, fpu=True),
+    Core("cortex-m85", Isa.HELIUM, "Armv8.1-M", _AN547, fpu=True),
+)
+_WITHOUT_FPU = tuple(
+    replace(core, name=core.name + _NO_FPU, fpu=False) for core in _USUAL_CORES if core.fpu
+)
+
+CORES = {core.name: core for core in (*_USUAL_CORES, *_WITHOUT_FPU)}
 
 
 def find_core(name: str | Core) -> Core:
