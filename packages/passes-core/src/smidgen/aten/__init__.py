@@ -2,7 +2,8 @@
 
 1. `canonical` rewrites the graph in the operators that `spellings` knows.
 2. A quantizer notes a `Grid` on each value, or `qdq` reads them from a converted graph.
-3. `importer` converts node by node. `analysis` is what it shares with the quantizer.
+3. `importer` converts node by node. `analysis` is what it shares with the quantizer, and
+   `precision` tells it which calls stay in float.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from torch.fx import Graph, GraphModule
 from smidgen.aten import spellings  # noqa: F401 (fills the registry)
 from smidgen.aten.canonical import canonicalize
 from smidgen.aten.importer import Importer, ImportOptions
+from smidgen.aten.model_file import FilePort, ModelFile
 from smidgen.aten.mutation import require_inference
 from smidgen.aten.qdq import is_converted, strip_quantization
 from smidgen.aten.static import (
@@ -26,7 +28,7 @@ from smidgen.aten.static import (
 )
 from smidgen.ir.graph import TypedGraph
 
-__all__ = ["ImportOptions", "import_graph"]
+__all__ = ["FilePort", "ImportOptions", "ModelFile", "import_graph"]
 
 
 def import_graph(
@@ -51,6 +53,7 @@ def working_copy(
     """A flat copy for inference that shares the weights, with any Q/DQ turned into notes."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    graph.output_node().meta = dict(module.graph.output_node().meta)
     graph._codegen = module.graph._codegen
     copy = GraphModule(module, graph)
     flatten_graph(copy)

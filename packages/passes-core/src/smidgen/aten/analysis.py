@@ -8,8 +8,17 @@ from collections.abc import Mapping
 from torch.fx import GraphModule, Node
 
 from smidgen.aten.constants import Constants
-from smidgen.aten.registry import SPELLINGS, UNARY, Role, lookup
-from smidgen.aten.toolkit import arguments, dtype_of, is_float, is_op, shape_of
+from smidgen.aten.registry import SPELLINGS, UNARY, Role, is_spelled, lookup
+from smidgen.aten.toolkit import (
+    arguments,
+    dtype_of,
+    is_float,
+    is_op,
+    is_whole,
+    names_of,
+    shape_of,
+    tensor_inputs,
+)
 from smidgen.ir.ops import Step
 
 
@@ -21,6 +30,7 @@ class Analysis:
         steps: For each unary call, its function.
         absorbed: The nodes that need no quantization of their own, because their only user's
             serves: a layer before its ReLU or BatchNorm, or the inside of a chain of functions.
+        indices: The whole numbers that stay int32, since they are only moved and looked up.
     """
 
     def __init__(self, module: GraphModule, custom: Mapping[object, Role] | None = None) -> None:
@@ -31,6 +41,11 @@ class Analysis:
             if node.op == "call_function" and node not in self.constants:
                 self.roles[node] = (custom or {}).get(node.target) or self._role(node)
         self.absorbed = self._find_absorbed()
+        self.indices = {x for x in tensor_inputs(module) if is_whole(x) and self._holds_indices(x)}
+        for node, role in self.roles.items():
+            moved = role is Role.SHARED and self.indices.isdisjoint(node.all_input_nodes)
+            if is_whole(node) and not moved:
+                self.indices.add(node)
 
     def variables(self, node: Node) -> list[Node]:
         """A node's inputs that are not constant."""
@@ -40,6 +55,10 @@ class Analysis:
         """The one call that reads `node`, if nothing else does."""
         users = list(node.users)
         return users[0] if len(users) == 1 and users[0] in self.roles else None
+
+    def continues_table(self, node: Node) -> bool:
+        """Whether a function's only user is the next one of its chain."""
+        return node in self.steps and node in self.absorbed and self.only_user(node) in self.steps
 
     def batch_norm_after(self, node: Node) -> Node | None:
         """The BatchNorm that folds into a weighted layer."""
@@ -66,6 +85,19 @@ class Analysis:
                 if args[i] is None:
                     return None
         return row(*args) if sum(isinstance(arg, Node) for arg in args) == 1 else None
+
+    def _holds_indices(self, node: Node) -> bool:
+        """Whether an input's whole numbers are looked up, or else only moved and returned."""
+        ends, pending = [], list(node.users)
+        while pending:
+            user = pending.pop()
+            if self.roles.get(user) is Role.SHARED and is_whole(user):
+                pending += user.users
+            else:
+                ends.append(user)
+        computes = any(dtype_of(end) and not is_whole(end) and names_of(end) for end in ends)
+        ours = all(is_spelled(end) for end in ends if end.op != "output")
+        return not (computes and ours) or any(is_op(end, "embedding") for end in ends)
 
     def _find_absorbed(self) -> set[Node]:
         clamped: set[Node] = set()  # saturating early changes nothing that reaches the clamp

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.grid import SCALES_KEY, along, grid_of
-from smidgen.aten.registry import SPELLINGS, Role, lookup
-from smidgen.aten.toolkit import arguments, dtype_of, picked_results, shape_of
+from smidgen.aten.grid import along, covering
+from smidgen.aten.precision import Precision, given_quant, scales_of
+from smidgen.aten.toolkit import arguments, picked_results, shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
 from smidgen.ir.ops import Constant, Weights
@@ -26,31 +26,25 @@ FINEST_RATIO = 4096
 """An output step this much finer than the arithmetic's holds nothing more; it is coarsened."""
 
 
-def left_in_float(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"the quantizer left its {what} in float, and an integer build has no float kernels",
-        "compile the float model with calibration samples, or quantize it with a Smidgen quantizer",
-    )
-
-
 def resolvable(quant: Quant | None, step: float) -> Quant | None:
     """`quant`, coarsened if it is far finer than arithmetic that works in steps of `step`."""
     return quant and replace(quant, scale=max(quant.scale, step / FINEST_RATIO))
 
 
 def step_of(x: Node) -> float:
-    """A typed value's quantization step; 0 in a float graph."""
+    """A typed value's quantization step; 0 for a float."""
     quant = type_of(x).quant
     return quant.scale if quant else 0.0
 
 
-def covering(*quants: Quant) -> Quant:
-    """One quantization with the range of them all."""
-    if len(set(quants)) == 1:
-        return quants[0]
-    lows, highs = zip(*(quant.range for quant in quants), strict=True)
-    widest = max((quant.dtype for quant in quants), key=lambda dtype: dtype.itemsize)
-    return Quant.covering(min(lows), max(highs), widest)
+def constant_for(
+    b: Builder, value: Any, dtype: torch.dtype = torch.int8, *, in_codes: bool
+) -> Node:
+    """A constant as floats, or in the quantization that loses least of it."""
+    real = torch.as_tensor(value)
+    if not in_codes:
+        return constant(b, real, None)
+    return constant(b, real, BOOLEAN if real.dtype == torch.bool else fitting_quant(real, dtype))
 
 
 @dataclass(frozen=True)
@@ -61,15 +55,20 @@ class Call:
         node: The ATen node.
         b: Adds the typed nodes.
         analysis: Of the ATen graph.
-        values: The typed node for each ATen node so far.
-        quantized: False when the typed graph is a float one.
+        precision: Likewise.
+        values: The typed node for each input that is not constant: float if this call is.
     """
 
     node: Node
     b: Builder
     analysis: Analysis
+    precision: Precision
     values: dict[Node, Any]
-    quantized: bool
+
+    @property
+    def quantized(self) -> bool:
+        """False for a call that is computed in float."""
+        return self.node not in self.precision.in_float
 
     @property
     def shape(self) -> Shape:
@@ -78,13 +77,8 @@ class Call:
 
     @property
     def quant(self) -> Quant | None:
-        """The result's quantization; None in a float graph."""
+        """The result's quantization; None in float, or where it follows from the inputs'."""
         return self._quant_of(self.node)
-
-    @property
-    def own_quant(self) -> Quant | None:
-        """`quant`, or None where the quantizer gave none."""
-        return self._wanted(self.node)
 
     def quant_for(self, step: float) -> Quant | None:
         """`quant`, for arithmetic that cannot resolve less than `step`."""
@@ -110,11 +104,9 @@ class Call:
         if arg not in self.analysis.constants:
             found: Node = self.values[arg]
             return found
-        real = torch.as_tensor(self.constant(arg))
-        if not self.quantized:
-            return constant(self.b, real, None)
-        quant = BOOLEAN if real.dtype == torch.bool else fitting_quant(real, dtype)
-        return constant(self.b, real, quant)
+        if self.quantized and (quant := given_quant(arg)) and quant.dtype == dtype:
+            return constant(self.b, self.constant(arg), quant)
+        return constant_for(self.b, self.constant(arg), dtype, in_codes=self.quantized)
 
     def real(self, arg: Any, dtype: torch.dtype = torch.int8) -> Node:
         """As `tensor`, for an argument that arithmetic is done on."""
@@ -143,8 +135,8 @@ class Call:
         quant = None
         if self.quantized:
             quants = [type_of(self.real(arg, types[0].dtype)).q for arg in args]
-            agreed = not fixed and len(set(quants)) == 1
-            quant = quants[0] if agreed else self.own_quant or covering(*quants)
+            agreed = all(map(given_quant, fixed)) and len(set(quants)) == 1
+            quant = quants[0] if agreed else self.quant or covering(*quants)
         return [
             constant(self.b, fixed[arg], quant)
             if arg in fixed
@@ -168,8 +160,7 @@ class Call:
         source = self.constant(weight).double()
         real, scales = arrange(source), None
         offset = torch.zeros(len(real)) if bias is None else spread(self.constant(bias))
-        if self.quantized:
-            given = self._scales(self.node if SCALES_KEY in self.node.meta else weight)
+        if (given := self.precision.weight_scales(self.node)) is not None:
             scales = _channel_scales(real, arrange(given.expand_as(source)))
         if norm := self.analysis.batch_norm_after(self.node):
             factor, shift = map(spread, batch_norm_terms(*self.constant(arguments(norm)[1:8])))
@@ -177,41 +168,17 @@ class Call:
             scales = None if scales is None else scales * factor.abs()
         return Weights.of(real, offset, type_of(x).quant, scales)
 
+    def given_scales(self, weight: Node) -> Tensor | None:
+        """One scale for each row of a matrix that came quantized; else None."""
+        scales = scales_of(weight) if self.precision.quantized else None
+        real = self.constant(weight).double()
+        return None if scales is None else _channel_scales(real, scales.expand_as(real))
+
     def _is_fixed(self, arg: Any) -> bool:
         return arg in self.analysis.constants
 
-    def _scales(self, weight: Node) -> Tensor:
-        """A weight's scales, also where it was quantized before being transposed or reshaped."""
-        if SCALES_KEY in weight.meta:
-            found: Tensor = weight.meta[SCALES_KEY]
-            return found
-        spelling = lookup(SPELLINGS, weight)
-        if not spelling or spelling.role is not Role.SHARED or len(weight.all_input_nodes) != 1:
-            raise left_in_float("weights")
-        source = weight.all_input_nodes[0]
-        moved = self._scales(source).expand(shape_of(source)).contiguous()
-        return weight.target(moved, *weight.args[1:], **weight.kwargs)  # type: ignore[operator,no-any-return]
-
     def _quant_of(self, node: Node) -> Quant | None:
-        quant = self._wanted(node) if self.quantized else None
-        if self.quantized and quant is None:
-            raise left_in_float("result")
-        return quant
-
-    def _wanted(self, node: Node) -> Quant | None:
-        """A node's own quantization, or that of the views and clamps that it feeds."""
-        if dtype_of(node) == torch.bool:
-            return BOOLEAN
-        if grid := grid_of(node):
-            return grid.quant
-        quants = []
-        for user in node.users:
-            passes = self.analysis.roles.get(user) in (Role.SHARED, Role.CLAMP)
-            passes = passes or user is self.analysis.batch_norm_after(node)
-            if not passes or (quant := self._wanted(user)) is None:
-                return None
-            quants.append(quant)
-        return covering(*quants) if quants else None
+        return self.precision.wanted(node) if self.quantized else None
 
 
 def batch_norm_terms(

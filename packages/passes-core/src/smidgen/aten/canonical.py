@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection
 
 import torch
@@ -13,7 +12,7 @@ from smidgen.aten.constants import Constants
 from smidgen.aten.editor import Editor, by_position, inline, replace
 from smidgen.aten.masks import recognise_softmax_masks
 from smidgen.aten.mutation import remove_in_place_ops
-from smidgen.aten.registry import DECOMPOSITIONS, SPELLINGS, UNARY, lookup
+from smidgen.aten.registry import DECOMPOSITIONS, is_spelled, lookup
 from smidgen.aten.static import flatten_graph
 from smidgen.aten.toolkit import arguments, is_op, names_of, picked_results, trace_origin
 from smidgen.errors import UnsupportedError
@@ -43,10 +42,6 @@ def canonicalize(module: GraphModule, keep: Collection[object] = ()) -> GraphMod
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
-
-
-def is_spelled(node: Node) -> bool:
-    return node.target is operator.getitem or bool(lookup(SPELLINGS, node) or lookup(UNARY, node))
 
 
 def only_first_result() -> UnsupportedError:

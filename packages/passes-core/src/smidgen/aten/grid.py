@@ -17,6 +17,12 @@ GRID_KEY = "smidgen_grid"
 SCALES_KEY = "smidgen_scales"
 """In the `meta` of a weight or of its layer: the weight's scales, which broadcast to it."""
 
+FLOAT_KEY = "smidgen_float"
+"""In `node.meta`: a call is computed in float, an input is stored so, or all outputs are.
+
+Such a value stays float for the float calls that read it. Its `Grid` is for the integer ones.
+"""
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -53,6 +59,19 @@ class Grid:
 def grid_of(node: Node) -> Grid | None:
     grid: Grid | None = node.meta.get(GRID_KEY)
     return grid
+
+
+def is_noted_float(node: Node) -> bool:
+    return bool(node.meta.get(FLOAT_KEY))
+
+
+def covering(*quants: Quant) -> Quant:
+    """One quantization with the range of them all."""
+    if len(set(quants)) == 1:
+        return quants[0]
+    lows, highs = zip(*(quant.range for quant in quants), strict=True)
+    widest = max((quant.dtype for quant in quants), key=lambda dtype: dtype.itemsize)
+    return Quant.covering(min(lows), max(highs), widest)
 
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:

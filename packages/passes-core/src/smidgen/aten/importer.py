@@ -13,15 +13,17 @@ from torch.utils import _pytree as pytree
 
 from smidgen.aten import ports, toolkit
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.call import Call, resolvable, step_of
-from smidgen.aten.canonical import is_spelled, only_first_result
-from smidgen.aten.grid import grid_of
-from smidgen.aten.registry import SPELLINGS, Role, lookup
+from smidgen.aten.call import Call, constant_for, resolvable, step_of
+from smidgen.aten.canonical import only_first_result
+from smidgen.aten.grid import grid_of, is_noted_float
+from smidgen.aten.model_file import FilePort, model_file_of
+from smidgen.aten.precision import Precision
+from smidgen.aten.registry import SPELLINGS, Role, is_spelled, lookup
 from smidgen.aten.spellings.linear import map_tokens
 from smidgen.aten.spellings.unary import apply_steps
 from smidgen.errors import UnsupportedError
-from smidgen.ir.graph import Builder, TypedGraph, blaming, op_of, operands, type_of
-from smidgen.ir.ops import Clamp, Custom, Item, Permute, Reshape, Step
+from smidgen.ir.graph import ORIGIN_KEY, Builder, TypedGraph, blaming, op_of, operands, type_of
+from smidgen.ir.ops import Clamp, Custom, Dequantize, Item, Permute, Quantize, Reshape, Step
 from smidgen.ir.ops.custom import Operand
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.ops.reshape import reshape
@@ -82,52 +84,105 @@ class Importer:
     Attributes:
         graph: The typed graph.
         values: The typed node that holds each ATen node's result.
+        float_nodes: The calls that are computed in float.
     """
 
     def __init__(self, module: GraphModule, options: ImportOptions, *, quantized: bool) -> None:
-        self._options, self._quantized = options, quantized
+        self._options = options
         self._analysis = Analysis(module, options.custom)
-        self._b = Builder()
-        self.values: dict[Node, Any] = {}
         require_supported(self._analysis, options)
+        self._precision = Precision(module, self._analysis, quantized=quantized)
+        self._b = Builder()
+        self._converted: dict[Node, Node] = {}
+        self.values: dict[Node, Any] = {}
+        self.float_nodes = [x for x in self._analysis.roles if x in self._precision.in_float]
+        file = model_file_of(module.graph)
+        self._channels_last = options.channels_last and not (file and file.channels_last)
+
         inputs = toolkit.tensor_inputs(module)
-        stored = [self._add_input(node, first=node is inputs[0]) for node in inputs]
+        given = list(file.inputs) if file else [FilePort(node.name) for node in inputs]
+        if options.bytes_quant and given:
+            given[0] = FilePort(given[0].name, options.bytes_quant)
+        stored = [self._add_input(node, port) for node, port in zip(inputs, given, strict=True)]
         for node, placeholder in zip(inputs, stored, strict=True):
             with blaming(toolkit.trace_origin(node)):
-                call = self._call(node)
-                x = ports.from_stored(
-                    call.b, placeholder, toolkit.shape_of(node), options.channels_last
-                )
+                call, shape = self._call(node), toolkit.shape_of(node)
+                x = ports.from_stored(call.b, placeholder, shape, self._channels_last)
                 self.values[node] = self._on_grid(call, x)
         for node in self._analysis.roles:
             with blaming(toolkit.trace_origin(node)):
                 self.values[node] = self._convert(self._call(node))
-        outputs = [self._add_output(x) for x in toolkit.flat_outputs(module) if isinstance(x, Node)]
+
+        results = [x for x in toolkit.flat_outputs(module) if isinstance(x, Node)]
+        plain = FilePort("", in_float=is_noted_float(module.graph.output_node()))
+        wanted = file.outputs if file else [plain] * len(results)
+        outputs = [
+            self._add_output(node, port if port.quant or port.in_float else plain)
+            for node, port in zip(results, wanted, strict=True)
+        ]
         self.graph: TypedGraph = self._b.finish(*outputs)
-        self.graph.signature = ports.signature(module, self.graph, options.channels_last)
+        self.graph.signature = ports.signature(module, self.graph, self._channels_last)
+        self.graph.notes.extend(file.notes if file else ())
         verify(self.graph)
 
+    def _builder(self, node: Node) -> Builder:
+        return Builder(self._b.graph, toolkit.trace_origin(node))
+
     def _call(self, node: Node) -> Call:
-        b = Builder(self._b.graph, toolkit.trace_origin(node))
-        return Call(node, b, self._analysis, self.values, self._quantized)
+        in_float = node in self._precision.in_float
+        values = {
+            source: self._as_float(source) if in_float else self._as_codes(source)
+            for source in self._analysis.variables(node)
+        }
+        return Call(node, self._builder(node), self._analysis, self._precision, values)
 
-    def _add_input(self, node: Node, *, first: bool) -> Node:
+    def _as_float(self, node: Node) -> Any:
+        x = self.values[node]
+        if not _is_tensor(x) or not type_of(x).quant:
+            return x
+        if node not in self._converted:
+            self._converted[node] = self._builder(node).add(Dequantize(), x)
+        return self._converted[node]
+
+    def _as_codes(self, node: Node) -> Any:
+        """The value as integer layers read it. It stays float if it has no quantization."""
+        x, quant = self.values[node], self._precision.wanted(node)
+        if not _is_tensor(x) or type_of(x).dtype != torch.float32 or quant is None:
+            return x
+        if node not in self._converted:
+            self._converted[node] = self._quantize(node, x, quant)
+        return self._converted[node]
+
+    def _quantize(self, node: Node, x: Node, quant: Quant) -> Node:
+        b, grid = self._builder(node), grid_of(node)
+        x = b.add(Quantize(quant), x)
+        narrower = grid and grid.limits != quant.limits
+        return b.add(Clamp(*grid.range, quant), x) if grid and narrower else x
+
+    def _add_input(self, node: Node, port: FilePort) -> Node:
         with blaming(toolkit.trace_origin(node)):
-            quant = self._options.bytes_quant if first else None
-            stored = ports.stored_type(self._call(node), quant, self._options.channels_last)
-        return self._b.input(node.name, stored)
+            stored = ports.stored_type(self._call(node), port, self._channels_last)
+        placeholder = self._b.input(node.name, stored)
+        if model_file_of(node.graph):
+            placeholder.meta[ORIGIN_KEY] = toolkit.trace_origin(node)
+        return placeholder
 
-    def _add_output(self, node: Node) -> Node:
-        call = self._call(node)
-        with blaming(call.b.origin):
-            return ports.to_stored(call.b, call.tensor(node), self._options.channels_last)
+    def _add_output(self, node: Node, port: FilePort) -> Node:
+        b = self._builder(node)
+        with blaming(b.origin):
+            if node in self._analysis.constants:
+                in_codes = self._precision.quantized and not port.in_float
+                x = constant_for(b, self._analysis.constants.value(node), in_codes=in_codes)
+            else:
+                x = self._as_float(node) if port.in_float else self._as_codes(node)
+            return ports.to_stored(b, x, port.quant, self._channels_last)
 
     def _convert(self, call: Call) -> Any:
         node, role = call.node, self._analysis.roles[call.node]
         spelling = lookup(SPELLINGS, node)
         result: Any
         if role is Role.RESULT:
-            result = _pick(call.b, self.values[node.all_input_nodes[0]], node.args[1])
+            result = _pick(call.b, call.values[node.all_input_nodes[0]], node.args[1])
         elif node in self._analysis.steps:
             result = self._unary(call)
         elif spelling and node.target not in self._options.custom:
@@ -149,8 +204,11 @@ class Importer:
     def _on_grid(self, call: Call, x: Node) -> Node:
         """`x` rounded as the quantizer said, where computing it has not done so already."""
         grid, quant = grid_of(call.node), type_of(x).quant
-        if grid is None or quant is None:
+        if grid is None or not self._precision.quantized:
             return x
+        if quant is None:
+            rounded = type_of(x).dtype == torch.float32 and not is_noted_float(call.node)
+            return self._quantize(call.node, x, grid.quant) if rounded else x
         role = self._analysis.roles.get(call.node)
         if role is Role.SHARED and {*map(grid_of, self._analysis.variables(call.node))} == {grid}:
             return x
@@ -163,16 +221,18 @@ class Importer:
     def _unary(self, call: Call) -> Node | _Chain:
         node = call.node
         (argument,) = self._analysis.variables(node)
-        chain = self.values[argument]
+        chain = call.values[argument]
         if not isinstance(chain, _Chain):
             if mapped := map_tokens(call, argument, self._analysis.steps[node]):
                 return mapped
             chain = _Chain(call.real(argument), ())
         ports.require_real_result(node, Role.UNARY)  # also inside a chain
         steps = (*chain.steps, self._analysis.steps[node])
-        chained = self._analysis.only_user(node) in self._analysis.steps
+        in_float = self._precision.in_float
+        chained = self._analysis.continues_table(node)
+        chained = chained and (node in in_float) == (self._analysis.only_user(node) in in_float)
         # Another quantizer may round between two functions, and its model then does too.
-        if chained and node in self._analysis.absorbed and not grid_of(node):
+        if chained and not (self._precision.quantized and grid_of(node)):
             return _Chain(chain.source, steps)
         if [step.function for step in steps] != ["clamp"]:
             return apply_steps(call.b, chain.source, steps, call.quant)
@@ -185,7 +245,7 @@ class Importer:
 
     def _custom(self, call: Call) -> Node:
         node = call.node
-        wide = type_of(self.values[self._analysis.variables(node)[0]]).dtype == torch.int16
+        wide = type_of(call.values[self._analysis.variables(node)[0]]).dtype == torch.int16
         width = torch.int16 if wide else torch.int8
         sources = [call.tensor(source, width) for source in node.all_input_nodes]
         places: dict[Node, Any] = {x: Operand(i) for i, x in enumerate(node.all_input_nodes)}
@@ -196,8 +256,9 @@ class Importer:
             shape = tuple(example.shape) or (1,)
             if not (example.is_floating_point() or example.dtype == torch.bool):
                 return TensorType(shape, torch.int32)
-            unused = Quant(1.0) if self._quantized else None
-            return TensorType.of(shape, self._call(holder).quant if holder else unused)
+            if not call.quantized:
+                return TensorType.of(shape, None)
+            return TensorType.of(shape, self._precision.wanted(holder) if holder else Quant(1.0))
 
         example = node.meta["val"]
         results = (
@@ -209,6 +270,11 @@ class Importer:
         assert isinstance(node.target, torch._ops.OpOverload)
         op = Custom(node.target, plain, tuple(map(type_of, sources)), results)
         return call.b.add(op, *sources)
+
+
+def _is_tensor(value: object) -> bool:
+    """Whether it is one typed value, and not several results or the start of a table."""
+    return isinstance(value, Node) and isinstance(type_of(value), TensorType)
 
 
 def _pick(b: Builder, results: Node | list[Node], index: Any) -> Node:

@@ -9,14 +9,13 @@ from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from smidgen.aten import toolkit
-from smidgen.aten.analysis import Analysis
 from smidgen.aten.call import Call
-from smidgen.aten.canonical import is_spelled
+from smidgen.aten.model_file import FilePort, model_file_of
 from smidgen.aten.registry import Role
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, op_of, type_of
 from smidgen.ir.op import Op
-from smidgen.ir.ops import Embedding
+from smidgen.ir.ops import Embedding, Quantize
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute, reorder
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.signature import Port, Signature
@@ -26,7 +25,6 @@ _OWN_CODES = (torch.uint8, torch.int8, torch.int16)
 """Inputs of these dtypes, such as pixels and audio samples, are stored as they are."""
 
 
-_WHOLE = (torch.int32, torch.int64)
 _SMALL_NUMBERS = 128
 """Whole numbers that are computed with, such as a mask or a length, are exact int8 codes."""
 
@@ -35,50 +33,45 @@ def stored_order(rank: int, channels_last: bool) -> Shape | None:
     return axis_to_end(rank, 1) if channels_last and rank in (3, 4) else None
 
 
-def stored_type(call: Call, bytes_quant: Quant | None, channels_last: bool) -> TensorType:
+def stored_type(call: Call, given: FilePort, channels_last: bool) -> TensorType:
     """The type of an input's buffer."""
     order, dtype = stored_order(len(call.shape), channels_last), toolkit.dtype_of(call.node)
     shape = reorder(call.shape, order) if order else call.shape
-    if dtype in _WHOLE and _holds_indices(call.node, call.analysis):
+    if call.node in call.analysis.indices:
         return TensorType(shape, torch.int32)
     if dtype is None or dtype.is_complex:
         raise UnsupportedError("it is complex", "pass the real and imaginary parts separately")
-    if not call.quantized:
-        return TensorType.of(shape, None)
-    if dtype in _WHOLE:
+    if given.quant or given.in_float or not call.quantized:
+        return TensorType.of(shape, given.quant)
+    if toolkit.is_whole(call.node):
         return TensorType.of(shape, Quant(1.0))
     if dtype in _OWN_CODES:
         return TensorType.of(shape, Quant(1.0, 0, dtype))
-    return TensorType.of(shape, bytes_quant or (call.quant if call.node.users else BOOLEAN))
-
-
-def _holds_indices(node: Node, analysis: Analysis) -> bool:
-    """Whether whole numbers are looked up, or else only moved and returned."""
-    ends, pending = [], list(node.users)
-    while pending:
-        user = pending.pop()
-        if analysis.roles.get(user) is Role.SHARED and toolkit.dtype_of(user) in _WHOLE:
-            pending += user.users
-        else:
-            ends.append(user)
-    computes = any(
-        toolkit.dtype_of(end) not in (None, *_WHOLE) and toolkit.names_of(end) for end in ends
-    )
-    ours = all(is_spelled(end) for end in ends if end.op != "output")
-    return not (computes and ours) or any(toolkit.is_op(end, "embedding") for end in ends)
+    return TensorType.of(shape, call.quant if call.node.users else BOOLEAN)
 
 
 def from_stored(b: Builder, x: Node, shape: Shape, channels_last: bool) -> Node:
     """An input's buffer as the model sees it: signed, and in PyTorch's axis order."""
-    if (quant := type_of(x).quant) and quant.dtype == torch.uint8:
-        x = requantize(b, x, Quant(quant.scale, quant.zero_point - 128))
+    if quant := type_of(x).quant:
+        x = requantize(b, x, _signed(quant))
     order = stored_order(len(shape), channels_last)
     return permute(b, x, inverse(order)) if order else x
 
 
-def to_stored(b: Builder, x: Node, channels_last: bool) -> Node:
+def to_stored(b: Builder, x: Node, quant: Quant | None, channels_last: bool) -> Node:
+    """An output's buffer, in `quant` if that is given."""
     order = stored_order(type_of(x).rank, channels_last)
-    return permute(b, x, order) if order else x
+    x = permute(b, x, order) if order else x
+    if quant is None or type_of(x).dtype == torch.int32:
+        return x
+    signed = _signed(quant)
+    x = requantize(b, x, signed) if type_of(x).quant else b.add(Quantize(signed), x)
+    return requantize(b, x, quant)
+
+
+def _signed(quant: Quant) -> Quant:
+    """Only buffers are uint8. Inside the graph the same numbers are int8 codes."""
+    return Quant(quant.scale, quant.zero_point - 128) if quant.dtype == torch.uint8 else quant
 
 
 def require_real_result(node: Node, role: Role) -> None:
@@ -105,6 +98,8 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
     takes, returns = structures(module)
     leaves = toolkit.flat_outputs(module)
     names = _output_names(returns, len(leaves))
+    if file := model_file_of(module.graph):
+        names = [output.name for output in file.outputs]
     outputs = [port(name, x) for name, x in zip(names, leaves, strict=True) if isinstance(x, Node)]
     fixed = tuple((i, leaf) for i, leaf in enumerate(leaves) if not isinstance(leaf, Node))
     if not inputs or not outputs:
@@ -137,7 +132,7 @@ def _output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:
 
 
 def _limit(node: Node, stored: Node) -> int | None:
-    small = toolkit.dtype_of(node) in _WHOLE and type_of(stored).quant
+    small = toolkit.is_whole(node) and type_of(stored).quant
     return _SMALL_NUMBERS if small else _index_limit(stored)
 
 

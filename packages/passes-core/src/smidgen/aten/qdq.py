@@ -51,6 +51,9 @@ def _is_quantization(node: Node) -> bool:
 def _record_scales(node: Node, constants: Constants) -> None:
     if is_op(node, _DEQUANTIZE):
         node.meta[SCALES_KEY] = torch.as_tensor(constants.value(node.args[1]), dtype=torch.float64)
+        scale, zero_point, low, high, dtype = constants.value(arguments(node)[1:6])
+        if dtype in (torch.int8, torch.uint8) or (dtype == torch.int16 and not zero_point):
+            node.meta[GRID_KEY] = Grid.of(scale, zero_point, low, high, dtype)
     elif is_op(node, _DEQUANTIZE_CHANNELS):
         scales, axis = constants.value(node.args[1]), named_arguments(node)["axis"]
         node.meta[SCALES_KEY] = along(scales.double(), axis, len(shape_of(node)))

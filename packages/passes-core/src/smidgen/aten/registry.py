@@ -7,6 +7,7 @@ named as in `torch.ops.aten`, with or without its overload: `"conv2d"`, `"max.di
 from __future__ import annotations
 
 import enum
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -71,6 +72,10 @@ UNARY: dict[str, Callable[..., Step | None]] = {}
 
 def lookup(table: Mapping[str, Entry], node: Node) -> Entry | None:
     return next((table[name] for name in names_of(node) if name in table), None)
+
+
+def is_spelled(node: Node) -> bool:
+    return node.target is operator.getitem or bool(lookup(SPELLINGS, node) or lookup(UNARY, node))
 
 
 def spells(role: Role, *names: str, **details: Any) -> Callable[[Function], Function]:

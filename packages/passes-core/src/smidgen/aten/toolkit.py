@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from smidgen.aten.model_file import model_file_of
 from smidgen.errors import Origin
 from smidgen.ir.graph import ORIGIN_KEY
 from smidgen.ir.types import Shape
@@ -75,6 +76,11 @@ def is_float(node: Node) -> bool:
     return dtype is not None and dtype.is_floating_point
 
 
+def is_whole(node: Node) -> bool:
+    """Whether the node has one of the dtypes that indices and counts come in."""
+    return dtype_of(node) in (torch.int32, torch.int64)
+
+
 def picked_results(node: Node) -> dict[int, Node]:
     """For a node with several results, the `getitem` node of each one that is used."""
     users = (user for user in node.users if user.target is operator.getitem)
@@ -88,6 +94,8 @@ def tensor_inputs(module: GraphModule) -> list[Node]:
 
 def input_name(node: Node) -> str:
     """The argument's name in `forward`; FX numbers one that is also a builtin's, as `input` is."""
+    if file := model_file_of(node.graph):
+        return file.inputs[node.graph.find_nodes(op="placeholder").index(node)].name
     plain = node.name.removesuffix("_1")
     return plain if hasattr(builtins, plain) else node.name
 

@@ -6,6 +6,7 @@ z = Conv2d(y)
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from torch.fx import Node
@@ -22,13 +23,13 @@ _NONE = (0, 0)
 class FoldPadIntoConvPass(TypedPass):
     """Makes zeros around the height and width a convolution's own padding.
 
-    Permutes and views of unit axes may lie between the two. Pools keep their `Pad`: a max pool's
-    own padding never wins, and a zero can.
+    Permutes and views of unit axes may lie between the two. A max pool's own padding never wins,
+    so it takes only a `Pad` with the lowest value.
     """
 
     def rewrite(self, graph: TypedGraph) -> bool:
         modified = False
-        for node, _ in graph.ops(ops.Conv2d):
+        for node, _ in graph.ops(ops.Conv2d) + graph.ops(ops.MaxPool2d):
             while _fold(node):
                 modified = True
         return modified
@@ -40,7 +41,10 @@ def _fold(node: Node) -> bool:
         moves.append(source)
         source = operands(source)[0]
     pad, padded = op_of(source, ops.Pad), type_of(source)
-    if pad is None or pad.fill(padded) != (padded.quant.zero_point if padded.quant else 0):
+    layer = node.target
+    assert isinstance(layer, ops.Conv2d | ops.MaxPool2d)
+    neutral = ops.Pad((), 0.0 if isinstance(layer, ops.Conv2d) else -math.inf)
+    if pad is None or pad.fill(padded) != neutral.fill(padded):
         return False
     if any(len(move.users) > 1 for move in moves):
         return False
@@ -53,6 +57,11 @@ def _fold(node: Node) -> bool:
         stages.append((move, amounts))
     if amounts[0] != _NONE or amounts[3] != _NONE:
         return False
+    added = zip(layer.window.padding, (*amounts[1], *amounts[2]), strict=True)
+    top, bottom, left, right = map(sum, added)
+    window = replace(layer.window, padding=(top, bottom, left, right))
+    if isinstance(layer, ops.MaxPool2d) and not _always_sees_input(window):
+        return False
 
     x = operands(source)[0]
     with Builder.before(node) as b:
@@ -62,13 +71,15 @@ def _fold(node: Node) -> bool:
             else:
                 sizes = zip(type_of(move).shape, stage, strict=True)
                 x = reshape(b, x, [size - sum(pair) for size, pair in sizes])
-    conv = op_of(node, ops.Conv2d)
-    assert conv is not None
-    added = zip(conv.window.padding, (*amounts[1], *amounts[2]), strict=True)
-    top, bottom, left, right = map(sum, added)
-    node.target = replace(conv, window=replace(conv.window, padding=(top, bottom, left, right)))
+    node.target = replace(layer, window=window)
     node.args = (x,)
     return True
+
+
+def _always_sees_input(window: ops.Window) -> bool:
+    rows, columns = window.kernel
+    inside = max(window.padding[:2]) < rows and max(window.padding[2:]) < columns
+    return inside and window.dilation == (1, 1)
 
 
 def _follow(move: Node, amounts: tuple[Pair, ...]) -> tuple[Pair, ...] | None:

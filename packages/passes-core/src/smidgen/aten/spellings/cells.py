@@ -24,17 +24,23 @@ SATURATED = 12.0
 
 
 class Cell:
-    """Builds a step from PyTorch's `weight_ih, weight_hh, bias_ih, bias_hh`."""
+    """Builds a step from PyTorch's `weight_ih, weight_hh, bias_ih, bias_hh`.
 
-    def __init__(self, b: Builder, parameters: Sequence[Tensor]) -> None:
+    `scales` are those of the two weights, where they came quantized.
+    """
+
+    def __init__(
+        self, b: Builder, parameters: Sequence[Tensor], scales: Sequence[Tensor | None]
+    ) -> None:
         self.b = b
         self.parameters = parameters
+        self.scales = scales
         self.size = parameters[1].shape[1]
 
     def step(self, kind: str, x: Node, h: Node, c: Node | None = None) -> list[Node]:
         """The new states."""
-        from_input = self._project(x, self.parameters[0], self.parameters[2])
-        from_state = self._project(h, self.parameters[1], self.parameters[3])
+        from_input = self._project(x, 0)
+        from_state = self._project(h, 1)
         if c is not None:
             return self._lstm(self._gate_sum(from_input, from_state), h, c)
         if kind == "gru":
@@ -69,9 +75,10 @@ class Cell:
         kept = b.add(Mul(quant=spread), self._part(both, 1), difference)
         return b.add(Add(quant=quant), candidate, kept)
 
-    def _project(self, x: Node, weight: Tensor, bias: Tensor) -> Node:
+    def _project(self, x: Node, side: int) -> Node:
+        weight, bias = self.parameters[side], self.parameters[2 + side]
         source = type_of(x).quant
-        weights = Weights.of(weight, bias, source)
+        weights = Weights.of(weight, bias, source, self.scales[side])
         largest = source.span * source.scale if source else 0.0
         bound = float((weight.abs().sum(1) * largest + bias.abs()).max())
         return self.b.add(Linear(weights, quant=_wide(x, max(1.01 * bound, 1.0))), x)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.aten.call import Call, covering
+from smidgen.aten.call import Call
+from smidgen.aten.grid import covering
 from smidgen.aten.mutation import DROPOUTS
 from smidgen.aten.registry import Role, decomposes, spells
 from smidgen.aten.toolkit import dtype_of, is_float, shape_of
@@ -145,7 +146,7 @@ def _constant_pad(call: Call, source: Node, amounts: Sequence[int], value: float
         return x
     quant = type_of(x).quant
     if quant and math.isfinite(value) and not _holds(quant, value):
-        wanted = call.own_quant or covering(quant, Quant.covering(value, value, quant.dtype))
+        wanted = call.quant or covering(quant, Quant.covering(value, value, quant.dtype))
         x = requantize(call.b, x, wanted)
     return call.b.add(Pad(tuple((max(lo, 0), max(hi, 0)) for lo, hi in sides), float(value)), x)
 

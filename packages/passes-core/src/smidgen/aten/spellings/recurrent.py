@@ -75,7 +75,8 @@ def _recurrent(call: Call, x: Node, h: Node, c: Node | None, *options: Any) -> l
         b.input(name, stored)
         for name, stored in zip("xhc", [step, *map(type_of, states)], strict=False)
     ]
-    scan = Scan(b.finish(*Cell(b, call.constant(parameters)).step(kind, *inputs)), reverse)
+    cell = Cell(b, call.constant(parameters), [*map(call.given_scales, parameters[:2])])
+    scan = Scan(b.finish(*cell.step(kind, *inputs)), reverse)
     if len(call.node.meta["val"][0]) == 1:
         results = scan.unroll(call.b, sequence, *states)
     else:

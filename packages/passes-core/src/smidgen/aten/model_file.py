@@ -1,0 +1,54 @@
+"""What a TFLite or ONNX file says about its model, beyond the ATen graph that it became.
+
+The graph takes and returns real values in the file's axis order. Its placeholders' `meta["val"]`
+are its example inputs, and `meta[ORIGIN_KEY]` gives each call the name of its layer.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch.fx import Graph, GraphModule
+
+from smidgen.ir.types import Quant
+
+_KEY = "smidgen_model_file"
+
+
+@dataclass(frozen=True)
+class FilePort:
+    """One input or output of the file.
+
+    Attributes:
+        name: Any text.
+        quant: How the device's buffer holds it, uint8 included. None leaves that to the compile.
+        in_float: The buffer is float32, whatever the layers beside it compute in.
+    """
+
+    name: str
+    quant: Quant | None = None
+    in_float: bool = False
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A file's ports, in the order of the graph's placeholders and of its flat outputs.
+
+    Attributes:
+        channels_last: The file has its channels last already, so that option moves no axis.
+        notes: Sentences for the report.
+    """
+
+    inputs: tuple[FilePort, ...]
+    outputs: tuple[FilePort, ...]
+    channels_last: bool = False
+    notes: tuple[str, ...] = ()
+
+    def attach(self, module: GraphModule) -> None:
+        """Note the record on the graph, where every copy of it finds it."""
+        module.graph.output_node().meta[_KEY] = self
+
+
+def model_file_of(graph: Graph) -> ModelFile | None:
+    found: ModelFile | None = graph.output_node().meta.get(_KEY)
+    return found
