@@ -274,10 +274,12 @@ def test_run_warns_of_inputs_on_another_scale(smidgen):
 
 
 def test_run_fails_when_the_c_is_wrong(smidgen):
-    source = Path("built/net.c")
+    source = Path("built/net_pc.c")
     source.write_text(
         source.read_text().replace("void net_run(void *arena)", "void net_real(void *arena)")
+        + "#ifdef NET_INCLUDING_PARTS\n"
         + "void net_run(void *arena) { net_real(arena); ++*(int8_t *)net_output_0(arena); }\n"
+        + "#endif\n"
     )
     assert "FAILED: 1 of 1" in smidgen("run", "built", "--on", "host", status=1).out
 

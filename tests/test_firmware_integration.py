@@ -43,13 +43,13 @@ def build():
 
 @pytest.mark.parametrize("layer", [None, "conv", "head"])
 def test_the_trace_finds_the_layer_whose_weights_are_damaged(build, layer, tmp_path):
-    source = build.files["net.c"].decode()
+    source = build.files["net_pc.c"].decode()
     if layer:
         array = rf"(int8_t net_{layer}_\w+\[\d+\]\n.* = {{\n)[^}}]*"
         source, count = re.subn(array, r"\g<1>0", source)
         assert count
     printed = run_main(
-        tmp_path, {"net.c": source, "net.h": build.files["net.h"]}, FIRST_DIFFERENCE, "-DNET_TRACE"
+        tmp_path, {**build.files, "net_pc.c": source}, FIRST_DIFFERENCE, "-DNET_TRACE"
     )
     assert printed == (f"{layer} 1" if layer else "none 0")
 

@@ -13,6 +13,8 @@ from smidgen.cortex_m.codegen.library import definitions_for
 from smidgen.cortex_m.kernels.kernel import CFunction
 from smidgen.firmware import run_on_qemu
 from smidgen.firmware.cores import CORES
+from smidgen.firmware.runners.host import build_for_host
+from smidgen.firmware.runners.workspace import Sources
 from smidgen.ir import Origin, Quant, ops
 from smidgen_testing.firmware import CROSS_TOOLS, STRICT, shell, write_files
 from smidgen_testing.typed_ops import Maker, random_buffers
@@ -103,6 +105,47 @@ def test_two_models_link_and_need_only_memory_functions(tmp_path):
 def test_the_wrong_core_names_the_right_target(tmp_path):
     result = cross_compile(tmp_path, compiled("cortex-m55"), "cortex-m4", check=False)
     assert re.search(r"#error.*--target cortex-m4", result)
+
+
+@pytest.mark.needs("arm-none-eabi-gcc", "clang-19")
+@pytest.mark.parametrize(
+    ("compiler", "flag", "cause"),
+    [
+        ("arm-none-eabi-gcc", "-mno-unaligned-access", "unaligned access"),
+        ("arm-none-eabi-gcc", "-fpic", "r9"),
+        ("clang-19", "-frwpi", "r9"),
+        ("clang-19", "-mbranch-protection=bti", "BTI"),
+    ],
+)
+def test_flags_that_the_kernels_contradict_stop_the_build(tmp_path, compiler, flag, cause):
+    write_files(tmp_path, compiled("cortex-m55").files | {"string.h": b""})
+    target = ["--target=arm-none-eabi"] if "clang" in compiler else []
+    command = compiler, *target, *CORES["cortex-m55"].flags, flag, "-I.", "-E", "-oout", "net.c"
+    assert re.search(f"error.*{cause}", shell(*command, cwd=tmp_path, check=False))
+    shell(*command, "-DNET_ANY_FLAGS", cwd=tmp_path)
+
+
+def test_the_file_with_the_run_function_can_be_read():
+    files = compile_graph(network(), target="cortex-m4", name="net").files
+    source = files["net.c"].decode()
+    assert source.count("\n") < 250 and len(source) < len(files["net_weights.c"])
+    assert re.search(r"void net_kernel_\w+\(const void \*input, void \*output", source)
+
+
+@needs_gcc
+def test_a_makefile_that_lists_only_the_source_and_the_assembly_links(tmp_path):
+    write_files(tmp_path, compiled().files)
+    command = "arm-none-eabi-gcc", *CORES["cortex-m4"].flags, "-nostdlib", "-r", "-o", "net.o"
+    shell(*command, "net.c", "net_kernels.S", cwd=tmp_path)
+    assert "net_" not in shell("arm-none-eabi-nm", "-u", "net.o", cwd=tmp_path)
+
+
+@pytest.mark.needs("x86_64-w64-mingw32-gcc")
+def test_the_model_and_the_host_harness_build_for_windows():
+    build = compiled()
+    sources = Sources.of(build.files, build.interface, ["host.c"], {})
+    program = build_for_host(sources, ("x86_64-w64-mingw32-gcc", "-std=c99", "-O2", *STRICT))
+    assert program.startswith(b"MZ")
 
 
 @needs_gcc

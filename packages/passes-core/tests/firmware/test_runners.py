@@ -1,7 +1,9 @@
 """The host and QEMU runners: what they measure, and what they catch."""
 
 import os
+import shutil
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -211,6 +213,44 @@ def test_failing_tools_are_quoted(tool, script, message, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     with pytest.raises(SmidgenError, match=f"(?s){tool}.*{message}"):
         run_on_qemu(*toy_model(), "cortex-m4", SAMPLES)
+
+
+def logging_compiler(folder, name, real):
+    """Passes its arguments on to `real`, and gives a function that counts its calls."""
+    log = folder / "calls"
+    (folder / name).write_text(f'#!/bin/sh\necho >> "{log}"\nexec {shutil.which(real)} "$@"\n')
+    (folder / name).chmod(0o755)
+    return lambda: len(log.read_text())
+
+
+@cross
+@pytest.mark.parametrize("compiler", ["cc", "arm-none-eabi-gcc"])
+def test_a_loop_over_samples_builds_once(compiler, tmp_path, monkeypatch):
+    calls = logging_compiler(tmp_path, compiler, compiler)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("CC", raising=False)
+    run = run_on_host if compiler == "cc" else partial(run_on_qemu, core="cortex-m4")
+    run(*toy_model(), samples=SAMPLES[:1])
+    building = calls()
+    torch.testing.assert_close(run(*toy_model(), samples=SAMPLES[1:]).outputs, EXPECTED[1:])
+    assert calls() == building
+    changed = run(*toy_model(statements="memory[16] = 77;"), samples=SAMPLES[:1])
+    assert changed.outputs[0][0][0, 0] == 77
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        (r"C:\tools\cc", "{} -g0"),
+        (r"Program Files\cc", "{}"),
+        (r"Program Files\cc", '"{}" -g0'),
+    ],
+)
+def test_cc_may_be_written_as_on_windows(name, written, tmp_path, monkeypatch):
+    calls = logging_compiler(tmp_path, name, "cc")
+    monkeypatch.setenv("CC", written.format(tmp_path / name))
+    torch.testing.assert_close(run_on_host(*toy_model(), SAMPLES).outputs, EXPECTED)
+    assert calls() == 1
 
 
 @cross

@@ -25,8 +25,8 @@ class Buffer:
         name: Its name in the model's `forward`.
         offset: Its first byte in the arena.
         shape: Its shape as stored, row-major.
-        dtype: `int8`, `uint8`, `int16` or `int32`.
-        scale: With `zero_point`, the meaning of its codes; None for plain integers.
+        dtype: `int8`, `uint8`, `int16`, `int32` or `float32`.
+        scale: With `zero_point`, the meaning of its codes; None for floats and plain integers.
         order: It holds `tensor.permute(order)`; None if it keeps PyTorch's axis order.
         limit: For indices, one more than the largest that the model can look up.
     """
@@ -42,11 +42,6 @@ class Buffer:
 
     @classmethod
     def of(cls, port: Port, stored: TensorType, offset: int) -> Buffer:
-        if stored.dtype.is_floating_point:
-            raise SmidgenError(
-                f"'{port.name}' is a float tensor, and the generated C has only integers",
-                "quantize the model's inputs and outputs too",
-            )
         scale, zero_point = (stored.q.scale, stored.q.zero_point) if stored.quant else (None, 0)
         dtype = dtype_name(stored.dtype)
         return cls(
@@ -57,6 +52,10 @@ class Buffer:
     def torch_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.dtype)
         return dtype
+
+    @property
+    def c_type(self) -> str:
+        return "float" if self.dtype == "float32" else f"{self.dtype}_t"
 
     @property
     def count(self) -> int:

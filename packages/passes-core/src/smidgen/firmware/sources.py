@@ -20,39 +20,71 @@ def render_sources(
     assembly: str = "",
     notes: str = "",
     desktop: bool = False,
+    kernels: str = "",
+    weights: str = "",
+    on_pc: tuple[str, str] | None = None,
 ) -> dict[str, bytes]:
-    """The flat folder of a build, by file name.
+    """The flat folder of a build, by file name. A file that would have no text is left out.
 
     Args:
         interface: The model's interface.
-        definitions: C at file scope: constants, static functions and prototypes.
+        definitions: C at file scope that readers of `<name>_run` should see, such as prototypes.
         body: The statements of `<name>_run`, whose parameter is `void *arena`.
-        assembly: The routines of `<name>_kernels.S`; without any there is no such file.
+        assembly: The routines of `<name>_kernels.S`.
         notes: C for the header: what this backend adds to the interface.
-        desktop: The C has a branch for a PC, where `<NAME>_ON_DEVICE` is 0 and the assembly is
+        desktop: The C also builds on a PC, where `<NAME>_ON_DEVICE` is 0 and the assembly is
             left out.
+        kernels: The static functions of `<name>_portable.c`.
+        weights: The constants of `<name>_weights.c`.
+        on_pc: The definitions and the body of `<name>_pc.c`, which a PC runs in place of all the
+            above. It implies `desktop`.
     """
     name = interface.name
     values = {
         "model": interface,
         "core": find_core(interface.core) if interface.core else None,
+        "result": "int" if interface.fallible else "void",
         "assembly": assembly.strip("\n"),
-        "definitions": definitions.strip("\n"),
-        "body": indent(dedent(body).strip("\n"), "    "),
         "notes": notes.strip("\n"),
-        "desktop": desktop,
+        "desktop": desktop or on_pc is not None,
         "axes": _axes,
         "limits": _limits,
-        "float_literal": _float_literal,
+        "float_literal": float_literal,
     }
+
+    def part(title: str, text: str) -> bytes:
+        return render("part.c", name, title=title, text=text.strip("\n"))
+
+    parts = {}
+    if kernels:
+        parts[f"{name}_portable.c"] = part(f'The kernels in C of the model "{name}".', kernels)
+    if weights:
+        parts[f"{name}_weights.c"] = part(f'The constants of the model "{name}".', weights)
+    pc_part = f"{name}_pc.c" if on_pc else None
     files = {
         f"{name}.h": render("model.h", name, **values),
-        f"{name}.c": render("model.c", name, **values),
+        f"{name}.c": render(
+            "model.c",
+            name,
+            definitions=definitions.strip("\n"),
+            body=_indented(body),
+            parts=parts,
+            pc_part=pc_part,
+            **values,
+        ),
+        **parts,
     }
+    if on_pc and pc_part:
+        run = render("run_function", name, body=_indented(on_pc[1]), **values).decode()
+        files[pc_part] = part(f'The model "{name}" on a PC, for tests.', f"{on_pc[0]}\n\n{run}")
     if assembly:
         files[f"{name}_kernels.S"] = render("kernels.S", name, **values)
-    files["CMakeLists.txt"] = render("CMakeLists.txt", name, sources=list(files)[1:])
+    files["CMakeLists.txt"] = render("CMakeLists.txt", name, sources=list(files)[1:], **values)
     return files
+
+
+def _indented(body: str) -> str:
+    return indent(dedent(body).strip("\n"), "    ")
 
 
 def _axes(buffer: Buffer) -> str:
@@ -68,6 +100,6 @@ def _limits(buffer: Buffer) -> tuple[int, int]:
     return info.min, info.max
 
 
-def _float_literal(value: float) -> str:
+def float_literal(value: float) -> str:
     """The shortest literal that reads back as the same `float`."""
     return np.format_float_scientific(np.float32(value), trim="0") + "f"

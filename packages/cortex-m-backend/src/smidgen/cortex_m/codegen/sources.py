@@ -58,20 +58,20 @@ def write_sources(
     """The files for `plan`. If that needs assembly, `desktop` is what a PC runs in its place."""
     writer = SourceWriter(interface.name)
     body = _run_in_arena(writer, interface, plan)
-    if desktop is None:
-        return render_sources(interface, writer.definitions(), body, notes=notes)
-    portable = SourceWriter(interface.name)
-    portable_body = _run_beside_arena(portable, interface, desktop)
-    choice = f"#if {interface.macro('ON_DEVICE')}"
-    otherwise = "#else /* On a PC, portable kernels compute the same bits. */"
-    definitions = choice, writer.definitions(), otherwise, portable.definitions(), "#endif"
+    on_pc = None
+    if desktop:
+        portable = SourceWriter(interface.name)
+        portable_body = _run_beside_arena(portable, interface, desktop)
+        on_pc = portable.definitions(), portable_body
     return render_sources(
         interface,
-        "\n\n".join(definitions),
-        "\n".join((choice, body, "#else", portable_body, "#endif")),
+        writer.prototypes(),
+        body,
         assembly=writer.assembly(),
         notes=notes,
-        desktop=True,
+        kernels=writer.kernels(),
+        weights=writer.constants(),
+        on_pc=on_pc,
     )
 
 

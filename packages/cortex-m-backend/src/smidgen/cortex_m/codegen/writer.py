@@ -23,6 +23,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Struct,
 )
 from smidgen.firmware import c_bytes, c_identifier
+from smidgen.firmware.sources import float_literal
 
 _WIDTH = 96
 _INDENT = "    "
@@ -113,19 +114,29 @@ class SourceWriter:
         return lines
 
     def definitions(self) -> str:
-        """What the statements need at file scope: kernels, prototypes and constants."""
+        """All that the statements need at file scope."""
+        return "\n\n".join(filter(None, (self.kernels(), self.prototypes(), self.constants())))
+
+    def kernels(self) -> str:
+        """The C functions that the statements call, with what those need."""
         macro = self.name.upper()
         called = {function.name for function in self._functions}
         # Inlined, each kernel's frame would stay on the stack under all the others.
         kernel, helper = f"{macro}_CODE __attribute__((noinline))\n", f"{macro}_CODE "
-        blocks = [
+        return "\n\n".join(
             each.with_attributes(kernel if each.function in called else helper)
             for each in definitions_for(self._functions)
-        ]
-        if self._prototypes:
-            prototypes = (line for lines in self._prototypes.values() for line in lines)
-            blocks.append("\n".join([f"/* In {self.name}_kernels.S. */", *prototypes]))
-        blocks += [array.definition(f"{macro}_WEIGHTS") for array in self._arrays.values()]
+        )
+
+    def prototypes(self) -> str:
+        """Those of the routines in assembly."""
+        lines = [line for lines in self._prototypes.values() for line in lines]
+        return "\n".join([f"/* In {self.name}_kernels.S. */", *lines]) if lines else ""
+
+    def constants(self) -> str:
+        """The arrays, and the structs, whose types come with `kernels`."""
+        section = f"{self.name.upper()}_WEIGHTS"
+        blocks = [array.definition(section) for array in self._arrays.values()]
         blocks += [
             f"static const {type_name} {symbol} = {{\n{fields}\n}};"
             for (type_name, fields), symbol in self._structs.items()
@@ -161,14 +172,8 @@ class SourceWriter:
             return function.name
         if function not in self._routines:
             self._routines[function] = symbol = self._symbol(f"kernel_{function.name}")
-            parameters = [
-                "int32_t" if isinstance(x, int) else "const void *" for x in call.arguments
-            ]
-            for index, argument in enumerate(call.arguments):
-                if isinstance(argument, Output | Scratch):
-                    parameters[index] = "void *"
             opening = f"{'int' if call.checked else 'void'} {symbol}("
-            self._prototypes[function] = _wrapped(opening, parameters or ["void"], ");")
+            self._prototypes[function] = _wrapped(opening, _parameters(call) or ["void"], ");")
         return self._routines[function]
 
     def _argument(self, argument: Argument, operands: Operands, counter: str | None) -> str:
@@ -212,11 +217,13 @@ class SourceWriter:
             else:
                 yield line
 
-    def _field(self, value: Field) -> str:
+    def _field(self, value: Field | float) -> str:
         if value is None:
             return "NULL"
         if isinstance(value, int):
             return _integer(value)
+        if isinstance(value, float):
+            return _real(value)
         if isinstance(value, Data):
             address = self._pointer(Pointer(value.offset, value))
             return f"(const void *)({address})" if value.offset else address
@@ -243,14 +250,17 @@ class _Array:
 
     def definition(self, section: str) -> str:
         element, content = self.data.element, self.data.content
-        dtype = np.dtype(element.removesuffix("_t")).newbyteorder("<")
+        dtype = np.dtype("<f4" if element == "float" else element.removesuffix("_t")).newbyteorder(
+            "<"
+        )
         content = content or bytes(dtype.itemsize)
         count = -(-(len(content) + self.padding) // dtype.itemsize)
         if element == "uint8_t":
             lines = c_bytes(content)
         else:
             numbers = np.frombuffer(content, dtype).tolist()
-            spell, width = (str, 20 // dtype.itemsize) if dtype.itemsize < 4 else (_number, 8)
+            spell: Callable[..., str] = _real if element == "float" else _number
+            width = 20 // dtype.itemsize if dtype.itemsize < 4 else 6
             lines = "\n".join(
                 f"{_INDENT}{','.join(map(spell, numbers[start : start + width]))},"
                 for start in range(0, len(numbers), width)
@@ -259,9 +269,45 @@ class _Array:
         return f"static const {element} {self.symbol}[{count}]\n{attributes} = {{\n{lines}\n}};"
 
 
+def _parameters(call: Call) -> list[str]:
+    """A routine's parameters, named after what its first call passes."""
+    declarations = [_parameter(argument) for argument in call.arguments]
+    repeats, seen = Counter(declarations), Counter[str]()
+    for index, declaration in enumerate(declarations):
+        if repeats[declaration] > 1:
+            declarations[index] += f"_{seen[declaration]}"
+            seen[declaration] += 1
+    return declarations
+
+
+def _parameter(argument: Argument) -> str:
+    match argument:
+        case Input():
+            return "const void *input"
+        case Output():
+            return "void *output"
+        case Scratch():
+            return "void *scratch"
+        case Data():
+            return f"const void *{argument.label}"
+        case Struct():
+            return "const void *arguments"
+    return "int32_t count"
+
+
 def _number(value: int) -> str:
     """C has no literal for the lowest value of a type."""
     return f"({value + 1} - 1)" if value in (-(2**31), -(2**63)) else str(value)
+
+
+def _real(value: float) -> str:
+    """A literal of the nearest `float`. Only GCC's and clang's built-ins spell the others."""
+    single = np.float32(value)
+    if np.isnan(single):
+        return '__builtin_nanf("")'
+    if np.isinf(single):
+        return "-__builtin_inff()" if single < 0 else "__builtin_inff()"
+    return float_literal(value)
 
 
 def _integer(value: int) -> str:

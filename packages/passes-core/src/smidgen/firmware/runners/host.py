@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
+import shutil
 from collections.abc import Sequence
+from functools import lru_cache
 
 from smidgen.firmware.interface import Interface
+from smidgen.firmware.runners import workspace
 from smidgen.firmware.runners.records import Run, outputs_in, traces_in
-from smidgen.firmware.runners.tools import find_tool, run_tool
-from smidgen.firmware.runners.workspace import BUILD_REMEDY, WARNINGS, Files, Samples, workspace
+from smidgen.firmware.runners.tools import RunError, find_tool, run_tool
+from smidgen.firmware.runners.workspace import Files, Samples, Sources
 
 _SANITIZERS = (
     "-fsanitize=address,undefined",
@@ -44,11 +48,32 @@ def run_on_host(
         support: Sources that stand in for what the firmware would supply, such as a driver.
         timeout: The seconds after which a sample counts as hung.
     """
-    program, *options = shlex.split(compiler or os.environ.get("CC", "")) or ["cc"]
-    command = [find_tool(program), *options, "-std=c99", "-O1" if sanitize else "-O2", *WARNINGS]
-    with workspace(files, interface, samples, ["host.c"], support or {}) as space:
-        command += [*(_SANITIZERS if sanitize else ()), *space.trace_flags(trace, trace), *flags]
-        sources = [*space.sources("model"), *space.sources("harness")]
-        run_tool([*command, "-Iharness", *sources, "-o", "program"], space.root, BUILD_REMEDY)
-        records = space.execute([str(space.root / "program")], "on the host", timeout)
+    name, *options = _words(compiler or os.environ.get("CC", "")) or ["cc"]
+    options += ["-std=c99", "-O1" if sanitize else "-O2", *workspace.WARNINGS]
+    options += [*(_SANITIZERS if sanitize else ()), *workspace.trace_flags(interface, trace, trace)]
+    sources = Sources.of(files, interface, ["host.c"], support or {})
+    program = build_for_host(sources, (find_tool(name), *options, *flags))
+    records = workspace.execute(program, interface, samples, where="on the host", timeout=timeout)
     return Run(outputs_in(records, interface), traces=traces_in(records) if trace else [])
+
+
+@lru_cache(workspace.KEPT_PROGRAMS)
+def build_for_host(sources: Sources, command: tuple[str, ...]) -> bytes:
+    """The program that the compiler's `command` makes."""
+    units = [*sources.units("model"), *sources.units("harness")]
+    with sources.written() as root:
+        output = ["-o", workspace.PROGRAM]
+        run_tool([*command, "-Iharness", *units, *output], root, workspace.BUILD_REMEDY)
+        return workspace.built_program(root, command[0])
+
+
+def _words(command: str) -> list[str]:
+    """A compiler and its flags. A Windows path keeps its backslashes, and alone its spaces too."""
+    if shutil.which(command):
+        return [command]
+    try:
+        return shlex.split(re.sub(r"""\\(?![\s"'])""", r"\\\\", command))
+    except ValueError as error:
+        raise RunError(
+            f"the compiler's command {command} cannot be read: {error}", "correct CC"
+        ) from error

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from elftools.elf.constants import SH_FLAGS
@@ -16,7 +16,14 @@ from elftools.elf.sections import SymbolTableSection
 from smidgen.firmware.cores import Core
 from smidgen.firmware.rendering import render
 from smidgen.firmware.runners.tools import RunError, find_tool, run_tool
-from smidgen.firmware.runners.workspace import BUILD_REMEDY, WARNINGS, Workspace
+from smidgen.firmware.runners.workspace import (
+    BUILD_REMEDY,
+    KEPT_PROGRAMS,
+    PROGRAM,
+    WARNINGS,
+    Sources,
+    built_program,
+)
 
 GCC = "arm-none-eabi-gcc"
 
@@ -28,12 +35,13 @@ _NO_LIBRARY_CALLS = ("-O1", "-fno-builtin", "-fno-tree-loop-distribute-patterns"
 class Image:
     """A linked program."""
 
-    path: Path
+    elf: bytes = field(repr=False)
 
+    @cached_property
     def model_sizes(self) -> tuple[int, int]:
         """The bytes of code and of constants that are not the harness's."""
         code = constants = 0
-        with self.path.open("rb") as stream:
+        with io.BytesIO(self.elf) as stream:
             for section in ELFFile(stream).iter_sections():
                 flags, size = section["sh_flags"], section["sh_size"]
                 stored = flags & SH_FLAGS.SHF_ALLOC and section["sh_type"] != "SHT_NOBITS"
@@ -47,7 +55,7 @@ class Image:
 
     def locate(self, address: int) -> str:
         """`function+offset` for an address in the code, else the address."""
-        with self.path.open("rb") as stream:
+        with io.BytesIO(self.elf) as stream:
             elf = ELFFile(stream)
             table = elf.get_section_by_name(".symtab")
             assert isinstance(table, SymbolTableSection)
@@ -64,34 +72,41 @@ class Image:
 
 
 def build_image(
-    space: Workspace, core: Core, compiler: str, optimization: str, flags: Sequence[str]
+    sources: Sources, core: Core, compiler: str, optimization: str, flags: tuple[str, ...]
 ) -> Image:
     """Compile the model with `compiler`, and link it with the harness and GCC's libraries."""
-    gcc = find_tool(GCC)
-    common = [*core.flags, "-std=c99", *WARNINGS, "-Iharness", "-pipe", *flags]
-    sections = ["-ffunction-sections", "-fdata-sections"]
-    model = [*_compiler_command(compiler), optimization, *common, *sections]
-    objects = []
-    for folder, command in ("model", model), ("harness", [gcc, *common, *_NO_LIBRARY_CALLS]):
-        for source in space.sources(folder):
-            objects.append(source.replace("/", "-") + ".o")
-            run_tool([*command, "-c", source, "-o", objects[-1]], space.root, BUILD_REMEDY)
-    script = render("qemu.ld", space.interface.name, board=core.board)
-    (space.root / "qemu.ld").write_bytes(script)
+    return _build(
+        sources, core, find_tool(GCC), (*_compiler_command(compiler), optimization), flags
+    )
+
+
+@lru_cache(KEPT_PROGRAMS)
+def _build(
+    sources: Sources, core: Core, gcc: str, compiler: tuple[str, ...], flags: tuple[str, ...]
+) -> Image:
+    common = [*core.flags, "-std=c99", *WARNINGS, "-I../harness", "-pipe", *flags]
+    commands = {
+        "model": [*compiler, *common, "-ffunction-sections", "-fdata-sections"],
+        "harness": [gcc, *common, *_NO_LIBRARY_CALLS],
+    }
     link = [gcc, *core.flags, *flags, "-nostartfiles", "-Tqemu.ld", "-Wl,--gc-sections"]
-    try:
-        run_tool([*link, *objects, "-o", "program.elf"], space.root, BUILD_REMEDY)
-    except RunError as error:
-        if re.search(r"region .main. overflowed|not fit in region .main.", error.cause):
-            raise RunError(
-                f"the model and its arena do not fit the {core.board.memory_bytes >> 20} MB of "
-                f"QEMU's {core.board.machine}",
-                "run it on the host instead",
-            ) from None
-        raise
-    if not (space.root / "program.elf").exists():
-        raise RunError(f"{GCC} reported no error, but wrote no program", BUILD_REMEDY)
-    return Image(space.root / "program.elf")
+    with sources.written() as root:
+        for folder, command in commands.items():
+            units = [Path(unit) for unit in sources.units(folder)]
+            run_tool([*command, "-c", *(unit.name for unit in units)], root / folder, BUILD_REMEDY)
+            link += [unit.with_suffix(".o").as_posix() for unit in units]
+        (root / "qemu.ld").write_bytes(render("qemu.ld", "", board=core.board))
+        try:
+            run_tool([*link, "-o", PROGRAM], root, BUILD_REMEDY)
+        except RunError as error:
+            if re.search(r"region .main. overflowed|not fit in region .main.", error.cause):
+                raise RunError(
+                    f"the model and its arena do not fit the {core.board.memory_bytes >> 20} MB "
+                    f"of QEMU's {core.board.machine}",
+                    "run it on the host instead",
+                ) from None
+            raise
+        return Image(built_program(root, gcc))
 
 
 def _compiler_command(compiler: str) -> list[str]:

@@ -8,10 +8,11 @@ from functools import partial
 
 from smidgen.firmware.cores import Board, Core, find_core
 from smidgen.firmware.interface import Interface
+from smidgen.firmware.runners import workspace
 from smidgen.firmware.runners.image import Image, build_image
 from smidgen.firmware.runners.records import Kind, Record, Run, by_sample, outputs_in, traces_in
 from smidgen.firmware.runners.tools import find_tool
-from smidgen.firmware.runners.workspace import Files, Samples, workspace
+from smidgen.firmware.runners.workspace import Files, Samples, Sources
 
 # Each instruction advances QEMU's clock by 2**7 ns, and nothing else does. The board's counter
 # then ticks more than twice per instruction, so rounding gives an exact count.
@@ -72,15 +73,21 @@ def run_on_qemu(
     qemu = [find_tool("qemu-system-arm"), "-M", board.machine, *_OPTIONS, "-kernel"]
     defines = [f"-DHARNESS_FPGA_IO={board.fpga_io:#x}", f"-DHARNESS_INTERRUPTS={int(interrupts)}"]
 
+    sources = Sources.of(files, interface, ["qemu.c", "qemu_start.S"], support or {})
+
     def execute(samples: Samples, traced: bool) -> tuple[list[Record], tuple[int, int]]:
-        platform = ["qemu.c", "qemu_start.S"]
-        with workspace(files, interface, samples, platform, support or {}) as space:
-            options = [*defines, *space.trace_flags(traced, trace), *flags]
-            image = build_image(space, core, compiler, optimization, options)
-            where = f"on QEMU ({core.name})"
-            explain = partial(_explain_fault, image)
-            records = space.execute([*qemu, image.path.name], where, timeout, explain)
-            return records, image.model_sizes()
+        options = (*defines, *workspace.trace_flags(interface, traced, trace), *flags)
+        image = build_image(sources, core, compiler, optimization, options)
+        records = workspace.execute(
+            image.elf,
+            interface,
+            samples,
+            where=f"on QEMU ({core.name})",
+            timeout=timeout,
+            emulator=qemu,
+            explain_fault=partial(_explain_fault, image),
+        )
+        return records, image.model_sizes
 
     # The totals come from the code as users build it; tracing takes a build of its own.
     records, (code, constants) = execute(samples, traced=False)

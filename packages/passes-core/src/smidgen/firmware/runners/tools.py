@@ -5,18 +5,24 @@ from __future__ import annotations
 import shutil
 import signal
 import subprocess
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from smidgen.errors import SmidgenError
 
 _MESSAGE_LINES = 12
-_CLANGS = ("clang", *(f"clang-{version}" for version in range(24, 13, -1)))
+_OTHER_NAMES = {
+    "clang": tuple(f"clang-{version}" for version in range(24, 13, -1)),  # as on Debian
+    "cc": ("gcc", "clang"),  # as on Windows
+}
 _PACKAGES = {
     "arm-none-eabi-gcc": "gcc-arm-none-eabi libnewlib-arm-none-eabi",
     "qemu-system-arm": "qemu-system-arm",
     "clang": "clang",
 }
+_STARTING = threading.Lock()
+"""A process that starts while a program is being written holds it open, and then it cannot run."""
 
 
 class RunError(SmidgenError):
@@ -24,8 +30,8 @@ class RunError(SmidgenError):
 
 
 def find_tool(name: str) -> str:
-    """The path of a program. `clang` may also carry its version in its name, as on Debian."""
-    for candidate in _CLANGS if name == "clang" else (name,):
+    """The path of a program."""
+    for candidate in (name, *_OTHER_NAMES.get(name, ())):
         if path := shutil.which(candidate):
             return str(Path(path).absolute())
     packages = _PACKAGES.get(name)
@@ -44,6 +50,12 @@ def run_tool(command: Sequence[str], folder: Path, remedy: str) -> str:
     if process.returncode:
         raise RunError(describe_failure(command[0], process.returncode, printed), remedy)
     return printed
+
+
+def write_program(path: Path, program: bytes) -> None:
+    with _STARTING:
+        path.write_bytes(program)
+    path.chmod(0o700)
 
 
 def run_watched(command: Sequence[str], progress: Path, timeout: float) -> tuple[int, str]:
@@ -78,15 +90,16 @@ def describe_failure(program: str, status: int, printed: str) -> str:
 
 def _start(command: Sequence[str], folder: Path) -> subprocess.Popen[str]:
     try:
-        return subprocess.Popen(
-            command,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
+        with _STARTING:
+            return subprocess.Popen(
+                command,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
     except OSError as error:
         raise RunError(
             f"{command[0]} could not be started: {error.strerror}", "install it again"

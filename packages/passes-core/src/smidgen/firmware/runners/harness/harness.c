@@ -74,9 +74,11 @@ int harness_main(void)
     uint8_t *const after = arena + MODEL__ARENA_BYTES;
     for (int i = 0; i < GUARD_BYTES; i++) before[i] = after[i] = GUARD;
 
-    for (int sample = 0; sample < MODEL__SAMPLES; sample++) {
+    uint32_t samples;
+    platform_read(&samples, sizeof samples);
+    for (uint32_t sample = 0; sample < samples; sample++) {
         struct harness_timing timing;
-        poison(arena, (uint32_t)sample);
+        poison(arena, sample);
         MODEL__EACH_INPUT(platform_read, arena)
         const int status = platform_call((harness_function)run, arena, &timing);
         for (int i = 0; i < GUARD_BYTES; i++) {

@@ -1,4 +1,5 @@
-/* The harness runs a model on the samples in "inputs.bin" and writes records to "records.bin".
+/* The harness runs a model on "inputs.bin", which holds a count and then that many samples, and
+ * writes records to "records.bin".
  * harness.c is the part that a PC and a QEMU board share; host.c and qemu.c supply the rest. */
 #ifndef SMIDGEN_HARNESS_H
 #define SMIDGEN_HARNESS_H

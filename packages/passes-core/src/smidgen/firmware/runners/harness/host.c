@@ -2,6 +2,9 @@
 #define _POSIX_C_SOURCE 200112L
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <malloc.h>
+#endif
 
 #include "harness.h"
 #include "harness_model.h"
@@ -26,7 +29,12 @@ void platform_exit(void) { exit(0); }
 
 uint8_t *platform_memory(size_t bytes)
 {
-    if (posix_memalign(&memory, 64, bytes) != 0) harness_fail("there is no memory for its arena");
+#ifdef _WIN32
+    memory = _aligned_malloc(bytes, 64);
+#else
+    if (posix_memalign(&memory, 64, bytes) != 0) memory = NULL;
+#endif
+    if (!memory) harness_fail("there is no memory for its arena");
     return memory;
 }
 
