@@ -146,6 +146,18 @@ class Core:
         return (f".cpu {self.cpu}",)
 
     @property
+    def fpu_directive(self) -> str:
+        """What lets an assembler take the float kernels, whatever its flags say."""
+        return ".arch_extension mve.fp" if self.isa is Isa.HELIUM else ".fpu fpv4-sp-d16"
+
+    @property
+    def fpu_condition(self) -> str:
+        """What the preprocessor finds true if the compiler's flags allow the float kernels."""
+        if self.isa is Isa.HELIUM:
+            return "defined(__ARM_FEATURE_MVE) && (__ARM_FEATURE_MVE & 2)"
+        return "defined(__ARM_FP) && (__ARM_FP & 4)"
+
+    @property
     def description(self) -> str:
         kernels = {Isa.SCALAR: "scalar", Isa.DSP: "DSP", Isa.HELIUM: "Helium"}[self.isa]
         return f"{self.architecture}, {kernels} kernels, {'FPU' if self.fpu else 'soft floats'}"
@@ -174,7 +186,9 @@ _USUAL_CORES = (
     Core("cortex-m85", Isa.HELIUM, "Armv8.1-M", _AN547, fpu=True),
 )
 _WITHOUT_FPU = tuple(
-    replace(core, name=core.name + _NO_FPU, fpu=False) for core in _USUAL_CORES if core.fpu
+    replace(core, name=core.name + _NO_FPU, fpu=False)
+    for core in _USUAL_CORES
+    if core.fpu and core.name != "cortex-m85"  # which would be built as cortex-m55+nofp anyway
 )
 
 CORES = {core.name: core for core in (*_USUAL_CORES, *_WITHOUT_FPU)}
