@@ -5,21 +5,22 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
+from smidgen.artifacts.options import InputRange, Optimize, Options, Precision
 from smidgen.cortex_m.build import CortexMBuild
 from smidgen.cortex_m.compiler import Settings, build_converted
-from smidgen.cortex_m.kernels.kernel import Optimize
 from smidgen.cortex_m.pass_manager import CortexMPassManager
-from smidgen.cortex_m.quantizer import CortexMQuantizer
 from smidgen.cortex_m.targets import DEFAULT_TARGET, find_target
-from smidgen.ir import TypedGraph, type_of
-from smidgen.quantizer import Quantizer, import_model
+from smidgen.errors import SmidgenError
+from smidgen.firmware import model_name
+from smidgen.ir import TypedGraph
+from smidgen.quantizer import Quantizer
+from smidgen.quantizer.front_half import BackHalf, compile_model
 
 _LOG = logging.getLogger("smidgen")
 
@@ -29,16 +30,23 @@ def compile(
     example_inputs: Any = None,
     *,
     calibration: Iterable[Any] | None = None,
+    validation: Iterable[Any] | None = None,
+    check: bool = True,
+    precision: Precision = "int8",
+    min_snr_db: float = 20,
+    refine: bool = True,
     target: str = DEFAULT_TARGET,
     name: str = "model",
     quantizer: Quantizer | None = None,
     channels_last: bool = False,
     input_dtype: str = "int8",
-    input_range: tuple[float, float] | None = None,
+    input_range: InputRange | None = None,
+    input_by_rows: bool = False,
     optimize: Optimize = "speed",
     self_test: bool = False,
     ram_budget: int | None = None,
     flash_budget: int | None = None,
+    clock_mhz: float | None = None,
     remove_constant_channels: bool = True,
     dump_passes: str | os.PathLike[str] | None = None,
 ) -> CortexMBuild:
@@ -53,55 +61,76 @@ def compile(
             its own.
         calibration: Samples of real input, as tensors or tuples of any batch size. A converted
             graph needs none.
+        validation: Samples for the self-check that calibration does not see, in the same forms.
+            Class labels may follow the inputs.
+        check: False skips the import check, the self-check and its advice.
+        precision: `int8`, `int16`, `float32`, or `auto` for the cheapest mix that passes the
+            self-check. A quantizer's settings for named layers win.
+        min_snr_db: Below this the self-check warns, and `auto` spends until it is reached.
+        refine: False gives plain min-max ranges and nearest rounding, as PT2E does.
         target: The core, such as `cortex-m4`.
         name: The prefix of the files and the C symbols.
         quantizer: A configured quantizer; by default `CortexMQuantizer()`.
         channels_last: Store inputs and outputs of rank 3 and 4 with their channels last, which
             saves transposing them.
         input_dtype: `uint8` takes bytes as a camera gives them.
-        input_range: With `uint8`, the real values of the bytes 0 and 255.
-        optimize: `speed`, or `size` for about the least flash.
+        input_range: With `uint8`, the real values of the bytes 0 and 255: two numbers, or two
+            lists with one for each channel.
+        input_by_rows: Fetch the first input row by row through a callback.
+        optimize: `speed`, `size` for the least flash, or `ram` for the least RAM.
         self_test: Add `<name>_self_test`, with a built-in sample.
         ram_budget: Fail if the arena needs more bytes.
         flash_budget: Fail if code and constants are estimated to need more bytes.
+        clock_mhz: The core's clock, to give times in the report.
         remove_constant_channels: Remove channels that no input can change. This changes no bit.
         dump_passes: A folder that gets the graph's text after each pass that changed it.
     """
-    settings = Settings(find_target(target), name, optimize, ram_budget, flash_budget)
-    manager = CortexMPassManager(
-        settings.target,
-        optimize=optimize,
-        remove_constant_channels=remove_constant_channels,
-        dump_dir=dump_passes,
-    )
-    quantizer = CortexMQuantizer() if quantizer is None else quantizer
-    own_passes = getattr(type(quantizer), "prepare_graph", None)  # a foreign quantizer has none
-    stock = own_passes in (None, Quantizer.prepare_graph, CortexMQuantizer.prepare_graph)
-    imported = import_model(
-        model,
-        example_inputs,
-        calibration=calibration,
-        quantizer=quantizer,
-        prepare=manager.transform_for_annotation if stock else None,
+    options = Options(
+        name=model_name(name),
         channels_last=channels_last,
         input_dtype=input_dtype,
         input_range=input_range,
+        input_by_rows=input_by_rows,
+        check=check,
+        precision=precision,
+        min_snr_db=min_snr_db,
+        refine=refine,
+        optimize=optimize,
+        ram_budget=ram_budget,
+        flash_budget=flash_budget,
+        clock_mhz=clock_mhz,
+        self_test=self_test,
+        remove_constant_channels=remove_constant_channels,
+        dump_passes=dump_passes,
     )
-    _LOG.info("Optimizing and selecting kernels")
-    graph = manager.transform(imported.graph.copy())
-    sample = _sample(graph, imported.samples) if self_test else None
-    build = build_converted(graph, settings, sample)
-    build.report = replace(build.report, accuracy=imported.check(build.graph))
-    return build
+    back = _back_half(target, options)
+    return compile_model(
+        model,
+        example_inputs,
+        calibration=calibration,
+        validation=validation,
+        quantizer=quantizer,
+        options=options,
+        back=back,
+    )
 
 
-def _sample(graph: TypedGraph, samples: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Input buffers for the self-test: a calibration sample, or else seeded noise."""
-    if samples:
-        return graph.encode(samples[0])
-    generator, buffers = torch.Generator().manual_seed(0), []
-    for port, stored in zip(graph.signature.inputs, map(type_of, graph.inputs), strict=True):
-        low, high = stored.q.limits if stored.quant else (0, (port.limit or 2) - 1)
-        codes = torch.randint(low, high + 1, stored.shape, generator=generator)
-        buffers.append(codes.to(stored.dtype))
-    return buffers
+def _back_half(target: str, options: Options) -> BackHalf[CortexMBuild]:
+    optimize = options.optimize
+    if optimize == "ram" or options.clock_mhz or options.input_by_rows:
+        raise SmidgenError('optimize="ram", clock_mhz and input_by_rows are not supported yet')
+    core = find_target(target)
+    settings = Settings(core, options.name, optimize, options.ram_budget, options.flash_budget)
+    manager = CortexMPassManager(
+        core,
+        optimize=optimize,
+        remove_constant_channels=options.remove_constant_channels,
+        dump_dir=options.dump_passes,
+    )
+
+    def build(graph: TypedGraph, sample: Sequence[Tensor]) -> CortexMBuild:
+        _LOG.info("Optimizing and selecting kernels")
+        converted = manager.transform(graph)
+        return build_converted(converted, settings, sample if options.self_test else None)
+
+    return BackHalf(prepare=manager.transform_for_annotation, build=build)

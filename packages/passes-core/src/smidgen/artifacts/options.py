@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
+from smidgen.artifacts.accuracy import BEST_SNR_DB, POOR_SNR_DB
 from smidgen.errors import SmidgenError
 
 Optimize: TypeAlias = Literal["speed", "size", "ram"]
+Precision: TypeAlias = Literal["int8", "int16", "float32", "auto"]
+InputRange: TypeAlias = tuple[float, float] | tuple[Sequence[float], Sequence[float]]
+"""The real values of the bytes 0 and 255: two numbers, or two for each channel."""
 
 MAX_BUDGET = 1 << 32
 """The whole address space of these cores."""
+
+_LARGEST = 1e38
+"""About the most that a float32 holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +31,12 @@ class Options:
     name: str = "model"
     channels_last: bool = False
     input_dtype: str = "int8"
-    input_range: tuple[float, float] | None = None
+    input_range: InputRange | None = None
+    input_by_rows: bool = False
     check: bool = True
+    precision: Precision = "int8"
+    min_snr_db: float = POOR_SNR_DB
+    refine: bool = True
     optimize: Optimize = "speed"
     ram_budget: int | None = None
     flash_budget: int | None = None
@@ -35,12 +47,54 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.optimize not in get_args(Optimize):
-            raise SmidgenError(f"optimize is {self.optimize!r}", "choose speed, size or ram")
+            raise SmidgenError(
+                f"optimize is {self.optimize!r}", "choose 'speed' or 'size', or 'ram'"
+            )
+        if self.precision not in get_args(Precision):
+            raise SmidgenError(
+                f"the precision is {self.precision!r}", "choose int8, int16, float32 or auto"
+            )
+        least = self.min_snr_db
+        if not (isinstance(least, Real) and -BEST_SNR_DB <= least <= BEST_SNR_DB):
+            raise SmidgenError(f"min_snr_db is {least!r}", "give a number of decibels, such as 20")
+        if self.input_range is not None:
+            ends_of(self.input_range)
         _check_budget("RAM", self.ram_budget)
         _check_budget("flash", self.flash_budget)
         clock = self.clock_mhz
         if clock is not None and not (isinstance(clock, Real) and 0 < clock < math.inf):
             raise SmidgenError(f"the clock is {clock!r}", "give a positive number of MHz")
+
+
+def ends_of(input_range: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The values of byte 0 and of byte 255: one of each, or one for each channel."""
+    remedy = "give what the bytes 0 and 255 mean: (0, 1), or two lists with a number per channel"
+    try:
+        lows, highs = map(_numbers, input_range)
+    except (TypeError, ValueError, OverflowError):
+        raise SmidgenError(f"the input range is {input_range!r}", remedy) from None
+    if len(lows) == 1:
+        lows *= len(highs)
+    if len(highs) == 1:
+        highs *= len(lows)
+    if len(lows) != len(highs) or not lows:
+        raise SmidgenError(
+            f"the input range has {len(lows)} values for byte 0 and {len(highs)} for byte 255",
+            remedy,
+        )
+    if not all(-_LARGEST < low < high < _LARGEST for low, high in zip(lows, highs, strict=True)):
+        raise SmidgenError(
+            f"the input range {input_range!r} does not rise between finite numbers", remedy
+        )
+    return lows, highs
+
+
+def _numbers(end: Any) -> tuple[float, ...]:
+    end = end.flatten().tolist() if hasattr(end, "flatten") else end  # an array or a tensor
+    values = end if isinstance(end, Sequence) else [end]
+    if isinstance(end, str | bytes) or any(isinstance(value, str) for value in values):
+        raise TypeError
+    return tuple(map(float, values))
 
 
 def _check_budget(kind: str, budget: object) -> None:

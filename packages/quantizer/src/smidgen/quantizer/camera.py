@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from smidgen.artifacts.options import InputRange, ends_of
 from smidgen.errors import SmidgenError
 from smidgen.ir.types import Quant
 
@@ -14,7 +15,13 @@ from smidgen.ir.types import Quant
 class ByteInput:
     """Watches the first input's samples, to find or to check what bytes 0 and 255 stand for."""
 
-    def __init__(self, input_range: tuple[float, float] | None) -> None:
+    def __init__(self, given: InputRange | None) -> None:
+        input_range = None
+        if given is not None:
+            ranges = set(zip(*ends_of(given), strict=True))
+            if len(ranges) > 1:
+                raise SmidgenError("an input range per channel is not supported yet")
+            input_range = ranges.pop()
         self._given = input_range
         self._low, self._high, self._whole = 0.0, 0.0, True
         if input_range and not input_range[0] <= 0 <= input_range[1] != input_range[0]:

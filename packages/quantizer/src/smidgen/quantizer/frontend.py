@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
+from smidgen.artifacts.options import InputRange
 from smidgen.aten import ImportOptions, working_copy
 from smidgen.aten.analysis import Analysis
 from smidgen.aten.canonical import canonicalize
@@ -63,7 +64,7 @@ def import_model(
     quantized: bool = True,
     channels_last: bool = False,
     input_dtype: str = "int8",
-    input_range: tuple[float, float] | None = None,
+    input_range: InputRange | None = None,
     custom_ops: Iterable[Any] = (),
     keep_unknown: bool = False,
 ) -> Imported:
@@ -132,13 +133,13 @@ def _settings_of(quantizer: Any) -> Settings:
     return quantizer.settings if isinstance(quantizer, Quantizer) else Settings()
 
 
-def _byte_input(input_dtype: Any, input_range: tuple[float, float] | None) -> ByteInput | None:
+def _byte_input(input_dtype: Any, input_range: InputRange | None) -> ByteInput | None:
     name = str(input_dtype).removeprefix("torch.")
     if name not in ("int8", "uint8"):
         raise SmidgenError(
             f"the input dtype is {name!r}", "choose int8 or uint8; a quantizer's set_io gives int16"
         )
-    if input_range and name != "uint8":
+    if input_range is not None and name != "uint8":
         raise SmidgenError("an input range is only for bytes", "set the input dtype to uint8 too")
     return ByteInput(input_range) if name == "uint8" else None
 

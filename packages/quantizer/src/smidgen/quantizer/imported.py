@@ -107,7 +107,7 @@ class Imported:
         )
         cause = f" Most is lost in {', '.join(map(repr, culprits))}." if culprits else ""
         message = f"The compiled model is far from the float one: {poor}.{cause}\n{advice}"
-        warnings.warn(message, AccuracyWarning, stacklevel=4)
+        warnings.warn(message, AccuracyWarning, stacklevel=5)
         return replace(accuracy, culprits=culprits, advice=advice)
 
     def _widened(self, names: Sequence[str], samples: Samples) -> list[OutputAccuracy]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
@@ -17,6 +19,11 @@ from smidgen.quantizer.config import QuantizationConfig
 from smidgen.quantizer.plan import make_plan
 from smidgen.quantizer.safe_folding import make_torchao_folding_safe
 from smidgen.quantizer.settings import BOUNDARY, Choice, Rule, Settings, remember_names
+
+Passes: TypeAlias = Callable[[GraphModule], GraphModule]
+
+COMPILE_PASSES: ContextVar[Passes | None] = ContextVar("compile_passes", default=None)
+"""While a compile prepares its graph: its passes, which every stock `prepare_graph` then runs."""
 
 
 class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
@@ -78,8 +85,7 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
 
     def prepare_graph(self, module: GraphModule) -> GraphModule:
         """The passes before annotation. A backend's quantizer runs its own pipeline here."""
-        prepared: GraphModule = PassManager(annotation_passes())(module).graph_module
-        return prepared
+        return (COMPILE_PASSES.get() or _shared_passes)(module)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Called by PT2E: run the passes, and rewrite the graph in operators that we know."""
@@ -108,6 +114,20 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
 
     def validate(self, model: GraphModule) -> None:
         """Called by PT2E. What a target cannot run is refused when the graph is compiled."""
+
+
+def prepare_with(quantizer: Quantizer, passes: Passes, module: GraphModule) -> GraphModule:
+    """`prepare_graph`, with `passes` for the stock ones, also where a subclass calls `super()`."""
+    token = COMPILE_PASSES.set(passes)
+    try:
+        return quantizer.prepare_graph(module)
+    finally:
+        COMPILE_PASSES.reset(token)
+
+
+def _shared_passes(module: GraphModule) -> GraphModule:
+    prepared: GraphModule = PassManager(annotation_passes())(module).graph_module
+    return prepared
 
 
 def overloads_of(op: Any) -> list[torch._ops.OpOverload]:
