@@ -35,7 +35,8 @@ def pairing_of(case):
 
 
 def check_on_dsp(cases):
-    assert len(check_layers(cases, "cortex-m4", select=dsp.select)) == len(cases)
+    results = check_layers(cases, "cortex-m4", select=dsp.candidates)
+    assert len({id(result.case) for result in results}) == len(cases)
 
 
 def test_channels_are_mixed_up_to_the_largest_sum_that_fits():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -67,6 +68,19 @@ class Axis:
         """All outputs in order, split wherever the taps inside the input change."""
         runs = ((taps, list(outputs)) for taps, outputs in groupby(range(self.size), self.taps))
         return [Region(range(outputs[0], outputs[-1] + 1), taps) for taps, outputs in runs]
+
+    @property
+    def border_share(self) -> float:
+        """The share of the windows that reach into the padding."""
+        return self._mean_over_windows(lambda taps: taps < self.kernel)
+
+    @property
+    def inside_share(self) -> float:
+        """The share of all windows' taps that fall inside the input."""
+        return self._mean_over_windows(lambda taps: taps / self.kernel)
+
+    def _mean_over_windows(self, of_taps_inside: Callable[[int], float]) -> float:
+        return sum(of_taps_inside(len(self.taps(at))) for at in range(self.size)) / self.size
 
     def first_reads(self) -> Tensor:
         """Per output, a position at or before the first input that its window reads."""

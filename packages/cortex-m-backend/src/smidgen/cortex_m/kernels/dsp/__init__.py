@@ -12,8 +12,8 @@ They need no FPU, and rely on unaligned word access. The techniques:
 - **Tails** overlap the step before them instead of having code of their own.
 - **Rescaling** is `smmlar` and `ssat` (`scaling`). Bounds that are narrower than the output's type
   are a pass of their own, a word at a time, which costs less than comparing each code.
-- **A residual addition** takes five instructions an element whether fused or not, so it is fused
-  only where that saves a tensor: after a convolution that expands, or in `x + conv(x)`.
+- **A residual addition** takes five instructions an element whether fused or not. Fusing it saves
+  a tensor after a convolution that expands, and in `x + conv(x)`.
 
 Layers on int16 are taken where their sums provably fit 32 bits. Int8 tables, softmax,
 normalization and data movement use the Armv6-M routines.
@@ -21,7 +21,7 @@ normalization and data movement use the Armv6-M routines.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -32,43 +32,39 @@ from smidgen.cortex_m.kernels.dsp.linear import linear
 from smidgen.cortex_m.kernels.dsp.matmul import matmul
 from smidgen.cortex_m.kernels.dsp.residual import Residual
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.kernel import Kernel, Layer, Offer
 from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.cortex_m.residual import ResidualConv
 from smidgen.ir import Op, Rescaling, ops
 
-__all__ = ["select"]
+__all__ = ["candidates"]
 
 _MAX_DEPTHWISE_MULTIPLIER = 8
 """With more outputs for each input channel, a grouped convolution is as fast."""
 
 
-def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
     x = layer.inputs[0]
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     shape, channels = Geometry.of(window, x, layer.output), fold_channels(op, x)
     if 1 < groups == shape.depth and shape.channels <= _MAX_DEPTHWISE_MULTIPLIER * groups:
-        return depthwise(shape, channels, layer.optimize)
+        return depthwise(shape, channels)
     if shape.pointwise and shape.pixels == groups == 1:
-        return linear(shape, channels, layer.optimize)
-    return convolution(shape, channels, groups, layer.optimize)
+        return linear(shape, channels)
+    return convolution(shape, channels, groups)
 
 
-def _residual_convolution(layer: Layer, op: ResidualConv) -> Kernel | None:
-    """Only where it saves a tensor: elsewhere the convolution can overwrite its own input."""
+def _residual_convolution(layer: Layer, op: ResidualConv) -> Iterator[Offer]:
     (x, residual), conv = layer.inputs, op.conv
     convolved = conv.infer(x)
-    pays = convolved.nbytes > x.nbytes or x == residual
-    if not pays or conv.groups > 1 or conv.limits != conv.q.limits:
-        return None
-    found = elementwise.adding(op.plan(x, residual), convolved.q, residual.q, op.add.q)
-    if found is None or convolved.dtype != layer.output.dtype:
-        return None
-    shape = Geometry.of(conv.window, x, convolved)
-    return convolution(shape, fold_channels(conv, x), 1, layer.optimize, Residual(*found))
+    if conv.groups > 1 or conv.limits != conv.q.limits or convolved.dtype != layer.output.dtype:
+        return
+    if found := elementwise.adding(op.plan(x, residual), convolved.q, residual.q, op.add.q):
+        shape = Geometry.of(conv.window, x, convolved)
+        yield from convolution(shape, fold_channels(conv, x), 1, Residual(*found))
 
 
-_KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
+_KERNELS: dict[type[Op], Callable[[Layer, Any], Iterator[Offer]]] = {
     ops.Add: elementwise.add,
     ops.AvgPool2d: pooling.average_pool,
     ops.Conv2d: _weighted,
@@ -83,16 +79,23 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
 }
 
 
-def select(layer: Layer) -> Kernel | None:
-    """The DSP kernel for a layer, or None if it has none."""
-    op, output = layer.op, layer.output
-    if type(op) not in _KERNELS or output.quant is None:
-        return None
-    if isinstance(op, ops.Requantize) and (kernel := elementwise.clamp(layer, op)):
-        return kernel
-    kernel = _KERNELS[type(op)](layer, op)
-    last = op.add if isinstance(op, ResidualConv) else op
-    if kernel is None or not isinstance(last, Rescaling) or last.limits == output.q.limits:
+def candidates(layer: Layer) -> Iterator[Offer]:
+    """The DSP kernels for a layer, from the fastest to the smallest."""
+    op = layer.op
+    if type(op) not in _KERNELS or any(x.quant is None for x in (*layer.inputs, layer.output)):
+        return
+    if isinstance(op, ops.Requantize) and elementwise.keeps_codes(layer, op):
+        yield from elementwise.clamp(layer, op)
+        return
+    for offer in _KERNELS[type(op)](layer, op):
+        yield _clamped(layer, offer) if isinstance(offer, Kernel) else offer
+
+
+def _clamped(layer: Layer, kernel: Kernel) -> Kernel:
+    """The kernel, and after it a pass for bounds that are narrower than the output's type."""
+    output = layer.output
+    last = layer.op.add if isinstance(layer.op, ResidualConv) else layer.op
+    if not isinstance(last, Rescaling) or last.limits == output.q.limits:
         return kernel
     calls = *kernel.calls, elementwise.clamp_output(layer, last.limits)
     return replace(kernel, calls=calls, overread=max(kernel.overread, -output.nbytes % 4))

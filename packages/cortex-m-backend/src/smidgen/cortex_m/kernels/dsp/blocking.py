@@ -17,7 +17,6 @@ from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET
 from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
 from smidgen.cortex_m.kernels.dsp.staging import Rectangle, Side
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, steps_lead
-from smidgen.cortex_m.kernels.kernel import Optimize
 from smidgen.cortex_m.kernels.tiling import Tiling
 
 _MAX_OUTPUTS = 18
@@ -144,9 +143,8 @@ class Blocking:
 
 
 @lru_cache(maxsize=256)
-def best_blocking(shape: Geometry, optimize: Optimize) -> Blocking | None:
+def best_blocking(shape: Geometry, most: int) -> Blocking | None:
     """The cheapest blocking, or None if not even one window can be staged."""
-    most = _MAX_OUTPUTS if optimize == "speed" else 1
     return min(_blockings(shape, most), key=Blocking.cost, default=None)
 
 

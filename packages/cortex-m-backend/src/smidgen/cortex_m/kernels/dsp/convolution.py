@@ -7,19 +7,17 @@ counts for fewer, and the second overwrites what the first computed in excess.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-import torch
-
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
-from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp import tile as tiles
 from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler, words_of
 from smidgen.cortex_m.kernels.dsp.lanes import Add
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
 from smidgen.cortex_m.kernels.dsp.patch import SLOT, Patch
-from smidgen.cortex_m.kernels.dsp.prices import with_ram_price
 from smidgen.cortex_m.kernels.dsp.residual import Residual, TileAdder
 from smidgen.cortex_m.kernels.dsp.tile import MAX_PIXELS, Tile, TileFrame
 from smidgen.cortex_m.kernels.dsp.walk import SOURCE, StagedWindows, Walk
@@ -31,18 +29,15 @@ from smidgen.cortex_m.kernels.kernel import (
     Input,
     Kernel,
     Loop,
-    Optimize,
+    Offer,
     Output,
     Scratch,
 )
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels
 
-_TILE_COST = {1: 7.6, 2: 13.6, 3: 18.7}
-"""Cortex-M4 cycles and instructions, averaged, for a tile of so many pixels and two words."""
-
-_UNROLL = {"speed": (18, 12), "size": (1, 1)}
-"""The words in one turn of multiplying, and of widening. Loops stay within a 1 KB flash cache."""
+_VARIANTS = (3, 18, 12), (2, 16, 12), (3, 3, 3), (3, 1, 1)
+"""The pixels of a tile, and the words in one turn of multiplying and of widening."""
 
 
 @dataclass(frozen=True)
@@ -79,18 +74,22 @@ class _Plan:
 
 
 def convolution(
-    shape: Geometry,
-    channels: Channels,
-    groups: int,
-    optimize: Optimize,
-    residual: Residual | None = None,
-) -> Kernel | None:
+    shape: Geometry, channels: Channels, groups: int, residual: Residual | None = None
+) -> Iterator[Offer]:
     """With `residual`, which is then the second input, there must be one group."""
     pairing = Pairing.of(channels, shape.output_width)
     if pairing is None:
-        return None
+        yield OVERFLOW
+        return
     shape = shape.flattened()
-    plan = _plan(replace(shape, batch=1), groups, pairing, optimize)
+    for variant in _VARIANTS:
+        plan = _plan(replace(shape, batch=1), groups, pairing, *variant)
+        yield _kernel(shape, channels, groups, plan, residual)
+
+
+def _kernel(
+    shape: Geometry, channels: Channels, groups: int, plan: _Plan, residual: Residual | None
+) -> Kernel:
     rest: tuple[Argument, ...] = _streams(channels, groups, plan), Scratch()
     padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
     lead = plan.tiling.lead(shape.first_reads(), shape.output_pixel_bytes, buffered=True)
@@ -104,7 +103,7 @@ def convolution(
     elif shape.padded:
         rest += (padding,)
     routine = _routine(plan)
-    name = f"dsp {routine.name}{' + add' if residual else ''}"
+    name = kernel_name(routine.name + (" + add" if residual else ""), compact=plan.tile.unroll == 1)
     return Kernel(name, _calls(shape, groups, routine, rest), plan.scratch_bytes, leads, overread)
 
 
@@ -127,26 +126,16 @@ def _calls(
 def _streams(channels: Channels, groups: int, plan: _Plan) -> Data:
     """Each group's stream in turn, with the stride of a loop over the groups."""
     pairing, order, size = plan.tile.pairing, plan.patch.order(), plan.tile.channels
-    addends = pairing.addends(channels.zero_point)
-    streams = [
-        torch.cat([addends, pairing.pack(channels.pick(slice(first, first + size)), order, 2)])
-        for first in range(0, len(channels), size)
-    ]
-    data = Data.of(torch.stack(streams), "weights")
-    return data if groups == 1 else replace(data, stride=streams[0].nbytes)
+    each = [channels.pick(slice(first, first + size)) for first in range(0, len(channels), size)]
+    content = pairing.unpacked(each, order, 2)
+    return Data(content, "weights", element="int32_t", stride=len(content) // groups * (groups > 1))
 
 
-def _plan(shape: Geometry, groups: int, pairing: Pairing, optimize: Optimize) -> _Plan:
-    multiplied, widened = _UNROLL[optimize]
+def _plan(
+    shape: Geometry, groups: int, pairing: Pairing, pixels: int, multiplied: int, widened: int
+) -> _Plan:
     windows = StagedWindows(shape, shape.input_pixel_bytes // groups)
-
-    def cost(patch: Patch) -> float:
-        work = ceil_div(shape.pixels, patch.pixels) * _TILE_COST[patch.pixels]
-        tensors = shape.input_image_bytes + shape.output_image_bytes
-        return with_ram_price(work, patch.nbytes, tensors)
-
-    fitting = range(1, min(MAX_PIXELS, shape.pixels) + 1)
-    patch = min((Patch.of(windows, pixels, widened) for pixels in fitting), key=cost)
+    patch = Patch.of(windows, min(pixels, shape.pixels), widened)
     per_group = shape.channels // groups
     tile = Tile(patch.pixels, patch.words, per_group, shape.output_pixel_bytes, pairing, multiplied)
     return _Plan(windows, patch, tile)
@@ -191,7 +180,7 @@ def _routine(plan: _Plan) -> Routine:
             _advance(asm, plan, output, tiles.OUTPUT, counted, shape.output_pixel_bytes)
         tile.emit(asm, frame)
         if adder:
-            adder.add(output, counted)
+            adder.add(output, counted, plan.pixels / plan.tiling.tiles)
         if plan.tiling.short_tile < tile.pixels:
             asm.set_local(counted, tile.pixels, R4)
     return asm.finish()
@@ -231,6 +220,7 @@ class _Windowed:
 
     def __init__(self, asm: DspAssembler, plan: _Plan) -> None:
         self._asm, self._patch, self._walk = asm, plan.patch, Walk(asm, plan.windows)
+        self._tiling = plan.tiling
 
     def start(self) -> None:
         self._asm.add_constant(R3, R3, self._patch.nbytes)
@@ -241,7 +231,7 @@ class _Windowed:
         pixels_left = R12.named("pixels left")
         self._walk.resume()
         self._asm.ldr(pixels_left, counted)
-        with self._asm.loop(pixels_left):
+        with self._asm.loop(pixels_left, turns=self._tiling.count / self._tiling.tiles):
             self._walk.locate()
             self._patch.widen_window(self._asm)
             self._walk.advance()

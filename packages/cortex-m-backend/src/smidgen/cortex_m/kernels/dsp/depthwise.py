@@ -17,6 +17,7 @@ from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Mem, Routine
 from smidgen.cortex_m.kernels.dsp import block, staging
 from smidgen.cortex_m.kernels.dsp.blocking import Blocking, Span, best_blocking
 from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, in_each_lane
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
@@ -26,17 +27,22 @@ from smidgen.cortex_m.kernels.kernel import (
     Input,
     Kernel,
     Loop,
-    Optimize,
+    Offer,
     Output,
     Scratch,
 )
 from smidgen.cortex_m.kernels.weights import Channels, wrap32
 
 
-def depthwise(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel | None:
+def depthwise(shape: Geometry, channels: Channels) -> Iterator[Offer]:
+    for most in 18, 1:
+        yield _kernel(shape, channels, most) or OVERFLOW
+
+
+def _kernel(shape: Geometry, channels: Channels, most: int) -> Kernel | None:
     """With a channel multiplier, each call computes one output channel of every input channel."""
     scaling = Scaling.of(channels.rescales, int(channels.peaks.max()), shape.output_width)
-    blocking = best_blocking(shape, optimize)
+    blocking = best_blocking(shape, most)
     if scaling is None or blocking is None:
         return None
     multiplier = shape.channels // shape.depth
@@ -53,7 +59,7 @@ def depthwise(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel
         )
         calls.append(Call(routine, arguments))
     return Kernel(
-        "dsp depthwise",
+        kernel_name("depthwise", compact=most == 1),
         (Loop(shape.batch, tuple(calls)),),
         blocking.rectangle.nbytes,
         (blocking.lead() if multiplier == 1 else None,),
@@ -135,7 +141,7 @@ class _Writer:
         asm.str_(R0, frame.stream)
         with asm.loop(asm.local(), blocking.chunks, spare=R0):
             asm.ldr(staging.TARGET, self._scratch)
-            blocking.rectangle.emit(asm, self._corner)
+            blocking.rectangle.emit(asm, self._corner, 0.1)
             self._channels()
             if blocking.chunks > 1:
                 asm.str_(block.OUTPUT, self._output)
@@ -164,4 +170,4 @@ class _Writer:
         asm.adds(block.INPUT, block.INPUT, self._shape.input_width)
         asm.ldrd(block.STREAM, end, frame.stream)
         asm.cmp(block.STREAM, end)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns=self._shape.depth / blocking.chunks)

@@ -5,7 +5,7 @@ r0  first input    r1  second input    r3  counter
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import torch
@@ -13,8 +13,16 @@ import torch
 from smidgen.cortex_m.assembler import R0, R1, R3, R6, Routine
 from smidgen.cortex_m.kernels.dsp import lanes
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, in_each_lane, words_of
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
 from smidgen.ir import Quant, Rescale, TensorType, ops
@@ -23,13 +31,13 @@ from smidgen.ir.types import Pair
 
 SOURCES = R0.named("first input"), R1.named("second input")
 _COUNTER, _SPARE = R3.named("words left"), R6
-_UNROLL = {"speed": 4, "size": 1}
+_UNROLL = 4
 
 
-def add(layer: Layer, op: ops.Add) -> Kernel | None:
+def add(layer: Layer, op: ops.Add) -> Iterator[Offer]:
     a, b = layer.inputs
     found = adding(op.plan(a, b), a.q, b.q, op.q)
-    return found and _kernel(layer, *found)
+    yield from _kernels(layer, *found) if found else [OVERFLOW]
 
 
 def adding(
@@ -46,39 +54,44 @@ def adding(
     return step, (a_multiplier & 0xFFFF | b_multiplier << 16, offset)
 
 
-def multiply(layer: Layer, op: ops.Mul) -> Kernel | None:
+def multiply(layer: Layer, op: ops.Mul) -> Iterator[Offer]:
     a, b = layer.inputs
     rescale = op.rescale(a, b)
     scaling = Scaling.of([rescale], a.q.span * b.q.span, layer.output.dtype.itemsize)
     if scaling is None:
-        return None
+        yield OVERFLOW
+        return
     constants = [scaling.multiplier(rescale), scaling.addend(op.q.zero_point)]
     constants += [in_each_lane(-x.q.zero_point, 2) for x in (a, b) if x.dtype == torch.int8]
-    return _kernel(layer, lanes.Multiply(a.dtype.itemsize, scaling), constants)
+    yield from _kernels(layer, lanes.Multiply(a.dtype.itemsize, scaling), constants)
 
 
-def extremum(layer: Layer, op: ops.Extremum) -> Kernel | None:
-    return _kernel(layer, lanes.Extremum(layer.output.dtype.itemsize, op.largest), [])
+def extremum(layer: Layer, op: ops.Extremum) -> Iterator[Offer]:
+    return _kernels(layer, lanes.Extremum(layer.output.dtype.itemsize, op.largest), [])
 
 
-def clamp(layer: Layer, op: ops.Requantize) -> Kernel | None:
-    """For what keeps the scale: a clamp, or a camera's bytes as int8."""
-    x, output = layer.inputs[0], layer.output
-    unsigned = x.dtype == torch.uint8
-    same_codes = x.q.zero_point - 128 * unsigned == op.q.zero_point and x.nbytes == output.nbytes
-    if not same_codes or op.rescale(x) != Rescale.of(1.0):
-        return None
-    return _kernel(layer, *_clamping(output, op.limits, unsigned=unsigned))
+def keeps_codes(layer: Layer, op: ops.Requantize) -> bool:
+    """Whether it keeps the scale: a clamp, or a camera's bytes as int8."""
+    x = layer.inputs[0]
+    zero_point = x.q.zero_point - 128 * (x.dtype == torch.uint8)
+    same_codes = zero_point == op.q.zero_point and x.nbytes == layer.output.nbytes
+    return same_codes and op.rescale(x) == Rescale.of(1.0)
 
 
-def requantize(layer: Layer, op: ops.Requantize) -> Kernel | None:
+def clamp(layer: Layer, op: ops.Requantize) -> Iterator[Offer]:
+    """For a layer that `keeps_codes`."""
+    unsigned = layer.inputs[0].dtype == torch.uint8
+    return _kernels(layer, *_clamping(layer.output, op.limits, unsigned=unsigned))
+
+
+def requantize(layer: Layer, op: ops.Requantize) -> Iterator[Offer]:
     """From or to int16. From one byte to another, a table is faster."""
     x, output = layer.inputs[0], layer.output
     scaling = Scaling.of([op.rescale(x)], x.q.span, output.dtype.itemsize)
     if scaling is None or torch.int16 not in (x.dtype, output.dtype) or x.dtype == torch.uint8:
-        return None
+        return
     constants = [scaling.multiplier(op.rescale(x)), scaling.addend(op.q.zero_point)]
-    return _kernel(
+    yield from _kernels(
         layer, lanes.Requantize(x.dtype.itemsize, scaling), [*constants, -x.q.zero_point]
     )
 
@@ -87,7 +100,7 @@ def clamp_output(layer: Layer, limits: Pair) -> Call:
     """A call that clamps a layer's output in place. It reads to the end of the last word."""
     step, constants = _clamping(layer.output, limits, unsigned=False)
     walk = (Stride(layer.output.numel, (1,)),)
-    routine = _routine(step, walk, len(constants), _UNROLL[layer.optimize])
+    routine = _routine(step, walk, len(constants), _UNROLL)
     return Call(routine, (Output(), 0, Output(), words_of(constants)))
 
 
@@ -97,13 +110,15 @@ def _clamping(output: TensorType, limits: Pair, *, unsigned: bool) -> tuple[lane
     return step, [in_each_lane(limit, width) for limit in limits]
 
 
-def _kernel(layer: Layer, step: lanes.Step, constants: Sequence[int]) -> Kernel:
+def _kernels(layer: Layer, step: lanes.Step, constants: Sequence[int]) -> Iterator[Kernel]:
     walk = tuple(broadcast_walk(layer))
-    routine = _routine(step, walk, len(constants), _UNROLL[layer.optimize])
     second = Input(1) if len(layer.inputs) > 1 else 0
-    call = Call(routine, (Input(0), second, Output(), words_of(constants) if constants else 0))
+    arguments = Input(0), second, Output(), words_of(constants) if constants else 0
     overread = -walk[-1].size * step.width % 4
-    return Kernel(f"dsp {step.name}", (call,), leads=elementwise_leads(layer), overread=overread)
+    for unroll in _UNROLL, 1:
+        call = Call(_routine(step, walk, len(constants), unroll), arguments)
+        name = kernel_name(step.name, compact=unroll == 1)
+        yield Kernel(name, (call,), leads=elementwise_leads(layer), overread=overread)
 
 
 @lru_cache(maxsize=256)

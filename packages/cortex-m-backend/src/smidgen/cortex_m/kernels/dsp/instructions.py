@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.weights import wrap32
 
@@ -119,10 +120,10 @@ class DspAssembler(Thumb2Assembler):
         if total == step:
             return
         self.subs(remaining, remaining, step)
-        self.branch(top, "ge")
+        self.branch(top, "ge", taken=(total // step - 1) / ceil_div(total, step))
         if total % step:
             self.adds(remaining, remaining, step)
-            with self.skip_if("eq"):
+            with self.skip_if("eq", taken=0.5):
                 self.constant(remaining, 0)
                 back_up(step - total % step)
                 self.branch(top)

@@ -8,6 +8,7 @@ Four inputs by four channels cost 16 instructions.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,9 +17,17 @@ import torch
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import Pair, Pairing
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Optimize, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.weights import Channels
 
 _INPUT, _OUTPUT, _STREAM = R0.named("input"), R1.named("output"), R2.named("stream")
@@ -26,7 +35,7 @@ _WORDS_LEFT, _CHANNELS_LEFT = R3.named("words left"), R3.named("channels left")
 _WEIGHTS = registers("weights", 4, 5, 6, 7)
 _SUMS = registers("sum", 8, 9, 10, 11)
 _INPUTS = registers("inputs", 12, 14)
-_UNROLL = {"speed": 8, "size": 1}
+_UNROLL = 8
 
 
 @dataclass(frozen=True)
@@ -41,20 +50,23 @@ class _Plan:
     unroll: int
 
 
-def linear(shape: Geometry, channels: Channels, optimize: Optimize) -> Kernel | None:
+def linear(shape: Geometry, channels: Channels) -> Iterator[Offer]:
     pairing = Pairing.of(channels, shape.output_width)
     if pairing is None:
-        return None
+        yield OVERFLOW
+        return
     words, width = ceil_div(shape.input_pixel_bytes, 4), shape.input_width
     step = len(_SUMS) if len(channels) >= len(_SUMS) else 2
     order = torch.arange(4 * words // width)
     if width == 1:
         order = order.view(-1, 2, 2).transpose(1, 2).flatten()
-    packed = pairing.pack(channels, order.where(order < shape.depth, -1), step)
-    stream = Data.of(torch.cat([pairing.addends(channels.zero_point), packed]), "weights")
-    routine = _routine(_Plan(words, width, len(channels), step, pairing, _UNROLL[optimize]))
-    call = Call(routine, (Input(), Output(), stream))
-    return Kernel("dsp linear", (call,), overread=-shape.input_pixel_bytes % 4)
+    order = order.where(order < shape.depth, -1)
+    weights = Data(pairing.unpacked([channels], order, step), "weights", element="int32_t")
+    for unroll in _UNROLL, 1:
+        routine = _routine(_Plan(words, width, len(channels), step, pairing, unroll))
+        call = Call(routine, (Input(), Output(), weights))
+        name = kernel_name("linear", compact=unroll == 1)
+        yield Kernel(name, (call,), overread=-shape.input_pixel_bytes % 4)
 
 
 @lru_cache(maxsize=256)

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R12, Routine
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.dsp.offers import kernel_name
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.tables import centered_table
 from smidgen.ir import ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
@@ -16,13 +25,15 @@ from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 _UNROLL = 4
 
 
-def table(layer: Layer, op: ops.Table) -> Kernel | None:
+def table(layer: Layer, op: ops.Table) -> Iterator[Offer]:
     (x,) = layer.inputs
     if x.dtype != torch.int16:
-        return None
-    unroll = _UNROLL if layer.optimize == "speed" and x.numel % _UNROLL == 0 else 1
-    arguments = Input(), Output(), x.numel // unroll, centered_table(op, x)
-    return Kernel("dsp table", (Call(_routine(unroll), arguments),), leads=(0,))
+        return
+    entries = centered_table(op, x)
+    for unroll in (_UNROLL, 1) if x.numel % _UNROLL == 0 else (1,):
+        turns = x.numel // unroll
+        call = Call(_routine(unroll), (Input(), Output(), turns, entries), counts={"turns": turns})
+        yield Kernel(kernel_name("table", compact=unroll == 1), (call,), leads=(0,))
 
 
 @cache
@@ -34,7 +45,7 @@ def _routine(unroll: int) -> Routine:
     unit = 1 << TABLE_FRACTION_BITS
     for register, value in ((spread, 0xFFFF), (whole, unit), (half, unit // 2)):
         asm.constant(register, value)
-    with asm.loop(R2.named("turns")):
+    with asm.loop(R2.named("turns"), turns="turns"):
         for _ in range(unroll):
             asm.ldrsh(code, source.post(2))
             asm.asrs(knots, code, TABLE_FRACTION_BITS)

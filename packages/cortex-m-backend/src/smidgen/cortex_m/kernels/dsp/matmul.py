@@ -10,6 +10,7 @@ lies: a halfword from each of two rows gives two columns' operands for `smlad`.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -23,9 +24,20 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     registers,
     words_of,
 )
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import Pair
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Offer,
+    Output,
+    Scratch,
+)
 from smidgen.ir.ops import MatMul
 
 _PATCH, _SOURCE, _CENTERING = R0.named("patch"), R1.named("source"), R7.named("centering")
@@ -34,7 +46,7 @@ _RIGHT = Pair(*registers("right", 5, 6))
 _SUMS = [Pair(*registers("sum", *numbers)) for numbers in ((8, 9), (10, 11), (12, 14))]
 _OUTPUT, _COUNTER = R2.named("output"), R3.named("items left")
 _MULTIPLIER, _ADDEND = R4.named("multiplier"), R5.named("addend")
-_UNROLL = {"speed": 8, "size": 1}
+_UNROLL = 8
 
 
 @dataclass(frozen=True)
@@ -57,14 +69,14 @@ class _Plan:
         return 4 * self.tile * (self.depth // 4 * 2 + self.depth % 4)
 
 
-def matmul(layer: Layer, op: MatMul) -> Kernel | None:
+def matmul(layer: Layer, op: MatMul) -> Iterator[Offer]:
     a, b = layer.inputs
     rescale = op.rescale(a, b)
     scaling = Scaling.of([rescale], op.accumulator_bound(a, b), layer.output.dtype.itemsize)
     if scaling is None or a.dtype != torch.int8:
-        return None
+        yield OVERFLOW if scaling is None else Declined("it multiplies two int16 tensors")
+        return
     batch, rows, depth = a.shape
-    plan = _Plan(rows, depth, b.shape[2], scaling, _UNROLL[layer.optimize])
     words = [in_each_lane(-x.q.zero_point, 2) for x in (a, b)]
     words += [scaling.multiplier(rescale), scaling.addend(op.q.zero_point)]
     arguments = (
@@ -74,8 +86,11 @@ def matmul(layer: Layer, op: MatMul) -> Kernel | None:
         Scratch(),
         words_of(words),
     )
-    loop = Loop(batch, (Call(_routine(plan), arguments),))
-    return Kernel("dsp matmul", (loop,), plan.patch_bytes, overread=int(plan.columns == 1))
+    for unroll in _UNROLL, 1:
+        plan = _Plan(rows, depth, b.shape[2], scaling, unroll)
+        loop = Loop(batch, (Call(_routine(plan), arguments),))
+        name = kernel_name("matmul", compact=unroll == 1)
+        yield Kernel(name, (loop,), plan.patch_bytes, overread=int(plan.columns == 1))
 
 
 @lru_cache(maxsize=256)

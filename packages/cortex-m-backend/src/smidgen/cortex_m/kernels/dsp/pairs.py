@@ -18,8 +18,10 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import Reg
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
+from smidgen.cortex_m.kernels.kernel import Unpacked
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels, wrap32
 
@@ -58,6 +60,16 @@ class Pairing:
         """The words for `finish`'s `addends`."""
         words = [self.scaling.addend(zero_point, bits) for bits in (0, self._extra_bits)]
         return wrap32(torch.tensor(words))
+
+    def unpacked(self, groups: Sequence[Channels], order: Tensor, step: int) -> Unpacked:
+        """For each group in turn, its `addends` and then what `pack` gives."""
+        group_words = 2 + ceil_div(len(groups[0]), step) * step // 2 * (4 + len(order) // 2)
+
+        def pack() -> Tensor:
+            addends = self.addends(groups[0].zero_point)
+            return torch.cat([torch.cat([addends, self.pack(g, order, step)]) for g in groups])
+
+        return Unpacked(4 * group_words * len(groups), pack)
 
     def pack(self, channels: Channels, order: Tensor, step: int) -> Tensor:
         """The stream of words for `step` channels at a time: biases, weights, multipliers.

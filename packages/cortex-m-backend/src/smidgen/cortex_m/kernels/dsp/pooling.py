@@ -7,6 +7,7 @@ r2  a word        r8      row step                           r10, r11  the walk'
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -18,16 +19,19 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     registers,
     words_of,
 )
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, StagedWindows, Walk
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
     Call,
+    Declined,
     Input,
     Kernel,
     Layer,
     Loop,
+    Offer,
     Output,
     Scratch,
 )
@@ -38,7 +42,7 @@ _ROWS_LEFT, _TAPS_LEFT = R7.named("rows left"), LR.named("taps left")
 _CHANNELS_LEFT = R12.named("channels left")
 _SUMS = registers("sum", 3, 4, 5, 6)
 _LANES = len(_SUMS)
-_UNROLL = {"speed": 9, "size": 1}
+_UNROLL = 9
 
 
 @dataclass(frozen=True)
@@ -50,27 +54,29 @@ class _Plan:
     unroll: int
 
 
-def max_pool(layer: Layer, op: MaxPool2d) -> Kernel | None:
+def max_pool(layer: Layer, op: MaxPool2d) -> Iterator[Offer]:
     return _pool(layer, Geometry.of(op.window, layer.inputs[0], layer.output), None, 0, -128)
 
 
-def average_pool(layer: Layer, op: AvgPool2d) -> Kernel | None:
+def average_pool(layer: Layer, op: AvgPool2d) -> Iterator[Offer]:
     x = layer.inputs[0]
     shape, rescale = Geometry.of(op.window, x, layer.output), op.rescale(x)
     scaling = Scaling.of([rescale], shape.taps * x.q.span, shape.output_width)
     if scaling is None:
-        return None
+        yield OVERFLOW
+        return
     start = -shape.taps * x.q.zero_point
     parameters = words_of([start, scaling.multiplier(rescale), scaling.addend(op.q.zero_point)])
-    return _pool(layer, shape, scaling, parameters, x.q.zero_point)
+    yield from _pool(layer, shape, scaling, parameters, x.q.zero_point)
 
 
 def _pool(
     layer: Layer, shape: Geometry, scaling: Scaling | None, parameters: Argument, fill: int
-) -> Kernel | None:
+) -> Iterator[Offer]:
     windows = StagedWindows(replace(shape, batch=1), shape.depth)
     if shape.input_width > 1 or shape.depth < _LANES or not windows.contiguous:
-        return None
+        yield Declined("it is on int16, is dilated, or has fewer than four channels")
+        return
     arguments = (
         Input(stride=shape.input_image_bytes),
         Output(stride=shape.output_image_bytes),
@@ -78,16 +84,17 @@ def _pool(
         Scratch() if shape.padded else 0,
         *([windows.rectangle.padding(fill)] if shape.padded else []),
     )
-    call = Call(_routine(_Plan(windows, scaling, _UNROLL[layer.optimize])), arguments)
     # A last word that overlaps the one before reads channels that are already written.
     lead = shape.lead() if shape.depth % _LANES else shape.channelwise_lead()
-    return Kernel(
-        f"dsp {'average' if scaling else 'max'} pool",
-        (Loop(shape.batch, (call,)),),
-        windows.scratch_bytes,
-        (lead,),
-        windows.overread,
-    )
+    for unroll in _UNROLL, 1:
+        call = Call(_routine(_Plan(windows, scaling, unroll)), arguments)
+        yield Kernel(
+            kernel_name("average pool" if scaling else "max pool", compact=unroll == 1),
+            (Loop(shape.batch, (call,)),),
+            windows.scratch_bytes,
+            (lead,),
+            windows.overread,
+        )
 
 
 @lru_cache(maxsize=256)

@@ -38,7 +38,7 @@ class TileAdder:
         self._asm.ldr(LR, self._asm.argument(RESIDUAL_ARGUMENT))
         self._asm.str_(LR, self._residual)
 
-    def add(self, output: Mem, pixels: Mem) -> None:
+    def add(self, output: Mem, pixels: Mem, mean_pixels: float) -> None:
         """Add as many pixels as `pixels` says, and move `output` past them."""
         asm, pixels_left = self._asm, LR.named("pixels left")
         asm.comment("add the residual")
@@ -47,7 +47,7 @@ class TileAdder:
         asm.ldrd(elementwise.SOURCES[0], elementwise.SOURCES[1], self.tile)
         asm.ldr(OUTPUT, output)
         asm.ldr(pixels_left, pixels)
-        with asm.loop(pixels_left):
+        with asm.loop(pixels_left, turns=mean_pixels):
             elementwise.emit_row(asm, self._step, Stride(self._channels, (1, 1)), _UNROLL)
         asm.str_(elementwise.SOURCES[1], self._residual)
         asm.str_(OUTPUT, output)

@@ -72,8 +72,8 @@ class Rectangle:
         element = code.to_bytes(width, "little", signed=True)
         return Data(element * (4 * self._words // width), "padding")
 
-    def emit(self, asm: DspAssembler, corner: Corner) -> None:
-        """Copy the rectangle at `corner` to `TARGET`."""
+    def emit(self, asm: DspAssembler, corner: Corner, padding_share: float) -> None:
+        """Copy the rectangle at `corner` to `TARGET`. On average, that share of it is padding."""
         asm.comment(f"stage {self.rows.cells} x {self.columns.cells} pixels")
         row_offset, rows_left, spare = asm.local(), asm.local(), _WORDS[0]
         asm.ldr(_SOURCE, corner.row)
@@ -87,20 +87,20 @@ class Rectangle:
                 asm.when("hs", "mov", _WIDTH, 0)
             asm.add_constant(_SOURCE, _SOURCE, self.rows.pitch)
             asm.str_(_SOURCE, row_offset)
-            self._copy_row(asm, asm.argument(PADDING_ARGUMENT))
+            self._copy_row(asm, asm.argument(PADDING_ARGUMENT), padding_share)
             asm.ldr(_SOURCE, row_offset)
 
-    def _copy_row(self, asm: DspAssembler, padding: Mem) -> None:
+    def _copy_row(self, asm: DspAssembler, padding: Mem, padding_share: float) -> None:
         top, outside = asm.place("cell"), asm.label("outside")
         if self.padded:
             asm.cmp(_COLUMN, _WIDTH)  # unsigned, so this catches both ends
-            asm.branch(outside, "hs")
+            asm.branch(outside, "hs", taken=padding_share)
         asm.adds(_SOURCE, _ROW, _COLUMN)
         copy = asm.place("copy")
         self._copy_cell(asm)
         asm.add_constant(_COLUMN, _COLUMN, self.columns.pitch)
         asm.cmp(_COLUMN, _END)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns=self.columns.cells)
         if self.padded:
             with asm.subroutine(outside, returns=False):
                 asm.ldr(_SOURCE, padding)

@@ -116,7 +116,7 @@ class Tile:
         if turns > 1:
             asm.ldr(self._inputs[0], loop_end)
             asm.cmp(PATCH, self._inputs[0])
-            asm.branch(top, "ne")
+            asm.branch(top, "ne", turns=turns)
 
     def _multiply(self, asm: DspAssembler, words: int, start: Pair | None = None) -> None:
         """Multiply so many words of each pixel; with `start`, onto the biases."""

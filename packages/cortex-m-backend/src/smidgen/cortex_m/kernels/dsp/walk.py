@@ -29,6 +29,13 @@ class StagedWindows(Windows):
         return staging.Rectangle(rows, columns, self.tap_bytes, self.aligned, padded=True)
 
     @property
+    def padding_share(self) -> float:
+        """Of the taps of the windows that are staged."""
+        rows, columns = self.geometry.rows, self.geometry.columns
+        staged = 1 - (1 - rows.border_share) * (1 - columns.border_share)
+        return (1 - rows.inside_share * columns.inside_share) / staged
+
+    @property
     def scratch_bytes(self) -> int:
         return self.rectangle.nbytes if self.geometry.padded else 0
 
@@ -71,7 +78,7 @@ class Walk:
                 asm.branch(border)
             elif axis.padded:  # unsigned, so this catches both ends
                 asm.compare(position, path.last_inside, _SPARE)
-                asm.branch(border, "hi")
+                asm.branch(border, "hi", taken=axis.border_share)
         asm.ldr(SOURCE, self._corner.image)
         asm.add(SOURCE, SOURCE, _ROW)
         asm.add(SOURCE, SOURCE, _COLUMN)
@@ -83,7 +90,7 @@ class Walk:
                 asm.strd(*KEPT, kept)
                 self.suspend()
                 asm.ldr(staging.TARGET, self._scratch)
-                rectangle.emit(asm, self._corner)
+                rectangle.emit(asm, self._corner, self._windows.padding_share)
                 self.resume()
                 asm.ldrd(*KEPT, kept)
                 asm.ldr(SOURCE, self._scratch)
@@ -103,6 +110,6 @@ class Walk:
         asm.add_constant(_COLUMN, _COLUMN, columns.step)
         if self._windows.geometry.rows.size > 1:
             asm.compare(_COLUMN, columns.end, _SPARE)
-            with asm.skip_if("ne"):
+            with asm.skip_if("ne", taken=1 - 1 / self._windows.geometry.columns.size):
                 asm.constant(_COLUMN, columns.first)
                 asm.add_constant(_ROW, _ROW, rows.step)
