@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-__all__ = ["GraphError", "Origin", "PassError", "SmidgenError", "UnsupportedError"]
+__all__ = ["BudgetError", "GraphError", "Origin", "PassError", "SmidgenError", "UnsupportedError"]
 
 
 @dataclass(frozen=True)
@@ -54,3 +54,7 @@ class GraphError(SmidgenError):
 
 class PassError(SmidgenError):
     """A pass failed or left a broken graph. The message names the pass."""
+
+
+class BudgetError(SmidgenError):
+    """No build fits the RAM or the flash budget."""
