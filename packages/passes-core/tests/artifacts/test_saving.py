@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import resource
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -173,6 +174,17 @@ def test_after_a_kill_nothing_loads_and_the_next_save_mends(tmp_path, monkeypatc
     build.save(folder)
     build.save(tmp_path / "clean")
     assert contents(folder) == contents(tmp_path / "clean")
+
+
+def test_saves_to_one_folder_take_turns(tmp_path):
+    builds = [build_of(small_graph(), name) for name in ("one", "two", "three", "four")]
+    for build in builds:
+        build.save(tmp_path / build.name)
+    whole = [contents(tmp_path / build.name) for build in builds]
+    with ThreadPoolExecutor(len(builds)) as pool:
+        for _ in range(8):
+            list(pool.map(lambda build: build.save(tmp_path / "shared"), builds))
+            assert contents(tmp_path / "shared") in whole
 
 
 @pytest.mark.parametrize("name", ["build.json", "report.json", "graph.safetensors"])

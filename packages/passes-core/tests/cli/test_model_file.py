@@ -8,14 +8,13 @@ import torch
 from torch import nn
 
 from smidgen.cli import model_file
-from smidgen.ir import Port, SmidgenError
+from smidgen.ir import SmidgenError
 
 MODEL = nn.Linear(64, 2).eval()
 
 
 def load(path):
-    model_file.check_model(path)
-    return model_file.load_model(path)
+    return model_file.find_loader(path, {})()
 
 
 def written(save):
@@ -47,8 +46,8 @@ KINDS = {
     ),
     "safetensors": lambda _: safetensors.torch.save(MODEL.state_dict()),
     "TorchScript": lambda _: written(lambda file: torch.jit.save(torch.jit.script(MODEL), file)),
-    "ONNX": lambda _: b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0",
-    "TFLite": lambda _: b"\x1c\0\0\0TFL3" + bytes(40),
+    "ONNX(?s:.*)install smidgen-importers": lambda _: b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0",
+    "TFLite(?s:.*)install smidgen-importers": lambda _: b"\x1c\0\0\0TFL3" + bytes(40),
     "ExecuTorch": lambda _: b"\x1c\0\0\0ET12" + bytes(40),
     "NumPy archive": lambda _: written(lambda file: np.savez(file, np.ones(2))),
     "Git LFS": lambda _: b"version https://git-lfs.github.com/spec/v1\n",
@@ -61,7 +60,8 @@ KINDS = {
 
 
 @pytest.mark.parametrize("words", KINDS)
-def test_other_kinds_of_file_are_named_by_their_content(tmp_path, pt2, words):
+def test_other_kinds_of_file_are_named_by_their_content(tmp_path, pt2, words, monkeypatch):
+    monkeypatch.setattr(model_file, "entry_points", lambda group: [])
     path = tmp_path / "model.pt2"
     path.write_bytes(KINDS[words](pt2))
     with pytest.raises(SmidgenError, match=words) as refusal:
@@ -69,11 +69,21 @@ def test_other_kinds_of_file_are_named_by_their_content(tmp_path, pt2, words):
     assert refusal.value.remedy
 
 
-def test_any_name_will_do_and_dynamic_sizes_are_the_examples(tmp_path, pt2):
+def test_any_name_will_do(tmp_path, pt2):
     path = tmp_path / "мой 模型.pt"
     path.write_bytes(pt2)
-    ports = model_file.input_ports(load(path))
-    assert ports == [Port("input", (3, 64), torch.float32)]
+    assert torch.equal(load(path).module()(torch.ones(3, 64)), MODEL(torch.ones(3, 64)))
+
+
+def test_a_wrong_byte_in_the_archives_index_is_no_traceback(tmp_path, pt2):
+    refused = 0
+    for at in range(len(pt2) - 200, len(pt2)):
+        (tmp_path / "model.pt2").write_bytes(pt2[:at] + bytes([pt2[at] ^ 0x81]) + pt2[at + 1 :])
+        try:
+            model_file.find_loader(tmp_path / "model.pt2", {})
+        except SmidgenError:
+            refused += 1
+    assert refused > 50
 
 
 def test_the_size_limit_is_checked_before_anything_is_unpacked(tmp_path):
@@ -81,4 +91,4 @@ def test_the_size_limit_is_checked_before_anything_is_unpacked(tmp_path):
         archive.writestr("big/archive_format", "pt2")
         archive.infolist()[0].file_size = 3 << 30
     with pytest.raises(SmidgenError, match="the limit is 2,147,483,648"):
-        model_file.check_model(tmp_path / "big.pt2")
+        load(tmp_path / "big.pt2")

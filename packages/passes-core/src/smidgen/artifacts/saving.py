@@ -40,8 +40,8 @@ def save(build: Build, folder: Path, package: str | None) -> list[Path]:
     # The manifest leaves first and arrives last: with it, a build is whole.
     files[MANIFEST] = Manifest(build.backend, build.name, written).to_bytes()
     try:
-        transaction.roll_back(folder)
-        transaction.replace_files(folder, _files_to_remove(folder, files), files)
+        with transaction.writing(folder):
+            transaction.replace_files(folder, _files_to_remove(folder, files), files)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise SmidgenError(

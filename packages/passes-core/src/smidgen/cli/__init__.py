@@ -19,7 +19,7 @@ __all__ = ["main"]
 )
 @click.version_option(package_name="smidgen-passes-core")
 def _smidgen() -> None:
-    """Compile PyTorch models for Cortex-M, Ethos-U, TOSA and VGF.
+    """Compile PyTorch, TFLite and ONNX models for Cortex-M, Ethos-U, TOSA and VGF.
 
     \b
       smidgen compile model.pt2 --target cortex-m4 --calibration samples.npz -o out/

@@ -3,54 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
-import re
-import shlex
 import shutil
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from smidgen.artifacts.backends import Backend, backend_for
 from smidgen.artifacts.figures import printable
+from smidgen.artifacts.options import Optimize, Options, Precision
 from smidgen.artifacts.summary import format_warning
-from smidgen.cli.terminal import json_option, progress, verbose_option, working
+from smidgen.cli import model_file, values
+from smidgen.cli.terminal import (
+    command_line,
+    input_range_option,
+    json_option,
+    progress,
+    verbose_option,
+    working,
+)
 from smidgen.errors import SmidgenError
 
 if TYPE_CHECKING:
     from smidgen.artifacts import Build
 
 _PATH = click.Path(path_type=Path)
-_BACKEND_OPTIONS = {"optimize", "allow_cpu", "cpu", "system_config", "memory_mode", "vela_config"}
+_BACKEND_OPTIONS = {"allow_cpu", "cpu", "system_config", "memory_mode", "vela_config"}
 _QEMU_TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
 
 
-def _size(text: str) -> int:
-    """Bytes, as a linker script writes them: `49152`, `0xC000`, `48K` or `1.5M`."""
-    match = re.fullmatch(r"(0x[\da-f]+|\d+(?:\.\d+(?=\s*[km]))?)\s*(?:([km])i?)?b?", text.lower())
-    if not match:
-        raise ValueError(f"'{text}' is no size; write it as 49152, 48K or 1M")
-    number = int(match[1], 16) if match[1].startswith("0x") else float(match[1])
-    return int(number * {None: 1, "k": 1 << 10, "m": 1 << 20}[match[2]])
-
-
-@click.command("compile", short_help="Compile a .pt2 model for a target.")
+@click.command("compile", short_help="Compile a .pt2, .tflite or .onnx model for a target.")
 @click.argument("model", type=_PATH)
 @click.option("-t", "--target", required=True, help="One of `smidgen targets`.")
-@click.option("-c", "--calibration", type=_PATH, help="Samples: .npz, .npy or a folder of .npy.")
+@click.option(
+    "-c",
+    "--calibration",
+    type=_PATH,
+    help="Samples: .npz, .npy, or a folder of those or of images.",
+)
+@click.option("--validation", type=_PATH, help="Other samples, for the self-check.")
 @click.option("-o", "--output", type=_PATH, default="out", show_default=True, help="The folder.")
 @click.option("--name", help="The prefix of files and C symbols.  [default: the model's file name]")
 @click.option("--channels-last", is_flag=True, help="Make buffers of rank 3 and 4 channels-last.")
 @click.option("--input-dtype", type=click.Choice(["int8", "uint8"]), help="uint8: camera bytes.")
+@input_range_option
+@click.option("--input-by-rows", is_flag=True, help="Fetch the first input through a callback.")
 @click.option(
-    "--input-range",
-    type=(float, float),
-    metavar="LOW HIGH",
-    help="With uint8, the model's input values for the bytes 0 and 255.",
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    help="auto: the cheapest mix that reaches --min-snr-db.  [default: int8]",
 )
-@click.option("--ram-budget", type=_size, metavar="SIZE", help="Fail above this, such as 48K.")
-@click.option("--flash-budget", type=_size, metavar="SIZE", help="Fail above this, such as 1M.")
+@click.option("--min-snr-db", type=float, metavar="DB", help="Warn below this.  [default: 20]")
+@click.option("--refine/--no-refine", default=None, help="Correct biases and weights' rounding.")
+@click.option("--check/--no-check", default=None, help="Check the build against the model.")
+@click.option(
+    "--optimize",
+    type=click.Choice(get_args(Optimize)),
+    help="The fewest cycles, the least flash or the least RAM.  [default: speed]",
+)
+@click.option("--ram-budget", type=values.size, metavar="SIZE", help="Fit this, such as 48K.")
+@click.option("--flash-budget", type=values.size, metavar="SIZE", help="Fit this, such as 1M.")
+@click.option("--clock-mhz", type=float, metavar="MHZ", help="Give the time in milliseconds too.")
 @click.option(
     "--keep-constant-channels", is_flag=True, help="Don't remove channels that never change."
 )
@@ -59,9 +73,26 @@ def _size(text: str) -> int:
     "--package", type=click.Choice(["zephyr", "arduino"]), help="Lay out a module or a library."
 )
 @click.option(
-    "--optimize", type=click.Choice(["speed", "size"]), help="Cortex-M.  [default: speed]"
+    "--shapes",
+    type=values.named_shape,
+    multiple=True,
+    metavar="INPUT=1,576",
+    help="TFLite, ONNX: fix an input's open sizes.",
 )
-@click.option("--allow-cpu", is_flag=True, help="Arm: leave what the target cannot run on the CPU.")
+@click.option(
+    "--constants",
+    type=values.named_constant,
+    multiple=True,
+    metavar="INPUT=VALUE",
+    help="TFLite, ONNX: freeze an input.",
+)
+@click.option("--outputs", multiple=True, metavar="TENSOR", help="TFLite, ONNX: cut the graph.")
+@click.option(
+    "--allow-cpu",
+    is_flag=True,
+    default=None,
+    help="Arm: leave what the target cannot run on the CPU.",
+)
 @click.option("--cpu", metavar="CORE", help="Ethos-U: the Cortex-M beside the NPU.")
 @click.option("--system-config", metavar="NAME", help="Ethos-U: Vela's system configuration.")
 @click.option("--memory-mode", metavar="NAME", help="Ethos-U: Vela's memory mode.")
@@ -77,22 +108,25 @@ def _size(text: str) -> int:
 def compile_command(
     model: Path,
     target: str,
-    calibration: Path | None,
     output: Path,
     package: str | None,
+    shapes: tuple[tuple[str, tuple[int, ...]], ...],
+    constants: tuple[tuple[str, Any], ...],
+    outputs: tuple[str, ...],
     keep_constant_channels: bool,
     measure: bool | None,
     as_json: bool,
     verbose: bool,
     **options: Any,
 ) -> None:
-    """Compile MODEL, a .pt2 file from torch.export.save(), and write the build to a folder.
+    """Compile MODEL, and write the build to a folder.
 
+    MODEL is a .pt2 file from torch.export.save(), a .tflite or an .onnx file.
     A .pt2 file can run code when it is loaded: compile only files that you trust.
     """
-    given = {"name": model.stem} | {
-        name: value for name, value in options.items() if value is not None and value is not False
-    }
+    given: dict[str, Any] = {"name": model.stem}
+    given |= {name: value for name, value in options.items() if value is not None}
+    importing = {"shapes": dict(shapes), "constants": dict(constants), "outputs": list(outputs)}
     if keep_constant_channels:
         given["remove_constant_channels"] = False
     with working(verbose):
@@ -100,7 +134,7 @@ def compile_command(
         _check_options(backend, target, given)
         if output.exists() and not output.is_dir():
             raise SmidgenError(f"'{output}' is a file", "give -o a folder")
-        build = _compile(backend, model, calibration, {"target": target, **given})
+        build = _compile(backend, model, importing, {"target": target, **given})
         if measure:
             _measure(build)
         elif measure is None:
@@ -115,32 +149,30 @@ def compile_command(
         names = ", ".join(path.relative_to(output).as_posix() for path in paths)
         click.echo(f"{build.report}\n")
         click.echo(textwrap.fill(printable(f"Wrote to {output}: {names}"), 100))
-        click.echo(printable(f"Next: {_next_command(build, output, calibration)}"))
+        click.echo(printable(f"Next: {_next_command(build, output, given.get('calibration'))}"))
 
 
 def _check_options(backend: Backend, target: str, given: dict[str, Any]) -> None:
     if foreign := sorted(given.keys() & _BACKEND_OPTIONS - backend.options):
         flag = "--" + foreign[0].replace("_", "-")
         raise SmidgenError(f"{flag} does not apply to {target}", "leave it out")
+    plain = {field.name for field in dataclasses.fields(Options)}
+    Options(**{name: given[name] for name in given.keys() & plain})  # refuses bad values
 
 
 def _compile(
-    backend: Backend, model: Path, calibration: Path | None, options: dict[str, Any]
+    backend: Backend, model: Path, importing: dict[str, Any], options: dict[str, Any]
 ) -> Build:
-    from smidgen.cli import array_files, model_file  # noqa: PLC0415 (NumPy is slow to import)
+    from smidgen.samples import find_samples  # noqa: PLC0415 (NumPy is slow to import)
 
     # Whatever can be refused from the files' headers is refused before torch is imported.
-    model_file.check_model(model)
-    arrays = array_files.find_arrays(calibration) if calibration else None
+    load = model_file.find_loader(model, {name: x for name, x in importing.items() if x})
+    for kind in options.keys() & {"calibration", "validation"}:
+        find_samples(options[kind])
     progress.info("Loading the model")
-    program = model_file.load_model(model)
-    if arrays:
-        from smidgen.cli.samples import read_samples  # noqa: PLC0415 (it imports torch)
-
-        progress.info("Reading the samples")
-        options["calibration"] = read_samples(arrays, model_file.input_ports(program))
+    loaded = load()
     progress.info("Compiling")
-    return backend.compile(program, **options)
+    return backend.compile(loaded, **options)
 
 
 def _measure(build: Build) -> None:
@@ -168,6 +200,6 @@ def _next_command(build: Build, output: Path, calibration: Path | None) -> str:
     if build.report.instructions is not None:
         place = "qemu"
     else:
-        place = next((on for on in ("host", "tosa", "vgf") if on in places), "reference")
+        place = next((on for on in ("host", "npu", "tosa", "vgf") if on in places), "reference")
     samples = ["--input", str(calibration)] if calibration else []
-    return shlex.join(["smidgen", "run", str(output), *samples, "--on", place])
+    return command_line(["smidgen", "run", str(output), *samples, "--on", place])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
+from smidgen.artifacts.figures import printable
 from smidgen.artifacts.manifest import Manifest
-from smidgen.cli.terminal import json_option, progress, verbose_option, working
+from smidgen.cli.terminal import input_range_option, json_option, progress, verbose_option, working
 from smidgen.errors import SmidgenError
 
 _PATH = click.Path(path_type=Path)
@@ -20,11 +22,12 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option(
     "--on",
-    type=click.Choice(["reference", "host", "qemu", "tosa", "vgf"]),
+    type=click.Choice(["reference", "host", "qemu", "npu", "tosa", "vgf"]),
     help="Where to run.  [default: reference, or qemu with --profile]",
 )
 @click.option("--profile", is_flag=True, help="Count each layer's instructions on QEMU.")
 @click.option("-o", "--output", type=_PATH, help="Save the outputs in this .npz or .npy file.")
+@input_range_option
 @json_option
 @verbose_option
 def run_command(
@@ -33,30 +36,33 @@ def run_command(
     on: str | None,
     profile: bool,
     output: Path | None,
+    input_range: Any,
     as_json: bool,
     verbose: bool,
 ) -> int:
-    """Run the build in FOLDER, and compare its results with the integer reference.
+    """Run the build in FOLDER, and compare its results with the reference.
 
     The exit status is 1 if they differ.
     """
     on = on or ("qemu" if profile else "reference")
     with working(verbose):
-        from smidgen.cli.array_files import find_arrays  # noqa: PLC0415 (slow to import)
+        from smidgen.samples import find_samples  # noqa: PLC0415 (slow to import)
 
         if profile and on != "qemu":
             raise SmidgenError("--profile counts instructions on QEMU", "use it with --on qemu")
         if output:
             _check_output(output, samples)
         Manifest.read(folder)
-        arrays = find_arrays(samples) if samples else None
+        files = find_samples(samples) if samples else None
         progress.info("Loading the build")
         from smidgen.cli import run_output, running  # noqa: PLC0415 (they import torch)
 
-        result = running.run_saved(folder, arrays, on, profile)
+        result = running.run_saved(folder, files, input_range, on, profile)
         if output:
             run_output.save_outputs(result, output)
     click.echo(run_output.as_json(result) if as_json else run_output.as_text(result, output))
+    for note in result.notes:
+        click.echo(printable(note), err=True)
     for warning in result.warnings:
         click.echo(f"WARNING: {warning}", err=True)
     return 1 if result.differing else 0

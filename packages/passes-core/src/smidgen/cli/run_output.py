@@ -13,7 +13,7 @@ from torch import Tensor
 
 from smidgen.artifacts import Report, figures
 from smidgen.artifacts.summary import format_table
-from smidgen.artifacts.transaction import replace_files, roll_back
+from smidgen.artifacts.transaction import replace_files, writing
 from smidgen.cli.running import RunResult
 from smidgen.errors import SmidgenError
 
@@ -88,8 +88,8 @@ def save_outputs(result: RunResult, path: Path) -> None:
         np.save(content, *arrays.values())
     else:
         raise SmidgenError(f"a .npy file cannot hold {len(arrays)} outputs", "use a .npz file")
-    roll_back(path.parent)
-    replace_files(path.parent, [path.name] * path.is_file(), {path.name: content.getvalue()})
+    with writing(path.parent):
+        replace_files(path.parent, [path.name] * path.is_file(), {path.name: content.getvalue()})
 
 
 def _row(row: Tensor) -> str:

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from smidgen.artifacts import Build, Report, batches, load
 from smidgen.artifacts.figures import printable
-from smidgen.cli.array_files import ArrayFiles
-from smidgen.cli.samples import read_labels, read_samples
 from smidgen.cli.terminal import progress
-from smidgen.ir import type_of
+from smidgen.ir import TypedGraph, type_of
+from smidgen.samples import SampleFiles, read_samples
+from smidgen.samples.stored import StoredSamples
 
 _MOST_SATURATED = 0.05
 _FLOAT_TOLERANCE = 1e-3
@@ -32,6 +33,7 @@ class RunResult:
         differing: The samples whose results are not the reference's.
         top1: The share of rows whose highest score is their label's, if there are labels.
         profiled: Whether each layer's instructions were counted.
+        notes: What was done to the samples.
         warnings: What looks wrong about the inputs.
     """
 
@@ -42,17 +44,18 @@ class RunResult:
     differing: list[int]
     top1: float | None
     profiled: bool
+    notes: list[str]
     warnings: list[str]
 
 
-def run_saved(folder: Path, arrays: ArrayFiles | None, on: str, profile: bool) -> RunResult:
-    """Run on the arrays, or once on zeros."""
+def run_saved(
+    folder: Path, files: SampleFiles | None, input_range: Any, on: str, profile: bool
+) -> RunResult:
+    """Run on the stored samples, or once on zeros."""
     build = load(folder)
-    graph, ports = build.graph, build.graph.signature.inputs
-    zeros = [tuple(torch.zeros(port.shape, dtype=port.dtype) for port in ports)]
-    first = type_of(graph.inputs[0])
-    camera = first.quant if first.dtype == torch.uint8 else None
-    samples = read_samples(arrays, ports, camera) if arrays else zeros
+    graph = build.graph
+    stored = _read(files, graph, input_range)
+    samples = stored.samples
     runs = [batches.split(sample, graph) for sample in samples]
     buffers = [graph.encode(run.samples[0]) for run in runs]
     progress.info("Running on %s", on)
@@ -68,16 +71,31 @@ def run_saved(folder: Path, arrays: ArrayFiles | None, on: str, profile: bool) -
     decoded = [run.join([graph.decode(found)]) for run, found in zip(runs, results, strict=True)]
     outputs = [_joined(parts) for parts in zip(*decoded, strict=True)]
     warnings = _saturation_warnings(build, samples)
-    top1 = _top1(outputs, read_labels(arrays, ports, len(outputs[0]))) if arrays else None
-    return RunResult(build.report, on, len(runs), outputs, differing, top1, profile, warnings)
+    top1 = _top1(outputs, stored)
+    return RunResult(
+        build.report, on, len(runs), outputs, differing, top1, profile, stored.notes, warnings
+    )
 
 
-def _top1(outputs: Sequence[Tensor], labels: Tensor | None) -> float | None:
+def _read(files: SampleFiles | None, graph: TypedGraph, input_range: Any) -> StoredSamples:
+    ports, first = graph.signature.inputs, type_of(graph.inputs[0])
+    if files is None:
+        return StoredSamples([tuple(torch.zeros(port.shape, dtype=port.dtype) for port in ports)])
+    camera = first.quant if first.dtype == torch.uint8 else None
+    input_range = input_range or ports[0].byte_range or (camera.range if camera else None)
+    return read_samples(files, ports, input_range, camera)
+
+
+def _top1(outputs: Sequence[Tensor], stored: StoredSamples) -> float | None:
     scores = outputs[0]
-    classifies = len(outputs) == 1 and scores.dim() == 2 and scores.is_floating_point()
-    if labels is None or not classifies or scores.shape[1] <= max(int(labels.max()), 1):
+    rows, classes = len(scores), scores[0].numel()
+    one_axis = classes > 1 and classes in scores.shape[1:]
+    if not (len(outputs) == 1 and one_axis and scores.is_floating_point()):
         return None
-    return float((scores.argmax(1) == labels).double().mean())
+    labels = stored.labels(classes)
+    if labels is None or len(labels) != rows:
+        return None
+    return float((scores.flatten(1).argmax(1) == labels).double().mean())
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import shlex
+import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TextIO
 
 import click
 
 from smidgen.artifacts.figures import printable
+from smidgen.cli import values
 from smidgen.errors import SmidgenError
 
 progress = logging.getLogger("smidgen")
@@ -22,6 +25,18 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 verbose_option = click.option(
     "-v", "--verbose", is_flag=True, help="Show each step, and what other libraries print."
 )
+input_range_option = click.option(
+    "--input-range",
+    type=values.range_end,
+    nargs=2,
+    metavar="LOW HIGH",
+    help="The model's input for the bytes 0 and 255: numbers, or one for each channel, as 0,0,0.",
+)
+
+
+def command_line(words: Sequence[str]) -> str:
+    """A command to suggest, quoted for this system's shell."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
 class Refusal(click.ClickException):

@@ -11,18 +11,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from smidgen.cli.array_files import ArrayFiles, StoredArray, read_arrays
-from smidgen.cli.matching import match_arrays
 from smidgen.errors import SmidgenError
 from smidgen.ir import Port, Quant
+from smidgen.samples.array_files import ArrayFiles, StoredArray, read_arrays
+from smidgen.samples.folders import require_count
+from smidgen.samples.matching import match_arrays
+from smidgen.samples.stored import StoredSamples, in_runs
 
-MAX_SAMPLES = 1_000_000
 
-
-def read_samples(
-    files: ArrayFiles, ports: Sequence[Port], camera: Quant | None = None
-) -> list[tuple[Tensor, ...]]:
-    """One tensor per input for each run. Only the last run may have a shorter batch.
+def read_array_samples(
+    files: ArrayFiles, ports: Sequence[Port], camera: Quant | None
+) -> StoredSamples:
+    """The arrays that fit each input, and the labels beside them.
 
     The result depends on the numbers alone, not on their dtype or how they were split over files.
     Only with `camera`, which says what the first input's bytes mean, are uint8 arrays its codes.
@@ -39,12 +39,14 @@ def read_samples(
         columns[0] = [camera.dequantize(codes).to(codes.dtype) for codes in columns[0]]
     # An input with one sample, such as a fixed mask, serves every run.
     filled = ([*column] * (max(counts) // len(column)) for column in columns)
-    return list(zip(*filled, strict=True))
+    samples = list(zip(*filled, strict=True))
+    rows = sum(len(torch.atleast_1d(run)) for run in columns[0])
+    return StoredSamples(samples, classes=_labels(files, matched, rows))
 
 
-def read_labels(files: ArrayFiles, ports: Sequence[Port], rows: int) -> Tensor | None:
+def _labels(files: ArrayFiles, matched: list[list[StoredArray]], rows: int) -> Tensor | None:
     """The class of each of `rows` rows, if just one array that is no input could be that."""
-    inputs = {array for arrays in match_arrays(files, ports) for array in arrays}
+    inputs = {array for arrays in matched for array in arrays}
     found = [
         array
         for array in files.arrays
@@ -59,13 +61,7 @@ def read_labels(files: ArrayFiles, ports: Sequence[Port], rows: int) -> Tensor |
 def _count(files: ArrayFiles, arrays: Sequence[StoredArray], port: Port) -> int:
     values = sum(math.prod(array.shape) for array in arrays)
     count = -(-values // max(math.prod(port.shape), 1))
-    if not count:
-        raise SmidgenError(f"'{files.path}' has no samples", "save at least one")
-    if count > MAX_SAMPLES:
-        raise SmidgenError(
-            f"'{files.path}' has {count:,} samples, and the limit is {MAX_SAMPLES:,}",
-            "use fewer: a few hundred are enough for calibration",
-        )
+    require_count(files.path, count)
     return count
 
 
@@ -75,7 +71,7 @@ def _read(arrays: Sequence[StoredArray], port: Port) -> Sequence[Tensor]:
         for array, data in zip(arrays, read_arrays(arrays), strict=True)
     ]
     rows = parts[0] if len(parts) == 1 else torch.cat(parts)
-    return torch.split(rows, port.shape[0]) if port.shape else rows.unbind()
+    return in_runs(rows, port)
 
 
 def _converted(data: NDArray[Any], array: StoredArray, port: Port) -> Tensor:

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from smidgen.cli.array_files import find_arrays
-from smidgen.cli.samples import read_samples
 from smidgen.ir import Port, SmidgenError
+from smidgen.samples import find_samples, read_samples
 
 X = np.random.default_rng(0).integers(0, 100, (12, 3, 4, 5)).astype(np.float32)
 LABELS = np.arange(12)
@@ -14,7 +13,7 @@ IMAGE = Port("image", (1, 3, 4, 5), torch.float32)
 
 
 def read(path, *ports):
-    return read_samples(find_arrays(path), ports or [IMAGE])
+    return read_samples(find_samples(path), ports or [IMAGE]).samples
 
 
 def npy(folder, array, name="x.npy"):
@@ -151,9 +150,17 @@ def lying_archive(folder):
     return folder / "x.npz"
 
 
+def damaged_archive(folder, compression):
+    with zipfile.ZipFile(folder / "x.npz", "w", compression) as archive:
+        archive.write(npy(folder, X), "x.npy")
+    return rewritten(folder / "x.npz", lambda data: data[:200] + bytes(50) + data[250:])
+
+
 REFUSED = {
+    "damaged .Corrupt input": lambda to: damaged_archive(to, zipfile.ZIP_LZMA),
+    "damaged .Invalid data": lambda to: damaged_archive(to, zipfile.ZIP_BZIP2),
     "do not exist": lambda to: to / "x.npz",
-    "no NumPy array": lambda to: to,
+    "no NumPy array or image": lambda to: to,
     "has no samples": lambda to: npy(to, X[:0]),
     "is empty": lambda to: rewritten(npy(to, X), lambda _: b""),
     "not a NumPy": lambda to: rewritten(npy(to, X), lambda _: b"1,2,3\n"),

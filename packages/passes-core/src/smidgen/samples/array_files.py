@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import lzma
 import math
-import re
 import tokenize
 import zipfile
 import zlib
@@ -18,11 +18,10 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from smidgen.errors import SmidgenError
+from smidgen.samples.folders import is_hidden, require_size
 
-MAX_SAMPLE_BYTES = 4 << 30
-"""For all arrays together, as stored or as float32, whichever is more."""
-
-_SAVE = "save the samples with numpy.savez(path, x=samples)"
+ARRAY_SUFFIXES = (".npy", ".npz")
+SAVE_ARRAYS = "save the samples with numpy.savez(path, x=samples)"
 
 
 @dataclass(frozen=True)
@@ -53,26 +52,16 @@ class ArrayFiles:
     arrays: list[StoredArray]
 
 
-def find_arrays(path: Path) -> ArrayFiles:
-    """Read the headers, and refuse damaged files and those past the size limit."""
-    if path.is_dir():
-        found = [file.relative_to(path) for file in path.rglob("*.[nN][pP][yYzZ]")]
-        files = [file for file in found if not any(map(_is_hidden, file.parts))]
-        named = [(path / file, file.with_suffix("").as_posix()) for file in files]
-        named.sort(key=lambda pair: _natural_order(pair[1]))
-    elif path.exists():
-        named = [(path, path.stem)]
-    else:
-        raise SmidgenError(f"the samples '{path}' do not exist", _SAVE)
-    arrays = [array for file, name in named for array in _arrays_in(file, name)]
+def find_arrays(path: Path, files: Sequence[Path]) -> ArrayFiles:
+    """Read the headers of the `files` at `path`, and refuse damaged ones and too much data."""
+    folder = path if path.is_dir() else path.parent
+    names = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
+    arrays = [array for pair in zip(files, names, strict=True) for array in _arrays_in(*pair)]
     if not arrays:
-        raise SmidgenError(f"'{path}' has no samples: there is no NumPy array in it", _SAVE)
-    size = sum(math.prod(array.shape) * max(array.dtype.itemsize, 4) for array in arrays)
-    if size > MAX_SAMPLE_BYTES:
         raise SmidgenError(
-            f"the samples in '{path}' take {size:,} bytes, and the limit is {MAX_SAMPLE_BYTES:,}",
-            "use fewer: a few hundred are enough for calibration",
+            f"'{path}' has no samples: there is no NumPy array or image in it", SAVE_ARRAYS
         )
+    require_size(path, sum(math.prod(x.shape) * max(x.dtype.itemsize, 4) for x in arrays))
     return ArrayFiles(path, arrays)
 
 
@@ -98,12 +87,12 @@ def _arrays_in(path: Path, name: str) -> list[StoredArray]:
             return [StoredArray(name, *_read_header(file, path.stat().st_size), path)]
         if not head.startswith(b"PK"):
             cause = "is not a NumPy .npy or .npz file" if head else "is empty"
-            raise SmidgenError(f"'{path}' {cause}", _SAVE)
+            raise SmidgenError(f"'{path}' {cause}", SAVE_ARRAYS)
         arrays = []
         with zipfile.ZipFile(file) as archive:
             for member in archive.infolist():
                 key = member.filename
-                if key.endswith(".npy") and not any(map(_is_hidden, key.split("/"))):
+                if key.endswith(".npy") and not any(map(is_hidden, key.split("/"))):
                     with archive.open(member) as stream:
                         header = _read_header(stream, member.file_size)
                     arrays.append(StoredArray(key.removesuffix(".npy"), *header, path, key))
@@ -126,19 +115,11 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except (
-        ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, tokenize.TokenError,
+        ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, lzma.LZMAError,
+        tokenize.TokenError, OSError, OverflowError,
     ) as error:  # fmt: skip
+        if isinstance(error, OSError) and error.filename:  # it could not be opened
+            raise
         raise SmidgenError(
             f"'{path}' is truncated or damaged ({error})", "copy or save the file again"
         ) from error
-
-
-def _is_hidden(name: str) -> bool:
-    """Such as what macOS leaves beside each file that it copies."""
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    """Puts `2` before `10`."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

@@ -9,9 +9,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from smidgen.cli.array_files import ArrayFiles, StoredArray
 from smidgen.errors import SmidgenError
 from smidgen.ir import Port
+from smidgen.samples.array_files import ArrayFiles, StoredArray
 
 _LABEL_NAME = re.compile(
     r"(.*[\W_])?(y|labels?|targets?|class(es)?)([\W_].*|\d+)?", flags=re.IGNORECASE

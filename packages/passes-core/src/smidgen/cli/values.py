@@ -1,0 +1,52 @@
+"""The flags' values that are more than a word or a number. A `ValueError` says what is wrong."""
+
+from __future__ import annotations
+
+import json
+import re
+from fractions import Fraction
+from typing import Any
+
+_UNITS = {None: 1, "k": 1 << 10, "m": 1 << 20}
+
+
+def size(text: str) -> int:
+    """Bytes, as a linker script writes them: `49152`, `0xC000`, `48K` or `1.5M`."""
+    match = re.fullmatch(r"(0x[\da-f]+|\d+(?:\.\d+(?=\s*[km]))?)\s*(?:([km])i?)?b?", text.lower())
+    if not match:
+        raise ValueError(f"'{text}' is no size; write it as 49152, 48K or 1M")
+    number = int(match[1], 16) if match[1].startswith("0x") else Fraction(match[1])
+    return int(number * _UNITS[match[2]])
+
+
+def range_end(text: str) -> float | tuple[float, ...]:
+    """One end of an input range: `-1`, or `-2.12,-2.04,-1.80` for three channels."""
+    try:
+        numbers = tuple(map(float, text.split(",")))
+    except ValueError:
+        raise ValueError(f"'{text}' is no number, nor one for each channel, as 0,0,0") from None
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """`input=1,576` or `input=1x576`."""
+    name, value = _named(text, "input=1,576")
+    if not re.fullmatch(r"[(\[]?\s*(\d+\s*[,x]\s*)*\d*\s*[)\]]?", value):
+        raise ValueError(f"'{value}' is no shape; write it as 1,576")
+    return name, tuple(map(int, re.findall(r"\d+", value)))
+
+
+def named_constant(text: str) -> tuple[str, Any]:
+    """`sr=16000`, or a list in JSON's form such as `size=[320,240]`."""
+    name, value = _named(text, "sr=16000")
+    try:
+        return name, json.loads(value)
+    except (ValueError, RecursionError):
+        raise ValueError(f"'{value}' is no number, nor a list such as [320,240]") from None
+
+
+def _named(text: str, example: str) -> tuple[str, str]:
+    name, equals, value = text.rpartition("=")
+    if not (name and equals):
+        raise ValueError(f"'{text}' names no input; write it as {example}")
+    return name, value

@@ -1,0 +1,135 @@
+"""Image files as samples for a model."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from smidgen.artifacts.figures import counted
+from smidgen.artifacts.options import ends_of
+from smidgen.errors import SmidgenError
+from smidgen.ir import Port
+from smidgen.samples.folders import ImageFiles, require_count, require_size
+from smidgen.samples.stored import StoredSamples, in_runs
+
+_MODES = {1: "L", 3: "RGB"}
+_FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM")
+_USE_ARRAYS = "save the samples as NumPy arrays in the model's own form instead"
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How an input holds an image."""
+
+    height: int
+    width: int
+    channels: int
+    channels_first: bool
+    batched: bool = True
+
+
+def read_images(images: ImageFiles, ports: Sequence[Port], input_range: Any) -> StoredSamples:
+    """Each image, scaled and cropped to the model's only input, in the values that it takes."""
+    if len(ports) != 1:
+        raise SmidgenError(
+            f"'{images.path}' holds images, but the model has {len(ports)} inputs", _USE_ARRAYS
+        )
+    [port] = ports
+    layout = _layout_of(port, images.path)
+    low, high = _ends(input_range, port, layout, images.path)
+    shape = len(images.files), layout.height, layout.width, layout.channels
+    require_count(images.path, len(images.files))
+    require_size(images.path, 4 * math.prod(shape))
+    rows, fitted = torch.empty(shape, dtype=port.dtype), 0
+    for row, file in zip(rows, images.files, strict=True):
+        pixels, was_fitted = _pixels(file, layout)
+        real = low + pixels.double() * (high - low) / 255
+        row.copy_(real if port.dtype.is_floating_point else real.round())
+        fitted += was_fitted
+    rows = rows.permute(0, 3, 1, 2).contiguous() if layout.channels_first else rows
+    runs = in_runs(rows.reshape(-1, *port.shape[1:]), port) if layout.batched else rows.unbind()
+    samples = [(run if layout.batched else run.reshape(port.shape),) for run in runs]
+    note = (
+        f"Scaled and centre-cropped to {layout.width}x{layout.height} pixels: {fitted:,} of "
+        f"{counted(len(rows), 'image')} in '{images.path}'."
+    )
+    return StoredSamples.by_folder(images.path, images.files, samples, [note] if fitted else [])
+
+
+def _layout_of(port: Port, path: Path) -> _Layout:
+    found = []
+    match port.shape:
+        case (_, a, b, c):
+            found += [_Layout(b, c, a, channels_first=True)] if a in _MODES else []
+            found += [_Layout(a, b, c, channels_first=False)] if c in _MODES else []
+        case (3, height, width):
+            found.append(_Layout(height, width, 3, channels_first=True, batched=False))
+        case (height, width, 3):
+            found.append(_Layout(height, width, 3, channels_first=False, batched=False))
+        case (_, height, width):
+            found.append(_Layout(height, width, 1, channels_first=True))
+    if len(found) != 1:
+        cause = "could have its channels first or last" if found else "is no grey or RGB image"
+        raise SmidgenError(
+            f"'{path}' holds images, but input '{port.name}' of shape {port.shape} {cause}",
+            _USE_ARRAYS,
+        )
+    return found[0]
+
+
+def _ends(input_range: Any, port: Port, layout: _Layout, path: Path) -> tuple[Tensor, Tensor]:
+    """The values of the bytes 0 and 255. A wrong guess would give a useless build quietly."""
+    if input_range is None and port.dtype != torch.uint8:
+        raise SmidgenError(
+            f"'{path}' holds images, and nothing says what values the model takes for their bytes",
+            "give input_range (--input-range) as in training: 0 1 after ToTensor(), -1 1, 0 255, "
+            "or a value for each channel",
+        )
+    lows, highs = ends_of((0, 255) if input_range is None else input_range)
+    if len(lows) not in (1, layout.channels):
+        raise SmidgenError(
+            f"the input range has {len(lows)} channels, and input '{port.name}' {layout.channels}",
+            "give one value for each end, or one for each channel",
+        )
+    return torch.tensor(lows, dtype=torch.float64), torch.tensor(highs, dtype=torch.float64)
+
+
+def _pixels(file: Path, layout: _Layout) -> tuple[Tensor, bool]:
+    """The bytes as (height, width, channels), and whether the image had another size."""
+    size = layout.width, layout.height
+    try:
+        with (
+            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
+            Image.open(file, formats=_FORMATS) as opened,
+        ):
+            image = _in_bytes(ImageOps.exif_transpose(opened), file)
+            image = image.convert(_MODES[layout.channels])
+    except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
+        raise SmidgenError(
+            f"'{file}' is past the limit of {Image.MAX_IMAGE_PIXELS:,} pixels", "scale it down"
+        ) from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise SmidgenError(
+            f"'{file}' cannot be read as an image ({error})", "copy it again, or remove it"
+        ) from error
+    fitted = image if image.size == size else ImageOps.fit(image, size, Image.Resampling.BILINEAR)
+    pixels = np.array(fitted).reshape(layout.height, layout.width, layout.channels)
+    return torch.from_numpy(pixels), image.size != size
+
+
+def _in_bytes(image: Image.Image, file: Path) -> Image.Image:
+    """Pillow's own conversion clips deeper greys at 255 instead of scaling them."""
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise SmidgenError(f"'{file}' has 32 bits a pixel, in no known range", _USE_ARRAYS)
+    return image

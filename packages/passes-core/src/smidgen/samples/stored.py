@@ -1,0 +1,67 @@
+"""Samples that were read from files, with their classes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from smidgen.ir import Port
+
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class StoredSamples:
+    """What `read_samples` gives.
+
+    Attributes:
+        samples: One tensor per input for each run. Only the last run may have a shorter batch.
+        notes: Sentences on what was done to them.
+        classes: A number for each row, if the files give one.
+        class_names: What those numbers stand for, if they were counted off from names.
+    """
+
+    samples: list[tuple[Tensor, ...]]
+    notes: list[str] = field(default_factory=list)
+    classes: Tensor | None = None
+    class_names: Sequence[str] = ()
+
+    def labels(self, classes: int) -> Tensor | None:
+        """Each row's class for a model with that many, unless the files' classes cannot be those.
+
+        Names are counted off, so with one missing the others would get wrong numbers.
+        """
+        if self.classes is None or (self.class_names and len(self.class_names) != classes):
+            return None
+        return self.classes if 0 <= self.classes.min() <= self.classes.max() < classes else None
+
+    @classmethod
+    def by_folder(
+        cls, root: Path, files: Sequence[Path], samples: list[tuple[Tensor, ...]], notes: list[str]
+    ) -> StoredSamples:
+        """With one row for each of `files`, whose folders under `root` may name their classes."""
+        paths = [file.relative_to(root).parts for file in files]
+        if any(len(parts) < 2 for parts in paths):
+            return cls(samples, notes)
+        folders = [parts[0] for parts in paths]
+        names = sorted(set(folders))
+        numbered = all(name.isdecimal() and len(name) < 10 for name in names)
+        number = {name: int(name) if numbered else index for index, name in enumerate(names)}
+        if len(names) > 1:
+            shown = ", ".join(f"'{name}' is {number[name]}" for name in names[:_MOST_NAMED])
+            notes = [*notes, f"The folders in '{root}' are classes: {shown}{_and_so_on(names)}."]
+        classes = torch.tensor([number[folder] for folder in folders])
+        return cls(samples, notes, classes, () if numbered else names)
+
+
+def in_runs(rows: Tensor, port: Port) -> Sequence[Tensor]:
+    """Rows of an input's batch, as many at a time as the model takes."""
+    return torch.split(rows, port.shape[0]) if port.shape else rows.unbind()
+
+
+def _and_so_on(names: Sequence[str]) -> str:
+    return ", and so on" if len(names) > _MOST_NAMED else ""
