@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -30,6 +31,7 @@ from smidgen.quantizer.quantizer import Quantizer, overloads_of
 from smidgen.quantizer.safe_folding import make_torchao_folding_safe
 from smidgen.quantizer.samples import samples_of
 from smidgen.quantizer.settings import Settings
+from smidgen.samples import find_samples, read_samples
 
 _log = logging.getLogger("smidgen")
 
@@ -83,7 +85,9 @@ def import_model(
         custom_ops: `torch.library` ops to keep whole.
         keep_unknown: Keep operators without a typed form as `Custom` instead of refusing them.
     """
-    byte_input = _byte_input(input_dtype, input_range)
+    from_files = isinstance(calibration, str | os.PathLike)
+    for_images = from_files and input_dtype == "int8"
+    byte_input = _byte_input(input_dtype, None if for_images else input_range)
     settings = _settings_of(quantizer)
     custom: dict[object, Role] = {
         overload: Role.COMPUTE for op in custom_ops for overload in overloads_of(op)
@@ -91,6 +95,10 @@ def import_model(
     settings = replace(settings, custom={**custom, **settings.custom})
     options = ImportOptions(channels_last, None, settings.custom, keep_unknown)
     captured = capture(model, example_inputs, settings.custom)
+    if from_files:
+        stored = read_samples(find_samples(calibration), captured.ports, input_range)
+        calibration = stored.samples
+        captured.notes += stored.notes
     calibrates = quantized and not captured.converted
     kept: list[list[Tensor]] = []
     stream = _stream(captured, calibration, kept, required=calibrates)
