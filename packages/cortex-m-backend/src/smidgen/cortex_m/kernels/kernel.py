@@ -213,6 +213,8 @@ class Call:
         checked: The function returns an int, and a negative one ends the run with that status.
         counts: For a routine, this call's values of the counts that its loops and branches name.
         work: For a C function, whose code is not known, what this call takes on the target.
+        turns: In a `Loop`, the turns in which it runs, if not all. Strides then count its own runs.
+        note: What it does, for a comment above it.
     """
 
     function: Routine | CFunction
@@ -220,6 +222,8 @@ class Call:
     checked: bool = False
     counts: Mapping[str, float] = field(default_factory=dict, compare=False)
     work: Work = field(default=Work(), compare=False)
+    turns: range | None = None
+    note: str = ""
 
 
 @dataclass(frozen=True)
