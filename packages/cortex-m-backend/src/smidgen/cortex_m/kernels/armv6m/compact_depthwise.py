@@ -41,7 +41,13 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     read_block,
     store_code,
 )
-from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock, Windows
+from smidgen.cortex_m.kernels.armv6m.cursor import (
+    RUN_STRIDE,
+    WINDOW,
+    Cursor,
+    CursorBlock,
+    CursorWindows,
+)
 from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
@@ -75,8 +81,8 @@ class CompactBlock(NamedTuple, Generic[Word]):
 def compact_depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     (x,) = layer.inputs
     geometry, channels = Geometry.of(op.window, x, layer.output), fold_channels(op, x)
-    windows = Windows(geometry, 1, x.q.zero_point, several_runs=True)
-    if not channels.sums_fit or windows.patch_bytes > max(_FREE_SCRATCH, x.nbytes):
+    windows = CursorWindows(geometry, geometry.input_pixel_bytes, x.q.zero_point, several_runs=True)
+    if not channels.sums_fit or windows.staged_bytes > max(_FREE_SCRATCH, x.nbytes):
         return None
     copies = geometry.channels // geometry.depth
     settings = [
@@ -99,7 +105,7 @@ def compact_depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     return Kernel(
         "armv6m compact depthwise",
         (Call(routine, (Input(), Output(), Scratch(), Data(data, "weights"))),),
-        windows.patch_bytes,
+        windows.staged_bytes,
         (geometry.channelwise_lead(),),
     )
 
@@ -125,7 +131,7 @@ class _Generator:
     def finish(self) -> Routine:
         asm, block = self.asm, self.block
         cursor = Cursor(asm, self.windows)
-        cursor.use_patches(R2, R2)
+        cursor.stage_at(R2, R2)
         cursor.rewind(self.input)
         copy_word(asm, LOW, block.low, R0)
         copy_word(asm, HIGH, block.high, R0)

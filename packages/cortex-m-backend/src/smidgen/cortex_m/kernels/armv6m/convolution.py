@@ -10,9 +10,9 @@ import torch
 from smidgen.cortex_m.assembler import Routine
 from smidgen.cortex_m.kernels.armv6m import matvec, spans, thresholds
 from smidgen.cortex_m.kernels.armv6m.access import pack_words, whole_words
-from smidgen.cortex_m.kernels.armv6m.cursor import Windows
+from smidgen.cortex_m.kernels.armv6m.cursor import CursorWindows
 from smidgen.cortex_m.kernels.armv6m.paired import PairedBlock, paired_routine
-from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
+from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Call,
     Data,
@@ -24,6 +24,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Scratch,
     Thrift,
 )
+from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels, fold_channels
 from smidgen.ir import ops
 
@@ -72,8 +73,9 @@ class _Problem:
         size = self.group_channels
         return [slice(start, start + size) for start in range(0, len(self.channels), size)]
 
-    def _windows(self, *, several_runs: bool) -> Windows:
-        return Windows(self.geometry, self.groups, self.channels.input_zero_point, several_runs)
+    def _windows(self, *, several_runs: bool) -> CursorWindows:
+        tap_bytes = self.geometry.input_pixel_bytes // self.groups
+        return CursorWindows(self.geometry, tap_bytes, self.channels.input_zero_point, several_runs)
 
     def paired(self) -> Kernel | None:
         """None if it does not pay or has too little room."""
@@ -84,7 +86,7 @@ class _Problem:
 
         def scratch(pairs: int) -> int:
             saved = 4 * pairs * (max(map(len, lengths)) - 1)
-            return 4 * pairs * self.taps + max(saved, 2 * windows.patch_bytes)
+            return 4 * pairs * self.taps + max(saved, 2 * windows.staged_bytes)
 
         tensors = self.layer.inputs[0].nbytes + self.layer.output.nbytes
         room = max(self.layer.spare_bytes, _FREE_SCRATCH + tensors // 8)
@@ -95,30 +97,29 @@ class _Problem:
             return None
         pairs = min(costs, key=costs.__getitem__)
 
-        tiles = -(-geometry.pixels // (2 * pairs))
-        first_tile = geometry.pixels - (tiles - 1) * 2 * pairs
+        tiling = Tiling(geometry.pixels, 2 * pairs, overlap="first")
         contents = []
         for group in self._each_group():
             channels = self.channels.pick(group)
             records = thresholds.pack_records(channels, self.layer)
             block = PairedBlock(
-                tiles,
-                first_tile % (2 * pairs),
+                tiling.tiles,
+                tiling.short_tile % tiling.size,
                 4 * pairs * self.taps,
-                windows.patch_bytes,
+                windows.staged_bytes,
                 len(records),
                 geometry.output_pixel_bytes,
                 channels.zero_point,
                 *channels.limits,
             )
-            stream = spans.pack_stream(weights[group], lengths[group])
-            contents.append(pack_words((*windows.block(), *block)) + records + stream)
+            packed = spans.pack_weights(weights[group], lengths[group])
+            contents.append(pack_words((*windows.block(), *block)) + records + packed)
         return self._kernel(
             "paired",
             paired_routine(pairs, geometry.output_width),
             contents,
             scratch(pairs),
-            self._paired_lead(2 * pairs, first_tile),
+            tiling.lead(geometry.first_reads(), geometry.output_pixel_bytes, buffered=True),
         )
 
     def _paired_cost(self, pairs: int, spans_per_channel: float) -> float:
@@ -129,16 +130,6 @@ class _Problem:
         if pairs != _USUAL_PAIRS:  # other layers are unlikely to share the routine
             flash += paired_routine(pairs, self.geometry.output_width).size / self.groups
         return -(-self.geometry.pixels // (2 * pairs)) * tile + _INSTRUCTIONS_PER_BYTE * flash
-
-    def _paired_lead(self, tile: int, first_tile: int) -> int:
-        """A tile reads before it writes. The first one writes a whole tile, however short it is."""
-        geometry = self.geometry
-        reads, pixel = geometry.first_reads(), geometry.output_pixel_bytes
-        if first_tile == geometry.pixels:
-            return 0
-        starts = torch.tensor([0, *range(first_tile, geometry.pixels, tile)])
-        after_first = tile * pixel - int(reads[first_tile:].min())
-        return max(after_first, overlap_lead(reads, starts, pixel, buffered=True))
 
     def by_vectors(self) -> Kernel:
         geometry, windows, block = self.geometry, self._windows(several_runs=False), self._block()
@@ -155,8 +146,11 @@ class _Problem:
         return self._kernel(
             "vector",
             matvec.matvec_routine(block, *widths, windows=not in_a_row),
-            [header + matvec.pack_stream(self.channels.pick(g), block) for g in self._each_group()],
-            windows.patch_bytes,
+            [
+                header + matvec.pack_weights(self.channels.pick(g), block)
+                for g in self._each_group()
+            ],
+            windows.staged_bytes,
             geometry.lead(buffered=self.group_channels <= block),
         )
 

@@ -1,7 +1,7 @@
 """A cursor over a convolution's windows, driven by parameters so that all layers share its code.
 
 A window that lies inside the input is read where it is, as equal runs of bytes an equal distance
-apart. One that meets the padding, or has no such form, is first copied into a *patch* in scratch,
+apart. One that meets the padding, or has no such form, is first staged in scratch,
 with the zero point in place of padding. Positions count bytes, so the cursor never multiplies, and
 one unsigned comparison finds a position before the start as well as one past the end.
 """
@@ -28,8 +28,9 @@ from smidgen.cortex_m.assembler import (
     Reg,
 )
 from smidgen.cortex_m.kernels.armv6m.access import Word, add_word, compare_word, copy_word
-from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.strides import Stride, merged
+from smidgen.cortex_m.kernels.windows import Path, Windows
 
 WINDOW, RUN_STRIDE = R0.named("window"), R1.named("run stride")
 """What `Cursor.advance` returns."""
@@ -59,34 +60,24 @@ class CursorBlock(NamedTuple, Generic[Word]):
 
 
 @dataclass(frozen=True)
-class Windows:
+class CursorWindows(Windows):
     """The windows of one group of a convolution.
 
     Attributes:
         several_runs: Whether the kernel can read a window that is more than one run.
     """
 
-    geometry: Geometry
-    groups: int
     zero_point: int
     several_runs: bool
-
-    @property
-    def tap_bytes(self) -> int:
-        return self.geometry.input_pixel_bytes // self.groups
-
-    @property
-    def nbytes(self) -> int:
-        return self.geometry.taps * self.tap_bytes
 
     @cached_property
     def _runs(self) -> tuple[int, int] | None:
         """The length and the stride of the runs of a window that is read where it is."""
-        g = self.geometry
+        geometry = self.geometry
         axes = merged(
             [
-                Stride(g.rows.kernel, (g.rows.dilation * g.input_row_bytes,)),
-                Stride(g.columns.kernel, (g.columns.dilation * g.input_pixel_bytes,)),
+                Stride(geometry.rows.kernel, (self.rows.tap_step,)),
+                Stride(geometry.columns.kernel, (self.columns.tap_step,)),
                 Stride(self.tap_bytes, (1,)),
             ]
         )
@@ -100,28 +91,27 @@ class Windows:
         return self._runs[0] if self._runs else self.nbytes
 
     @property
-    def patch_bytes(self) -> int:
-        """The scratch for one patch, if any window needs one."""
-        return 0 if self._runs and not self.geometry.padded else -(-self.nbytes // 4) * 4
+    def staged_bytes(self) -> int:
+        """The scratch for one staged window, if any window needs one."""
+        return 0 if self._runs and not self.geometry.padded else round_up(self.nbytes, 4)
 
     def block(self) -> CursorBlock[int]:
-        g = self.geometry
-        if g.pointwise:  # one long row spares the turns
-            g = Geometry(1, Axis(1, 1), Axis(g.pixels, g.pixels), g.depth, 1, g.input_width)
+        geometry = self.geometry
+        if geometry.pointwise:  # one long row spares the turns
+            geometry = geometry.flattened()
+        flat = Windows(geometry, self.tap_bytes)
 
-        def path(axis: Axis, unit: int) -> tuple[int, ...]:
-            inside = max(0, (axis.extent - axis.reach) * unit + 1) if self._runs else 0
-            first, end = axis.position(0) * unit, axis.position(axis.size) * unit
-            return first, axis.stride * unit, end, inside, axis.dilation * unit
+        def words(path: Path) -> tuple[int, ...]:
+            inside = max(0, path.last_inside + 1) if self._runs else 0
+            return path.first, path.step, path.end, inside, path.tap_step
 
-        x, y = path(g.columns, g.input_pixel_bytes), path(g.rows, g.input_row_bytes)
         return CursorBlock._make(
             (
-                *x,
-                g.columns.kernel * x[-1],
-                *y,
-                g.input_row_bytes,
-                g.input_image_bytes,
+                *words(flat.columns),
+                geometry.columns.kernel * flat.columns.tap_step,
+                *words(flat.rows),
+                geometry.input_row_bytes,
+                geometry.input_image_bytes,
                 self.tap_bytes,
                 self.nbytes,
                 self.run_bytes,
@@ -137,16 +127,16 @@ class Cursor:
     def __init__(self, asm: Assembler, block: CursorBlock[Mem]) -> None:
         self._asm, self._block = asm, block
         self._x, self._y, self._image, self._row, self._inside = (asm.local() for _ in range(5))
-        self._patch, self._patch_sum = asm.local(), asm.local()
+        self._slot, self._slot_sum = asm.local(), asm.local()
         self._entry = asm.label("next_window")
         with asm.subroutine(self._entry):
             self._next_window()
 
-    def use_patches(self, first: Reg, second: Reg) -> None:
-        """Patches go to these two addresses by turns. Changes `second`."""
-        self._asm.str_(first, self._patch)
+    def stage_at(self, first: Reg, second: Reg) -> None:
+        """Windows are staged at these two addresses by turns. Changes `second`."""
+        self._asm.str_(first, self._slot)
         self._asm.adds(second, second, first)
-        self._asm.str_(second, self._patch_sum)
+        self._asm.str_(second, self._slot_sum)
 
     def rewind(self, source: Mem) -> None:
         """Stand at the end of the row before the first of the input at `source`."""
@@ -166,7 +156,7 @@ class Cursor:
 
     def _next_window(self) -> None:
         asm, block, x = self._asm, self._block, R0
-        outside, patch = asm.label("outside"), asm.label("patch")
+        outside, stage = asm.label("outside"), asm.label("stage")
         asm.ldr(x, self._x)
         step = asm.place("step")
         asm.ldr(R1, block.x_step)
@@ -180,13 +170,13 @@ class Cursor:
 
         asm.place(outside)
         compare_word(asm, x, block.x_end, R1)
-        asm.branch(patch, "ne")
+        asm.branch(stage, "ne")
         self._next_row()
         asm.ldr(x, block.x_first)
         asm.branch(step)
 
-        asm.place(patch)
-        self._copy_patch(x)
+        asm.place(stage)
+        self._stage_window(x)
 
     def _next_row(self) -> None:
         asm, block, y, image = self._asm, self._block, R2, R3
@@ -207,18 +197,18 @@ class Cursor:
             asm.ldr(R0, block.x_inside)
         asm.str_(R0, self._inside)
 
-    def _copy_patch(self, x: Reg) -> None:
+    def _stage_window(self, x: Reg) -> None:
         asm, block = self._asm, self._block
         column, size, row, to = R4, R5, R6, R7
-        asm.ldr(R1, self._patch_sum)
-        asm.ldr(to, self._patch)
+        asm.ldr(R1, self._slot_sum)
+        asm.ldr(to, self._slot)
         asm.subs(to, R1, to)
-        asm.str_(to, self._patch)
+        asm.str_(to, self._slot)
         asm.ldr(size, block.tap_bytes)
         asm.ldr(row, self._y)
-        rows = asm.place("patch_row")
+        rows = asm.place("staged_row")
         asm.movs(column, x)
-        taps, copied = asm.place("patch_tap"), asm.label("tap_copied")
+        taps, copied = asm.place("staged_tap"), asm.label("tap_copied")
         self._copy_tap(row, column, size, to, copied)
         asm.place(copied)
         asm.adds(to, to, size)
@@ -227,7 +217,7 @@ class Cursor:
         compare_word(asm, R2, block.x_taps, R1)
         asm.branch(taps, "ne")
         add_word(asm, row, block.y_tap, R1)
-        asm.ldr(R2, self._patch)
+        asm.ldr(R2, self._slot)
         asm.subs(R3, to, R2)
         compare_word(asm, R3, block.window_bytes, R1)
         asm.branch(rows, "ne")

@@ -15,7 +15,7 @@ A window of many taps loops over them instead, with four outputs:
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Generic, NamedTuple
 
@@ -54,7 +54,8 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     set_constant,
 )
 from smidgen.cortex_m.kernels.armv6m.planes import Plane, PlaneLoader
-from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.counts import ceil_div
+from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
 from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import ops
@@ -104,7 +105,7 @@ class _Shape:
         size = self.plane.columns.size
 
         def cost(tile: int) -> int:
-            return -(-size // tile) * (self.taps * (3 + 2 * tile) + 8 * tile + 16)
+            return ceil_div(size, tile) * (self.taps * (3 + 2 * tile) + 8 * tile + 16)
 
         return min(range(1, min(size, 4 if self.looped else 6) + 1), key=cost)
 
@@ -154,12 +155,8 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
 
 def _with_long_rows(geometry: Geometry) -> Geometry:
     """The same layer with rows that fill tiles, where another view of its bytes has them."""
-    if geometry.pointwise:
-        divisors = (n for n in range(min(geometry.pixels, 96), 5, -1) if geometry.pixels % n == 0)
-        width = next(divisors, geometry.pixels)
-        height = geometry.pixels // width
-        return replace(geometry, batch=1, rows=Axis(height, height), columns=Axis(width, width))
-    return geometry.lying()
+    divisors = (n for n in range(min(geometry.pixels, 96), 5, -1) if geometry.pixels % n == 0)
+    return geometry.flattened(next(divisors, None))
 
 
 @cache
@@ -262,7 +259,7 @@ class _Generator:
 
     def _rows(self, counter: Mem, count: int | None) -> None:
         asm, plane, tile = self.asm, self.plane, self.shape.tile
-        tiles, again = -(-plane.columns.size // tile), -plane.columns.size % tile
+        tiles, again = ceil_div(plane.columns.size, tile), -plane.columns.size % tile
         copy_word(asm, self.window, self.scratch, R0)
         gap = 4 * (plane.rows.stride * plane.pitch - plane.columns.size)
         with asm.loop(counter, count, spare=R0):

@@ -8,16 +8,17 @@ r10-r12  the finisher's constants
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Reg
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler
 from smidgen.cortex_m.kernels.armv6m.access import load_code, store_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
-from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
+from smidgen.cortex_m.kernels.loop_nest import loop_nest
+from smidgen.cortex_m.kernels.strides import broadcast_walk, elementwise_leads
 from smidgen.ir import Rescale, TensorType, ops
 
 A, B, INDEX = R4.named("first code"), R5.named("second code"), R3.named("index")
@@ -113,24 +114,12 @@ class _Loops:
         self.unroll = next(divisors) if worthwhile else 1
 
     def emit(self) -> None:
-        self._move(self.sources, [step * self.row.size for step in self.row.steps])
-        self._axes(self.outer)
+        for source, step in zip(self.sources, self.row.steps, strict=True):
+            self.asm.add_constant(source, source, step * self.row.size * self.width, A)
+        loops = [axis.in_bytes(self.width) for axis in self.outer]
+        loop_nest(self.asm, loops, self.sources, self._row, spare=A)
 
-    def _move(self, pointers: Sequence[Reg], distances: Sequence[int]) -> None:
-        for pointer, elements in zip(pointers, distances, strict=True):
-            self.asm.add_constant(pointer, pointer, elements * self.width, A)
-
-    def _axes(self, axes: Sequence[Stride]) -> None:
-        if not axes:
-            self._row()
-            return
-        axis, *inner = axes
-        walked = [step * inner[0].size for step in inner[0].steps] if inner else [0, 0]
-        with self.asm.loop(self.asm.local(), axis.size, spare=A):
-            self._axes(inner)
-            self._move(self.sources, [a - b for a, b in zip(axis.steps, walked, strict=False)])
-
-    def _row(self) -> None:
+    def _row(self) -> list[int]:
         """An output as wide as the inputs shares their index; another moves its own pointer."""
         asm, indexed = self.asm, self.width == self.output_width
         asm.constant(INDEX, -self.row.size * self.width)
@@ -147,3 +136,4 @@ class _Loops:
                 asm.adds(self.output, self.output, self.unroll * self.output_width)
             asm.adds(INDEX, INDEX, self.width)
         asm.branch(top, "ne")
+        return [0] * len(self.sources)

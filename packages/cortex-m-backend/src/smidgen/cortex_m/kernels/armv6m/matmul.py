@@ -37,6 +37,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     store_code,
 )
 from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Output
 from smidgen.ir import ops
@@ -76,14 +77,14 @@ class _Generator:
             "Arguments: the matrices, and the output.",
         )
         most = min(self.columns, len(_TOTALS) if layer.optimize == "speed" else 2)
-        block = min(range(1, most + 1), key=lambda n: -(-self.columns // n) * (4 * n + 5))
+        block = min(range(1, most + 1), key=lambda n: ceil_div(self.columns, n) * (4 * n + 5))
         self.totals, self.finisher = _TOTALS[:block], finisher
         self.right, self.output = keep(asm, R1, R2)
         self.column, self.start, self.multiplier = asm.local(), asm.local(), asm.local()
 
     def finish(self) -> Routine:
         asm, block = self.asm, len(self.totals)
-        blocks, again = -(-self.columns // block), -self.columns % block
+        blocks, again = ceil_div(self.columns, block), -self.columns % block
         self.finisher.prepare(asm, CODE, PRODUCT)
         asm.str_(CODE, self.multiplier)
         with asm.loop(asm.local(), self.rows, spare=CODE):

@@ -6,10 +6,11 @@ all of that is linear modulo `2**32`, the four sums are separated once, at the e
 
     sum[j] = total[j] - (total[j + 1] << 8) - 128 * sum(inputs)
 
-The stream holds, for each block of channels, its weights and then two words per channel: the bias,
-and the multiplier with flags and shift.
+The packed weights hold, for each block of channels, its weights and then two words per channel: the
+bias, and the multiplier with flags and shift.
 
-    r0 weights    r1 product    r2 input    r3 index, up to 0    r4 the vector's end    r5 stream
+    r0 weights    r1 product    r2 input    r3 index, up to 0    r4 the vector's end
+    r5 the next weights
     r6-r12, lr    totals
 """
 
@@ -59,11 +60,15 @@ BLOCKS = (8, 4, 3, 2, 1)
 _BLOCK_END_BIT, _LAST_BIT = 14, 13
 
 WEIGHTS, PRODUCT, CODE = R0.named("weights"), R1.named("product"), R2.named("input")
-INDEX, VECTOR_END, STREAM = R3.named("index"), R4.named("vector's end"), R5.named("stream")
+INDEX, VECTOR_END, NEXT_WEIGHTS = (
+    R3.named("index"),
+    R4.named("vector's end"),
+    R5.named("packed weights"),
+)
 
 
 class MatvecBlock(NamedTuple, Generic[Word]):
-    """The parameters that follow the cursor's, if there is one. The stream follows them."""
+    """The parameters that follow the cursor's, if there is one."""
 
     vectors: Word
     vector_bytes: Word
@@ -73,7 +78,7 @@ class MatvecBlock(NamedTuple, Generic[Word]):
     high: Word
 
 
-def pack_stream(channels: Channels, block: int) -> bytes:
+def pack_weights(channels: Channels, block: int) -> bytes:
     weights = channels.values.flatten(1).numpy().view(np.uint8) ^ 0x80
     weights = np.pad(weights, ((0, -len(weights) % block), (0, 0)))
     settings = [settings_word(rescale) for rescale in channels.rescales]
@@ -111,9 +116,9 @@ class _Generator:
         if windows:
             cursor = Cursor(asm, read_block(asm, CursorBlock, R3))
         block: MatvecBlock[Mem] = read_block(asm, MatvecBlock, R3)
-        (stream,) = keep(asm, R3)
+        (packed,) = keep(asm, R3)
         if cursor:
-            cursor.use_patches(R2, R2)
+            cursor.stage_at(R2, R2)
             cursor.rewind(source)
         with asm.loop(block.vectors, spare=R0):
             if cursor:
@@ -126,7 +131,7 @@ class _Generator:
             if not cursor:
                 asm.str_(VECTOR_END, source)
             self._sum_inputs()
-            asm.ldr(STREAM, stream)
+            asm.ldr(NEXT_WEIGHTS, packed)
             channels = asm.place("block")
             self._accumulate(block)
             self._separate()
@@ -162,12 +167,12 @@ class _Generator:
         load_code(asm, CODE, VECTOR_END[INDEX], self.input_width)
         if len(totals) % 4:
             for lane, total in enumerate(totals):
-                asm.ldrb(PRODUCT, STREAM[lane])
+                asm.ldrb(PRODUCT, NEXT_WEIGHTS[lane])
                 asm.muls(PRODUCT, PRODUCT, CODE)
                 asm.add(total, total, PRODUCT)
-            asm.adds(STREAM, STREAM, len(totals))
+            asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, len(totals))
         for start in range(0, len(totals) - 3, 4):
-            asm.ldm(STREAM.updated, [WEIGHTS])
+            asm.ldm(NEXT_WEIGHTS.updated, [WEIGHTS])
             for lane in (3, 2, 1, 0):
                 product = PRODUCT if lane else WEIGHTS
                 if lane:
@@ -177,9 +182,9 @@ class _Generator:
         asm.adds(INDEX, INDEX, self.input_width)
         asm.branch(top, "ne")
         if len(totals) % 4:
-            asm.adds(STREAM, STREAM, 3)
-            asm.lsrs(STREAM, STREAM, 2)
-            asm.lsls(STREAM, STREAM, 2)
+            asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, 3)
+            asm.lsrs(NEXT_WEIGHTS, NEXT_WEIGHTS, 2)
+            asm.lsls(NEXT_WEIGHTS, NEXT_WEIGHTS, 2)
 
     def _separate(self) -> None:
         """Store each channel's sum in the frame."""
@@ -207,7 +212,7 @@ class _Generator:
         asm.ldr(target, output)
         address_of(asm, sums, self.sums)
         top = asm.place("channel")
-        asm.ldm(STREAM.updated, [value, settings])
+        asm.ldm(NEXT_WEIGHTS.updated, [value, settings])
         asm.ldm(sums.updated, [spare])
         asm.adds(value, value, spare)
         asm.add(value, value, excess)

@@ -14,6 +14,7 @@ from smidgen.cortex_m.assembler import LR, R1, R4, R5, R6, R7, R8, R9, Assembler
 from smidgen.cortex_m.kernels.armv6m.access import keep, set_constant, store_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher, clamp
 from smidgen.cortex_m.kernels.armv6m.rows import CODE, INDEX, ROW_END, interpolate, over_row
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
@@ -51,7 +52,7 @@ def _without_saturating_values(finisher: Finisher) -> Finisher:
     low, high = (limit - finisher.zero_point for limit in finisher.limits)
     half = 1 << (shift - 1)
     least = ((low << shift) + half - 1) // multiplier
-    greatest = -((half - (high << shift)) // multiplier)
+    greatest = ceil_div((high << shift) - half, multiplier)
     return replace(finisher, values=(min(least, greatest), max(least, greatest)))
 
 

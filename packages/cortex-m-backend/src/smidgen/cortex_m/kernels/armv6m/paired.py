@@ -4,7 +4,7 @@ It knows only how many pairs make a tile, so a whole model usually shares one co
 it packs the windows into scratch, one word per tap and pair, and then runs every output channel
 over them:
 
-    scratch    | tap 0: pair 0, pair 1, ... | tap 1: ... | ... | each span's sums, or two patches |
+    scratch    | tap 0: pair 0, pair 1, ... | tap 1: ... | ... | each span's sums, or two windows |
 
     a span     ldrsb weight; ldm words; muls each word; add each to its sum     (11 for 8 pixels)
     its end    stm the sums, whose halves are about to overflow (see `spans`)
@@ -15,7 +15,7 @@ right rung. There are three: for the first and the second span of a control byte
 
     r0-r3   words, then products; after the ladders each pair's upper total
     r4      weight                r5   packed words
-    r6      stream - r5, so that ldrsb, which has no immediate form, needs no index of its own
+    r6      weights - r5, so that ldrsb, which has no immediate form, needs no index of its own
     r7      where the next sums go
     r8-r11  sums; after the ladders each pair's lower total
     r12     control byte
@@ -62,10 +62,10 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock
 from smidgen.cortex_m.kernels.armv6m.spans import CONTROLS, LONGEST
 
-WEIGHT, PACKED, STREAM, SAVED = (
+WEIGHT, PACKED, NEXT_WEIGHTS, SAVED = (
     R4.named("weight"),
     R5.named("packed words"),
-    R6.named("weight stream"),
+    R6.named("packed weights"),
     R7.named("saved sums"),
 )
 CONTROL = R12.named("control byte")
@@ -76,12 +76,12 @@ _PACK_STEP_BYTES = 12
 
 
 class PairedBlock(NamedTuple, Generic[Word]):
-    """The parameters that follow the cursor's. The records and the weight stream follow them."""
+    """The parameters that follow the cursor's. The records and the packed weights follow them."""
 
     tiles: Word
     first_tile: Word  # its pixels that the second tile does not compute again
     packed_bytes: Word
-    patch_bytes: Word
+    staged_bytes: Word
     record_bytes: Word
     pixel_bytes: Word  # of the output
     zero_point: Word
@@ -112,10 +112,10 @@ class _Generator:
         self.cursor = Cursor(asm, self.windows)
         add_word(asm, R2, self.block.packed_bytes, R0)
         self.saved, self.records = keep(asm, R2, R3)
-        self.record, self.stream, self.target = asm.local(), asm.local(), asm.local()
-        asm.ldr(R0, self.block.patch_bytes)
+        self.record, self.next_weights, self.target = asm.local(), asm.local(), asm.local()
+        asm.ldr(R0, self.block.staged_bytes)
         asm.adds(R0, R0, R2)
-        self.cursor.use_patches(R2, R0)
+        self.cursor.stage_at(R2, R0)
 
     def finish(self) -> Routine:
         asm = self.asm
@@ -123,8 +123,8 @@ class _Generator:
         tile, tile_done = asm.place("tile"), asm.label("tile_done")
         self._pack_tile()
         copy_word(asm, self.target, self.output, R0)
-        copy_word(asm, self.record, self.records, STREAM)
-        add_word(asm, STREAM, self.block.record_bytes, R0)
+        copy_word(asm, self.record, self.records, NEXT_WEIGHTS)
+        add_word(asm, NEXT_WEIGHTS, self.block.record_bytes, R0)
         top = asm.label("span")
         self._start_channel(top)
         self._ladders(top)
@@ -139,7 +139,7 @@ class _Generator:
         )
         thresholds.test_last(asm)
         asm.branch(tile_done, "mi")
-        asm.ldr(STREAM, self.stream)
+        asm.ldr(NEXT_WEIGHTS, self.next_weights)
         self._start_channel(top)
         asm.place(tile_done)
         self._next_tile(tile)
@@ -205,14 +205,14 @@ class _Generator:
         asm = self.asm
         asm.ldr(PACKED, self.packed)
         asm.ldr(SAVED, self.saved)
-        asm.subs(STREAM, STREAM, PACKED)
+        asm.subs(NEXT_WEIGHTS, NEXT_WEIGHTS, PACKED)
         asm.branch(top)
 
     def _tap(self, combine: Callable[[Reg, Reg], None]) -> None:
         asm = self.asm
-        asm.ldrsb(WEIGHT, STREAM[PACKED])
+        asm.ldrsb(WEIGHT, NEXT_WEIGHTS[PACKED])
         asm.ldm(PACKED.updated, self.words)
-        asm.subs(STREAM, STREAM, self.tap_bytes - 1)
+        asm.subs(NEXT_WEIGHTS, NEXT_WEIGHTS, self.tap_bytes - 1)
         for word, total in zip(self.words, self.sums, strict=True):
             asm.muls(word, word, WEIGHT)
             combine(word, total)
@@ -247,8 +247,8 @@ class _Generator:
 
         asm.place(top)
         self._first_tap()
-        asm.ldrb(WEIGHT, STREAM[PACKED])
-        asm.adds(STREAM, STREAM, 1)
+        asm.ldrb(WEIGHT, NEXT_WEIGHTS[PACKED])
+        asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, 1)
         asm.mov(CONTROL, WEIGHT)
         ladders = {"two": first, "one": second, "last": last}
         self._jump(CONTROL, (ladders[kind][lengths[0]] for kind, lengths in CONTROLS))
@@ -259,8 +259,8 @@ class _Generator:
         self._jump(CONTROL, (second[lengths[1]] for kind, lengths in CONTROLS if kind == "two"))
 
         self._ladder(last)
-        asm.adds(STREAM, STREAM, PACKED)
-        asm.str_(STREAM, self.stream)
+        asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, PACKED)
+        asm.str_(NEXT_WEIGHTS, self.next_weights)
 
     def _separate_pixels(self) -> None:
         """From the sums of all spans to each pixel's accumulator, and the channel's record."""

@@ -18,8 +18,9 @@ _SMALL_SHIFT_BIT = 15
 
 def settings_word(rescale: Rescale) -> int:
     """The multiplier and the shift for `rescale_by_settings`. Bits 8 to 14 are free for flags."""
-    small = rescale.shift <= 16
-    return rescale.multiplier << 16 | small << _SMALL_SHIFT_BIT | rescale.shift - 16 * (not small)
+    if rescale.shift <= 16:
+        return rescale.multiplier << 16 | 1 << _SMALL_SHIFT_BIT | rescale.shift
+    return rescale.multiplier << 16 | (rescale.shift - 16)
 
 
 def rescale_by_settings(
@@ -103,9 +104,10 @@ class Finisher:
     @property
     def _whole_addend(self) -> int | None:
         """Offset, rounding and zero point as one addend before the shift, if it cannot overflow."""
-        shift = self.rescale.shift - 16 * self._is_long
+        dropped_bits = 16 if self._is_long else 0
+        shift = self.rescale.shift - dropped_bits
         rounding = (2 * self.zero_point + 1) << (shift - 1)
-        sums = [(product >> 16 * self._is_long) + rounding for product in self._products]
+        sums = [(product >> dropped_bits) + rounding for product in self._products]
         return self.offset + rounding if shift < 32 and max(map(abs, sums)) < 2**31 else None
 
     def prepare(self, asm: Assembler, multiplier: Reg | None, spare: Reg) -> None:
@@ -121,7 +123,8 @@ class Finisher:
 
     def _clips(self) -> tuple[bool, bool]:
         shift = self.rescale.shift
-        least, most = (((p >> shift - 1) + 1 >> 1) + self.zero_point for p in self._products)
+        half = 1 << (shift - 1)
+        least, most = (((product + half) >> shift) + self.zero_point for product in self._products)
         return least < self.limits[0], most > self.limits[1]
 
     def finish(self, asm: Assembler, value: Reg, multiplier: Reg | None, spare: Reg) -> None:

@@ -5,7 +5,7 @@ span the products sum to `low sum + (high sum << 16)`, and both sums can be read
 long as neither can pass 32,767 in magnitude. That depends only on the weights: the worst input is
 127 or -128 at each tap, according to the weight's sign.
 
-The kernel reads one stream: the weights in order, with a control byte after the first weight of
+The kernel reads the weights in order, with a control byte after the first weight of
 every other span. The byte is twice an index into `CONTROLS`.
 """
 
@@ -56,7 +56,7 @@ def cut_spans(weights: NDArray[np.int8]) -> list[list[int]]:
     return [np.diff(np.flatnonzero(channel)).tolist() for channel in starts.T]
 
 
-def pack_stream(weights: NDArray[np.int8], spans: Sequence[Sequence[int]]) -> bytes:
+def pack_weights(weights: NDArray[np.int8], spans: Sequence[Sequence[int]]) -> bytes:
     """The weights of all channels with their control bytes."""
     places, codes, position = [], [], 0
     for *lengths, last in spans:

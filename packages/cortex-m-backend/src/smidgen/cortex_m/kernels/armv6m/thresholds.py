@@ -36,6 +36,7 @@ from smidgen.cortex_m.assembler import (
 )
 from smidgen.cortex_m.kernels.armv6m.access import address_of, copy_word, pack_words, store_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.kernel import Layer
 from smidgen.cortex_m.kernels.weights import Channels
 
@@ -93,7 +94,7 @@ class _Line(NamedTuple):
 
     def reaching(self, code: int) -> int:
         """The least accumulator that gives `code` or more."""
-        return -((self.addend - (code << self.shift)) // self.multiplier)
+        return ceil_div((code << self.shift) - self.addend, self.multiplier)
 
     def shortened(self, lowest: int, highest: int, shift: int) -> _Line:
         """A line with this `shift` and the same codes in a range, if one is known; else itself."""

@@ -4,7 +4,7 @@
   fill all eight such registers with a tile of two pixels by four channels (`dense`), after copying
   the pixels' windows to scratch if they are not already contiguous (`windows`).
 - **Depthwise** layers transpose rows into `strips`, so that an output is one dot product.
-- **One stream per layer** holds weights, biases and multipliers in the order of use. The input's
+- **Packed weights** hold weights, biases and multipliers in the order of use. The input's
   zero point is folded into the bias, and padding is filled with it.
 - **Rescaling** is one multiply, which also rounds and adds the zero point (`rescaling`).
 - **Tails** of any length use predicates, so no shape falls back to scalar code.

@@ -1,7 +1,7 @@
 """A scale and a bias per channel: the depthwise 1x1 convolution that a norm layer ends in.
 
 r0 r1    the input and the output     r5 r6    the channels; the pixels left
-r2 r4    the stream; the place in it  q0       values
+r2 r4    the weights; a place there   q0       values
 r3       the zero point               q1       weights, then parameters
 """
 
@@ -18,8 +18,8 @@ from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Ou
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.cortex_m.kernels.weights import Channels
 
-_INPUT, _OUTPUT, _STREAM = R0.named("input"), R1.named("output"), R2.named("stream")
-_ZERO_POINT, _PLACE = R3.named("zero point"), R4.named("place in the stream")
+_INPUT, _OUTPUT, _PACKED = R0.named("input"), R1.named("output"), R2.named("packed weights")
+_ZERO_POINT, _PLACE = R3.named("zero point"), R4.named("place in the weights")
 _CHANNELS, _PIXELS = R5.named("channels"), R6.named("pixels")
 _VALUES, _PARAMETER = Q0.named("values"), Q1.named("weights, parameters")
 
@@ -30,13 +30,13 @@ def affine(layer: Layer, channels: Channels) -> Kernel:
     reading, writing = Access(x.dtype.itemsize, 4), rescaler.narrowing.access
     unused = -len(channels) % QUAD
     weights = torch.nn.functional.pad(channels.values.flatten(), (0, unused)).view(-1, QUAD)
-    stream = torch.cat([weights, rescaler.parameters(channels)], 1)
+    packed = torch.cat([weights, rescaler.parameters(channels)], 1)
 
-    asm = HeliumAssembler("affine", "(input, output, stream, output zero point)")
+    asm = HeliumAssembler("affine", "(input, output, weights, output zero point)")
     parameters = itertools.repeat(_PLACE.post(VECTOR_BYTES))
     asm.constant(_CHANNELS, len(channels))
     with asm.loop(_PIXELS, x.numel // len(channels)):
-        asm.mov(_PLACE, _STREAM)
+        asm.mov(_PLACE, _PACKED)
         with asm.element_loop(4, _CHANNELS):
             asm.load_next(reading, _VALUES, _INPUT, QUAD * reading.size)
             asm.load_next(Access(1, 4), _PARAMETER, _PLACE, QUAD)
@@ -47,6 +47,6 @@ def affine(layer: Layer, channels: Channels) -> Kernel:
             asm.store_next(writing, _VALUES, _OUTPUT, QUAD * writing.size)
         asm.add_constant(_INPUT, _INPUT, -unused * reading.size)
         asm.add_constant(_OUTPUT, _OUTPUT, -unused * writing.size)
-    data = Data(stream.numpy().tobytes(), "weights")
+    data = Data(packed.numpy().tobytes(), "weights")
     call = Call(asm.finish(), (Input(), Output(), data, channels.zero_point))
     return Kernel("helium affine", (call,), leads=elementwise_leads(layer))

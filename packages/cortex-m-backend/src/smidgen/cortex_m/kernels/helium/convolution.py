@@ -9,10 +9,11 @@ from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.dense import INPUTS, Dense
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import ChannelRescaler, Narrowing
-from smidgen.cortex_m.kernels.helium.tile import OUTPUT, lead_of_passes, passes, repeated
+from smidgen.cortex_m.kernels.helium.tile import OUTPUT, repeated
 from smidgen.cortex_m.kernels.helium.wide import WideDense
-from smidgen.cortex_m.kernels.helium.windows import Windows, WindowState
+from smidgen.cortex_m.kernels.helium.windows import WindowCopier, WindowState
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels, fold_channels
 from smidgen.ir import ops
 
@@ -21,15 +22,15 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel:
     (x,) = layer.inputs
     channels = fold_channels(op, x)
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
-    geometry = Geometry.of(window, x, layer.output).lying()
+    geometry = Geometry.of(window, x, layer.output).column_as_row()
     kind = _pointwise if geometry.pointwise else _windowed
     return kind(geometry, channels, groups)
 
 
-def _plan(
+def _dense(
     geometry: Geometry, channels: Channels, groups: int, pixels: int, source: Access
 ) -> tuple[Dense | WideDense, Data]:
-    """The code for one group, and the streams of all groups."""
+    """The code for one group, and the packed weights of all groups."""
     size = len(channels) // groups
     depth, step = channels.values[0].numel(), geometry.output_pixel_bytes
     dense: Dense | WideDense
@@ -40,33 +41,24 @@ def _plan(
         narrowing = Narrowing(geometry.output_width, channels.limits)
         dense = WideDense(depth, size, min(2, pixels), step, narrowing)
     firsts = range(0, len(channels), size)
-    streams = [dense.stream(channels.pick(slice(first, first + size))) for first in firsts]
-    content = torch.cat(streams).numpy().tobytes()
-    return dense, Data(content, "weights", stride=len(streams[0]) * (groups > 1))
+    parts = [dense.pack(channels.pick(slice(first, first + size))) for first in firsts]
+    content = torch.cat(parts).numpy().tobytes()
+    return dense, Data(content, "weights", stride=len(parts[0]) * (groups > 1))
 
 
 def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     """Each output pixel reads one input pixel where it lies."""
     pixel_in, pixel_out = geometry.input_pixel_bytes, geometry.output_pixel_bytes
-    source = Access.whole(pixel_in // groups)
-    dense, stream = _plan(geometry, channels, groups, geometry.pixels, source)
+    access = Access.whole(pixel_in // groups)
+    dense, packed = _dense(geometry, channels, groups, geometry.pixels, access)
     routine = pointwise_routine(dense, pixel_in)
-    calls = [
-        Call(
-            routine,
-            (
-                Input(0, first * pixel_in, pixel_in // groups * (groups > 1)),
-                Output(first * pixel_out, pixel_out // groups * (groups > 1)),
-                stream,
-                channels.zero_point,
-                *[steps] * (dense.pixels == 2),
-            ),
-        )
-        for first, steps in passes(geometry.pixels, dense.pixels)
-    ]
-    lead = lead_of_passes(
-        geometry.first_reads(), geometry.pixels, dense.pixels, pixel_out, buffered=dense.buffered
-    )
+    tiling, calls = Tiling(geometry.pixels, dense.pixels), []
+    group_in, group_out = (pixel_in // groups, pixel_out // groups) if groups > 1 else (0, 0)
+    for first, steps in tiling.runs():
+        source, target = Input(0, first * pixel_in, group_in), Output(first * pixel_out, group_out)
+        pairs = [steps] if dense.pixels == 2 else []
+        calls.append(Call(routine, (source, target, packed, channels.zero_point, *pairs)))
+    lead = tiling.lead(geometry.first_reads(), pixel_out, buffered=dense.buffered)
     return Kernel(
         "helium pointwise" if dense.pixels == 2 else "helium linear",
         repeated(groups, calls),
@@ -80,22 +72,22 @@ def pointwise_routine(dense: Dense | WideDense, input_step: int) -> Routine:
     paired = dense.pixels == 2
     asm = HeliumAssembler(
         "pointwise" if paired else "linear",
-        f"(input, output, stream, output zero point{', pairs of pixels' * paired}): "
+        f"(input, output, weights, output zero point{', pairs of pixels' * paired}): "
         f"{dense.depth} to {dense.channels} channels.",
     )
-    stream = asm.local(8)
-    zero_point = stream + 4
-    asm.strd(R2, R3, stream)
+    packed = asm.local(8)
+    zero_point = packed + 4
+    asm.strd(R2, R3, packed)
     asm.mov(OUTPUT, R1)
     asm.mov(INPUTS[0], R0)
     dense.prepare(asm, zero_point)
     if paired:
         with asm.loop(asm.argument(4), spare=R0):
             asm.add_constant(INPUTS[1], INPUTS[0], input_step)
-            dense.emit(asm, stream, zero_point)
+            dense.emit(asm, packed, zero_point)
             asm.add_constant(INPUTS[0], INPUTS[1], input_step)
     else:
-        dense.emit(asm, stream, zero_point)
+        dense.emit(asm, packed, zero_point)
     return asm.finish()
 
 
@@ -103,9 +95,10 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     """Each output pixel's window is first copied to scratch."""
     rows, columns = geometry.rows, geometry.columns
     pixels, pixel_out = rows.size * columns.size, geometry.output_pixel_bytes
-    dense, stream = _plan(geometry, channels, groups, pixels, WORDS)
-    windows = Windows(geometry, geometry.input_pixel_bytes // groups, dense.pixels)
+    dense, packed = _dense(geometry, channels, groups, pixels, WORDS)
+    windows = WindowCopier(geometry, geometry.input_pixel_bytes // groups, dense.pixels)
     routine = _windowed_routine(dense, windows)
+    tiling = Tiling(pixels, dense.pixels)
     image_in, image_out = geometry.input_image_bytes, geometry.output_image_bytes
 
     def calls(image: int, input_stride: int, output_stride: int) -> list[Call]:
@@ -115,7 +108,7 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
                 (
                     Input(0, image * image_in, input_stride),
                     Output(image * image_out + first * pixel_out, output_stride),
-                    stream,
+                    packed,
                     Scratch(),
                     steps,
                     rows.position(first // columns.size),
@@ -124,15 +117,13 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
                     channels.zero_point,
                 ),
             )
-            for first, steps in passes(pixels, dense.pixels)
+            for first, steps in tiling.runs()
         ]
 
     program: tuple[Call | Loop, ...]
     if groups == 1:
         program = repeated(geometry.batch, calls(0, image_in, image_out))
-        lead = lead_of_passes(
-            geometry.first_reads(), pixels, dense.pixels, pixel_out, buffered=True
-        )
+        lead = tiling.lead(geometry.first_reads(), pixel_out, buffered=True)
     else:
         program = tuple(
             Loop(groups, tuple(calls(image, windows.tap_bytes, pixel_out // groups)))
@@ -143,19 +134,19 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     return Kernel("helium convolution", program, scratch_bytes, (lead,), OVERREAD)
 
 
-def _windowed_routine(dense: Dense | WideDense, windows: Windows) -> Routine:
+def _windowed_routine(dense: Dense | WideDense, windows: WindowCopier) -> Routine:
     rows, columns = windows.geometry.rows, windows.geometry.columns
     asm = HeliumAssembler(
         "convolution",
-        "(image, output, stream, scratch, steps, first row, first column, input zero point, output "
-        f"zero point): {rows.kernel}x{columns.kernel} windows of {dense.depth} values to "
+        "(image, output, weights, scratch, steps, first row, first column, input zero point, "
+        f"output zero point): {rows.kernel}x{columns.kernel} windows of {dense.depth} values to "
         f"{dense.channels} channels, {dense.pixels} per step.",
     )
-    image, stream, scratch = (asm.local() for _ in range(3))
+    image, packed, scratch = (asm.local() for _ in range(3))
     steps, position, input_zero_point, zero_point = (asm.argument(n) for n in (4, 5, 7, 8))
     state = WindowState(image, scratch, input_zero_point, position, run=asm.local(8))
     asm.str_(R0, image)
-    asm.strd(R2, R3, stream)
+    asm.strd(R2, R3, packed)
     asm.mov(OUTPUT, R1)
     dense.prepare(asm, zero_point)
     windows.prepare(asm, state)
@@ -164,5 +155,5 @@ def _windowed_routine(dense: Dense | WideDense, windows: Windows) -> Routine:
         asm.ldr(INPUTS[0], scratch)
         if dense.pixels == 2:
             asm.add_constant(INPUTS[1], INPUTS[0], windows.slot_bytes)
-        dense.emit(asm, stream, zero_point)
+        dense.emit(asm, packed, zero_point)
     return asm.finish()

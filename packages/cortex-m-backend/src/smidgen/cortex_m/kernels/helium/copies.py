@@ -13,9 +13,10 @@ from __future__ import annotations
 from functools import partial
 
 from smidgen.cortex_m.assembler import Q0, Q1, Q2, R0, R1, R2, R3, R4, R5, R6, R7, R8, R12, Routine
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, Access, HeliumAssembler
-from smidgen.cortex_m.kernels.helium.walking import walk
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of, copying_kernel
 from smidgen.cortex_m.kernels.strides import Stride
 
@@ -49,7 +50,7 @@ def _routine(copy: Copy, width: int) -> Routine:
         if copy.piece <= VECTOR_BYTES:
             asm.lanewise("vctp.", 1, _LENGTH)
         body = partial(_copy_piece, asm, copy.piece)
-    walk(asm, loops, _POINTERS, _COUNTERS, body)
+    loop_nest(asm, loops, _POINTERS, body, counters=_COUNTERS)
     return asm.finish()
 
 
@@ -60,15 +61,12 @@ def _merit(loop: Stride, piece: int) -> tuple[int, int]:
 
 def _prepare_offsets(asm: HeliumAssembler, run: Stride, width: int) -> int:
     """Fill in the offsets, and return the narrowest lane that holds them. They are unsigned."""
-    lane = next(
-        lane
-        for lane in (1, 2, 4)
-        if lane == 4
-        or (
-            lane >= width
-            and all(0 <= step * (VECTOR_BYTES // lane - 1) < 1 << 8 * lane for step in run.steps)
-        )
-    )
+
+    def holds_offsets(lane: int) -> bool:
+        last_lane = VECTOR_BYTES // lane - 1
+        return all(0 <= step * last_lane < 256**lane for step in run.steps)
+
+    lane = next((lane for lane in (1, 2) if lane >= width and holds_offsets(lane)), 4)
     for offsets, step in zip(_OFFSETS, run.steps, strict=True):
         if step != width:
             asm.constant(_LENGTH, 0)
@@ -90,7 +88,7 @@ def _copy_elements(asm: HeliumAssembler, run: Stride, width: int, lane: int) -> 
             else:
                 asm.emit(mnemonic, Q0, pointer[offsets])
                 asm.add_constant(pointer, pointer, lanes * step)
-    return [-(-run.size // lanes) * lanes * step for step in run.steps]
+    return [round_up(run.size, lanes) * step for step in run.steps]
 
 
 def _copy_piece(asm: HeliumAssembler, piece: int) -> list[int]:
@@ -99,4 +97,4 @@ def _copy_piece(asm: HeliumAssembler, piece: int) -> list[int]:
         step = piece if short else VECTOR_BYTES
         asm.load_next(BYTES, Q0, _SOURCE, step)
         asm.store_next(BYTES, Q0, _DESTINATION, step)
-    return [-(-piece // step) * step] * 2
+    return [round_up(piece, step)] * 2

@@ -7,10 +7,10 @@ registers for all tiles.
     r0 r2 r4 r6      sums of the first pixel        q0 q1    a chunk of each pixel, then results
     r8 r10 r12 lr    sums of the second pixel       q2       weights, then parameters
     r1 r3            the two pixels' inputs         q3-q7    chunks that stay
-    r5               the stream                     r9       the zero point, or the chunks left
+    r5               the weights                    r9       the zero point, or the chunks left
     r7               the output                     r11      the tiles left
 
-The stream holds, tile by tile, the weights in the order of their use and then the parameters.
+The packed weights hold, tile by tile, the weights in their order of use and then the parameters.
 """
 
 from __future__ import annotations
@@ -41,11 +41,12 @@ from smidgen.cortex_m.assembler import (
     QReg,
     Reg,
 )
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.helium.tile import (
+    NEXT_WEIGHTS,
     OUTPUT,
-    STREAM,
     SUMS,
     ZERO_POINT,
     multiply,
@@ -72,7 +73,7 @@ _CHEAP_PADDING = 256
 
 @dataclass(frozen=True)
 class Dense:
-    """The plan and the code for one shape.
+    """The code for one shape.
 
     Attributes:
         depth: The values that each sum covers.
@@ -80,7 +81,7 @@ class Dense:
         width: The bytes of an input value.
         source: How to load inputs, given how they are aligned.
         output_step: The bytes from one pixel's output to the next one's.
-        weights_zero_point: Only for a stream that is written at run time, in whole chunks.
+        weights_zero_point: Only for weights that are packed at run time, in whole chunks.
     """
 
     depth: int
@@ -102,7 +103,7 @@ class Dense:
 
     @property
     def _chunks(self) -> int:
-        return -(-self.depth // self._lanes)
+        return ceil_div(self.depth, self._lanes)
 
     @property
     def _passing_chunks(self) -> int:
@@ -126,11 +127,11 @@ class Dense:
         return lanes if padding > _CHEAP_PADDING else 0
 
     def _weight_bytes(self, chunk: int) -> int:
-        """What one channel's weights for a chunk take in the stream, which stays word-aligned."""
+        """What one channel's weights for a chunk take, which keeps the next ones word-aligned."""
         masked = chunk == self._chunks - 1 and self._masked_lanes
-        return -(-self._masked_lanes // 4) * 4 if masked else self._lanes
+        return round_up(self._masked_lanes, 4) if masked else self._lanes
 
-    def stream(self, channels: Channels) -> Tensor:
+    def pack(self, channels: Channels) -> Tensor:
         rows = channels.values.flatten(1)
         rows = torch.nn.functional.pad(rows, (0, -self.depth % self._lanes))
         chunks = rows.unflatten(1, (-1, self._lanes)).transpose(0, 1)
@@ -149,9 +150,9 @@ class Dense:
         if not self._loops_over_chunks:
             asm.ldr(ZERO_POINT, zero_point)
 
-    def emit(self, asm: HeliumAssembler, stream: Mem, zero_point: Mem) -> None:
+    def emit(self, asm: HeliumAssembler, packed: Mem, zero_point: Mem) -> None:
         """Compute the pixels at `INPUTS`, which stay, and move `OUTPUT` past them."""
-        asm.ldr(STREAM, stream)
+        asm.ldr(NEXT_WEIGHTS, packed)
         starts = self._sum_inputs(asm) if self.weights_zero_point else None
         self._load_staying(asm)
         tiles, rest = divmod(self.channels, self._tile_channels)
@@ -253,7 +254,7 @@ class Dense:
         if addresses:
             asm.load_early(self.source, inputs[0], addresses[0])
         for channel in range(channels):
-            asm.load(weight_access(self.width), _WEIGHTS, STREAM.post(weight_step))
+            asm.load(weight_access(self.width), _WEIGHTS, NEXT_WEIGHTS.post(weight_step))
             for pixel, vector in enumerate(inputs):
                 if addresses and pixel == 1 and channel == 0:
                     asm.load(self.source, vector, addresses[1])
@@ -261,7 +262,7 @@ class Dense:
 
     def _finish(self, asm: HeliumAssembler, sums: Sequence[tuple[Reg, ...]], lanes: int) -> None:
         vectors, narrowing = _PASSING[: self.pixels], self.rescaler.narrowing
-        parameters = itertools.repeat(STREAM.post(VECTOR_BYTES))
+        parameters = itertools.repeat(NEXT_WEIGHTS.post(VECTOR_BYTES))
         self.rescaler.finish(asm, sums, vectors, _WEIGHTS, parameters, ZERO_POINT)
         if lanes < QUAD:
             asm.enable_lanes(4, lanes, _SPARE)

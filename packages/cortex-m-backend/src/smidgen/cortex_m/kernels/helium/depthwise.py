@@ -11,10 +11,10 @@ strips that are one cell higher. Otherwise they are neighbours in a row.
     r8 r10 r12 lr    sums of the second pixel       q4-q7    the weights, by channel
     r1               the window in the strip
     r7 r3            the two pixels' outputs        r9       the zero point
-    r5               the stream                     r11      the tiles left in the row
+    r5               the weights                    r11      the tiles left in the row
 
-The stream holds, quad by quad, each chunk's weights with zeros between the taps, and then the
-parameters.
+The packed weights hold, quad by quad, each chunk's weights with zeros between the taps, and then
+the parameters.
 """
 
 from __future__ import annotations
@@ -49,8 +49,8 @@ from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, HeliumAs
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.helium.strips import TOP, Strips
 from smidgen.cortex_m.kernels.helium.tile import (
+    NEXT_WEIGHTS,
     OUTPUT,
-    STREAM,
     SUMS,
     ZERO_POINT,
     multiply,
@@ -73,32 +73,32 @@ the layer runs as a grouped convolution."""
 def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
     (x,) = layer.inputs
     channels = fold_channels(op, x)
-    geometry = Geometry.of(op.window, x, layer.output).lying()
+    geometry = Geometry.of(op.window, x, layer.output).column_as_row()
     if geometry.pointwise and geometry.channels == geometry.depth and channels.sums_fit:
         return affine(layer, channels)
     rescaler = ChannelRescaler.of(channels, geometry.output_width)
-    plan = _Depthwise(geometry, rescaler, stacked=False)
+    code = _Depthwise(geometry, rescaler, stacked=False)
     rows = geometry.rows
     if rows.stride == rows.dilation == 1 and min(rows.size, rows.kernel) > 1:
-        stacked = replace(plan, stacked=True)
-        plan = stacked if len(stacked.chunks) == len(plan.chunks) else plan
-    if plan.multiplier * len(plan.chunks) > _UNROLLED_CHUNKS or not channels.sums_fit:
+        stacked = replace(code, stacked=True)
+        code = stacked if len(stacked.chunks) == len(code.chunks) else code
+    if code.multiplier * len(code.chunks) > _UNROLLED_CHUNKS or not channels.sums_fit:
         return None
     arguments = (
         Input(stride=geometry.input_image_bytes),
         Output(stride=geometry.output_image_bytes),
-        Data(plan.stream(channels).numpy().tobytes(), "weights"),
+        Data(code.pack(channels).numpy().tobytes(), "weights"),
         Scratch(),
         channels.input_zero_point,
         channels.zero_point,
     )
-    calls = repeated(geometry.batch, [Call(plan.routine(), arguments)])
-    return Kernel("helium depthwise", calls, plan.strips.nbytes, (plan.lead,), OVERREAD)
+    calls = repeated(geometry.batch, [Call(code.routine(), arguments)])
+    return Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
 
 
 @dataclass(frozen=True)
 class _Depthwise:
-    """The plan and the code for one shape.
+    """The code for one shape.
 
     Attributes:
         stacked: Whether a tile's pixels are above each other.
@@ -149,7 +149,7 @@ class _Depthwise:
         starts = rows[rows % geometry.rows.size % self._rows_per_step == 0]
         return overlap_lead(first_reads, starts, geometry.output_row_bytes, buffered=True)
 
-    def stream(self, channels: Channels) -> Tensor:
+    def pack(self, channels: Channels) -> Tensor:
         quads = self.strips.count * self.multiplier
         weights = torch.zeros(quads * QUAD, len(self.chunks), self._lanes, dtype=torch.int8)
         for cell, tap in zip(self._cells, channels.values.flatten(1).T, strict=True):
@@ -164,12 +164,12 @@ class _Depthwise:
         geometry, rows = self.geometry, self.geometry.rows
         asm = HeliumAssembler(
             "depthwise",
-            "(image, output, stream, scratch, input zero point, output zero point): "
+            "(image, output, weights, scratch, input zero point, output zero point): "
             f"{rows.kernel}x{geometry.columns.kernel} windows on {geometry.depth} channels.",
         )
-        image, top, stream, scratch, remaining = (asm.local() for _ in range(5))
+        image, top, packed, scratch, remaining = (asm.local() for _ in range(5))
         asm.str_(R0, image)
-        asm.strd(R2, R3, stream)
+        asm.strd(R2, R3, packed)
         asm.mov(OUTPUT, R1)
         asm.ldr(ZERO_POINT, asm.argument(5))
         asm.constant(TOP, rows.position(0))
@@ -179,7 +179,7 @@ class _Depthwise:
         step = asm.place("rows")
         asm.str_(TOP, top)
         self.strips.copy(asm, image, scratch)
-        asm.ldr(STREAM, stream)
+        asm.ldr(NEXT_WEIGHTS, packed)
         asm.ldr(_WINDOW, scratch)
         self._aim_below(asm)
         self._all_channels(asm, remaining)
@@ -251,7 +251,7 @@ class _Depthwise:
         if single:
             self._tile(asm, quad, 1)
         unread = 0 if self._weights_stay else self._weight_bytes
-        asm.add_constant(STREAM, STREAM, unread + self.rescaler.vectors * VECTOR_BYTES)
+        asm.add_constant(NEXT_WEIGHTS, NEXT_WEIGHTS, unread + self.rescaler.vectors * VECTOR_BYTES)
 
     @property
     def _weight_bytes(self) -> int:
@@ -259,16 +259,18 @@ class _Depthwise:
 
     def _load_weights(self, asm: HeliumAssembler) -> None:
         for vector in _WEIGHTS:
-            asm.load(weight_access(self.geometry.input_width), vector, STREAM.post(self._lanes))
+            asm.load(
+                weight_access(self.geometry.input_width), vector, NEXT_WEIGHTS.post(self._lanes)
+            )
 
     def _tile(self, asm: HeliumAssembler, quad: int, pixels: int) -> None:
         asm.comment("a tile")
         self._accumulate(asm, quad, pixels)
         results, narrowing = _TAPS[:pixels], self.rescaler.narrowing
-        parameters = (STREAM[offset] for offset in itertools.count(0, VECTOR_BYTES))
+        parameters = (NEXT_WEIGHTS[offset] for offset in itertools.count(0, VECTOR_BYTES))
         self.rescaler.finish(asm, SUMS[:pixels], results, _TAPS[2], parameters, ZERO_POINT)
         if not self._weights_stay:
-            asm.add_constant(STREAM, STREAM, -self._weight_bytes)
+            asm.add_constant(NEXT_WEIGHTS, NEXT_WEIGHTS, -self._weight_bytes)
         stores = [(result, OUTPUT) for result in results]
         if self.stacked:
             stores = [(results[1], _OUTPUT_BELOW), stores[0]]
@@ -294,7 +296,7 @@ class _Depthwise:
                     asm.load_split(width, _TAPS, _WINDOW, next(steps))
                 for lane, (taps, weights) in enumerate(zip(sources, _WEIGHTS, strict=True)):
                     if pixel == 0 and not self._weights_stay:
-                        asm.load(weight_access(width), weights, STREAM.post(self._lanes))
+                        asm.load(weight_access(width), weights, NEXT_WEIGHTS.post(self._lanes))
                     multiply(asm, width, SUMS[pixel][lane], taps, weights, first=chunk == 0)
                     if shifts and pixel == 0 and taps not in sources[lane + 1 :]:
                         asm.vshr_u32(taps, taps, 8 * width)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import operator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -32,8 +33,8 @@ from smidgen.cortex_m.assembler import (
     QReg,
 )
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
-from smidgen.cortex_m.kernels.helium.walking import walk
 from smidgen.cortex_m.kernels.kernel import Argument, Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
 
 SPARE = R12
@@ -71,7 +72,8 @@ def elementwise(layer: Layer, lanes: Lanes) -> Kernel | None:
     lanes.prepare(asm)
     widths = [x.dtype.itemsize for x in layer.inputs]
     loops = [Stride(size, tuple(map(operator.mul, steps, widths))) for size, steps in outer]
-    walk(asm, loops, _POINTERS[: len(widths)], _COUNTERS, lambda: _Run(asm, layer, lanes).emit(run))
+    body = partial(_Run(asm, layer, lanes).emit, run)
+    loop_nest(asm, loops, _POINTERS[: len(widths)], body, counters=_COUNTERS)
     inputs = (Input(index) for index in range(len(layer.inputs)))
     call = Call(asm.finish(), (*inputs, Output(), *lanes.arguments()))
     return Kernel(f"helium {lanes.name}", (call,), leads=elementwise_leads(layer))

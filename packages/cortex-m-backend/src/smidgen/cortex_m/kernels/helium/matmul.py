@@ -1,15 +1,15 @@
 """Products of two computed int8 matrices.
 
-One routine turns the right matrix into a stream in scratch, as if it were a layer's weights, and
+One routine turns the right matrix into packed weights in scratch, like a layer's, and
 `Dense` then runs on the rows of the left one. With `a` and `b` for the two matrices' codes,
 
     sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b - zb) - zb * sum(a)
 
-where the second term is the stream's bias, and the third is what each row's sums start from.
+where the second term is their bias, and the third is what each row's sums start from.
 
 While packing:
 
-    r0 r2 r4 r6      the columns' sums       r5         the stream
+    r0 r2 r4 r6      the columns' sums       r5         the packed
     r1 r3            the columns; their row  r7         16 rows of four columns
     r8-r11           words on their way      r12 lr     the tiles and the chunks left
 """
@@ -37,6 +37,7 @@ from smidgen.cortex_m.assembler import (
     R12,
     Routine,
 )
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.helium.convolution import pointwise_routine
 from smidgen.cortex_m.kernels.helium.dense import Dense
 from smidgen.cortex_m.kernels.helium.isa import (
@@ -47,8 +48,9 @@ from smidgen.cortex_m.kernels.helium.isa import (
     HeliumAssembler,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler, Narrowing
-from smidgen.cortex_m.kernels.helium.tile import STREAM, SUMS, passes, repeated
+from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, SUMS, repeated
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output, Scratch
+from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.ir import Rescale, ops
 
 _COLUMNS, _ROW, _BLOCK = R1.named("columns"), R3.named("row"), R7.named("block")
@@ -79,16 +81,16 @@ def matmul(layer: Layer, op: ops.MatMul) -> Kernel | None:
     pack = _Packer(dense, rescale, a.q.zero_point, b.q.zero_point).routine()
     multiply = pointwise_routine(dense, input_step)
     calls = [Call(pack, (Scratch(), Input(1, 0, depth * columns), Scratch(_BLOCK_BYTES)))]
-    for first, steps in passes(max(2, rows), 2):
+    for first, steps in Tiling(max(2, rows), 2).runs():
         source = Input(0, first * input_step, rows * depth)
         target = Output(first * output_step, rows * columns * width)
         calls.append(
             Call(multiply, (source, target, Scratch(_BLOCK_BYTES), op.q.zero_point, steps))
         )
-    stream_bytes = columns * len(dense.chunk_order) * VECTOR_BYTES
-    stream_bytes += -(-columns // QUAD) * rescaler.vectors * VECTOR_BYTES
+    packed_bytes = columns * len(dense.chunk_order) * VECTOR_BYTES
+    packed_bytes += ceil_div(columns, QUAD) * rescaler.vectors * VECTOR_BYTES
     return Kernel(
-        "helium matmul", repeated(batch, calls), _BLOCK_BYTES + stream_bytes, (), OVERREAD
+        "helium matmul", repeated(batch, calls), _BLOCK_BYTES + packed_bytes, (), OVERREAD
     )
 
 
@@ -101,9 +103,9 @@ class _Packer:
 
     def routine(self) -> Routine:
         dense = self.dense
-        asm = HeliumAssembler("pack", f"(block, matrix, stream): {dense.depth}x{dense.channels}.")
+        asm = HeliumAssembler("pack", f"(block, matrix, weights): {dense.depth}x{dense.channels}.")
         asm.mov(_BLOCK, R0)
-        asm.mov(STREAM, R2)
+        asm.mov(NEXT_WEIGHTS, R2)
         tiles, rest = divmod(dense.channels, QUAD)
         if tiles:
             with asm.loop(_TILES, tiles):
@@ -130,10 +132,10 @@ class _Packer:
         asm.pack(Q0, SUMS[0])
         asm.constant(R0, -self.left_zero_point)
         asm.vmul_i32(Q0, Q0, R0)
-        asm.store_next(WORDS, Q0, STREAM, VECTOR_BYTES)
+        asm.store_next(WORDS, Q0, NEXT_WEIGHTS, VECTOR_BYTES)
         for parameter in dense.rescaler.words(self.rescale):
             asm.broadcast(Q0, 4, parameter, R0)
-            asm.store_next(WORDS, Q0, STREAM, VECTOR_BYTES)
+            asm.store_next(WORDS, Q0, NEXT_WEIGHTS, VECTOR_BYTES)
 
     def _chunk(self, asm: HeliumAssembler, rows: int, columns: int) -> None:
         """Transpose up to 16 rows of four columns, with zeros for the missing rows."""
@@ -149,5 +151,5 @@ class _Packer:
         asm.subs(_BLOCK, _BLOCK, _BLOCK_BYTES)
         asm.load_split(1, _VECTORS, _BLOCK, 0)
         for vector, total in zip(_VECTORS[:columns], SUMS[0], strict=False):
-            asm.store_next(WORDS, vector, STREAM, VECTOR_BYTES)
+            asm.store_next(WORDS, vector, NEXT_WEIGHTS, VECTOR_BYTES)
             asm.emit("vaddva.s8", total, vector)

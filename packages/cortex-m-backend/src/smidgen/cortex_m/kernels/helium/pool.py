@@ -81,7 +81,7 @@ def average_pool(layer: Layer, op: ops.AvgPool2d) -> Kernel:
 
 
 def _kernel(layer: Layer, window: ops.Window, reduction: _Maximum | _Average) -> Kernel:
-    geometry = Geometry.of(window, layer.inputs[0], layer.output).lying()
+    geometry = Geometry.of(window, layer.inputs[0], layer.output).column_as_row()
     routine = _Pool(geometry, reduction, layer.optimize == "size").routine()
     return Kernel(
         f"helium {reduction.name.replace('_', ' ')}",

@@ -80,7 +80,7 @@ def fits_short(*extremes: int) -> bool:
 
 @dataclass(frozen=True)
 class ChannelRescaler:
-    """Adds a bias and rescales, with parameters per channel that it reads from the stream."""
+    """Adds a bias and rescales, with parameters per channel that it reads from flash."""
 
     scales_up: bool
     two_steps: bool
@@ -109,7 +109,9 @@ class ChannelRescaler:
     def words(self, rescale: Rescale) -> list[int]:
         """A channel's parameters after its bias."""
         up, multiplier, down = _split(rescale, two_steps=self.two_steps)
-        return [*[up] * self.scales_up, multiplier, *[-down] * self.two_steps]
+        before = [up] if self.scales_up else []
+        after = [-down] if self.two_steps else []
+        return [*before, multiplier, *after]
 
     def parameters(self, channels: Channels) -> Tensor:
         """The bytes that `finish` reads, one row per quad."""

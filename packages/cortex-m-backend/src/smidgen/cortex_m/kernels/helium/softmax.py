@@ -24,8 +24,8 @@ from smidgen.cortex_m.kernels.helium.rows import (
     Passes,
     interpolate,
 )
-from smidgen.cortex_m.kernels.helium.walking import walk
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import broadcast_axes, elementwise_leads, merged
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import ops
@@ -53,9 +53,10 @@ def softmax(layer: Layer, op: ops.Softmax) -> Kernel | None:
         _softmax_row(passes, len(powers), reciprocals)
         return [0] * len(pointers)
 
-    walk(asm, loops, pointers, COUNTERS, one_row)
+    loop_nest(asm, loops, pointers, one_row, counters=COUNTERS)
     tables = Data.of(powers, "powers"), Data.of(RECIPROCAL, "reciprocals")
-    call = Call(asm.finish(), (Input(), Output(), *tables, *[Input(1)] * passes.masked))
+    mask = [Input(1)] if passes.masked else []
+    call = Call(asm.finish(), (Input(), Output(), *tables, *mask))
     return Kernel("helium softmax", (call,), leads=elementwise_leads(layer)[:1])
 
 

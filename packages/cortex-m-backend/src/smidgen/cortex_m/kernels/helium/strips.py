@@ -33,6 +33,7 @@ from smidgen.cortex_m.assembler import (
     Mem,
     QReg,
 )
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD
@@ -58,7 +59,7 @@ class Strips:
 
     @property
     def count(self) -> int:
-        return -(-self.geometry.depth // QUAD)
+        return ceil_div(self.geometry.depth, QUAD)
 
     @property
     def cell_bytes(self) -> int:
@@ -89,7 +90,7 @@ class Strips:
         asm.lanewise("vdup.", self.geometry.input_width, Q0, _SPARE)
         asm.ldr(_TARGET, scratch)
         unroll = 4
-        with asm.hardware_loop(-(-self.count * self.strip_bytes // (unroll * VECTOR_BYTES))):
+        with asm.hardware_loop(ceil_div(self.count * self.strip_bytes, unroll * VECTOR_BYTES)):
             for _ in range(unroll):
                 asm.store(WORDS, Q0, _TARGET.post(VECTOR_BYTES))
 

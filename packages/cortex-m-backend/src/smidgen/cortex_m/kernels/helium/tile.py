@@ -6,9 +6,6 @@ sums, so the odd ones are all that a kernel has for pointers and counters.
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
 from smidgen.cortex_m.assembler import LR, R0, R2, R4, R5, R6, R7, R8, R9, R10, R12, QReg, Reg
 from smidgen.cortex_m.kernels.helium.isa import WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.kernel import Call, Loop
@@ -19,7 +16,7 @@ SUMS = tuple(
 )
 """Two quads of sums. Outside a tile they are free for any use."""
 
-STREAM = R5.named("weights and parameters")
+NEXT_WEIGHTS = R5.named("weights and parameters")
 OUTPUT = R7.named("output")
 ZERO_POINT = R9.named("output zero point")
 
@@ -38,28 +35,3 @@ def multiply(
 
 def repeated(count: int, calls: list[Call]) -> tuple[Call | Loop, ...]:
     return tuple(calls) if count == 1 else (Loop(count, tuple(calls)),)
-
-
-def passes(count: int, step: int) -> list[tuple[int, int]]:
-    """The first unit and the number of steps of each call that covers `count` units.
-
-    A unit that is left over gets a step of its own, which computes its neighbour a second time.
-    """
-    return [(0, count // step), *[(count - step, 1)] * (count % step > 0)]
-
-
-def lead_of_passes(
-    first_reads: Tensor, count: int, step: int, unit_bytes: int, *, buffered: bool
-) -> int:
-    """The overlap lead of a kernel that runs `passes(count, step)` on each of several images.
-
-    Args:
-        first_reads: Per unit of output, the lowest input byte that it reads.
-        buffered: Whether a step finishes reading before it writes.
-    """
-    within = torch.cat([first + step * torch.arange(steps) for first, steps in passes(count, step)])
-    starts = (torch.arange(0, len(first_reads), count)[:, None] + within).flatten()
-    needed = first_reads.flip(0).cummin(0).values.flip(0)[starts]
-    written = (starts + step) * unit_bytes
-    gaps = written[:-1] - needed[1:] if buffered else written - needed
-    return max(0, int(gaps.max())) if len(gaps) else 0

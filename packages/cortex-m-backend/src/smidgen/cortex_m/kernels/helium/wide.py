@@ -3,9 +3,9 @@
     r0 r9    the first pixel's sum       r4 r6     the places in their inputs
     r2 r11   the second pixel's sum      r8        the channels left
     r1 r3    the two pixels' inputs      r10 r12   the multiplier and the shift
-    r5 r7    the stream and the output
+    r5 r7    the weights and the output
 
-The stream holds, channel by channel, the bias, the weights, the multiplier and the shift.
+The packed weights hold, channel by channel, the bias, the weights, the multiplier and the shift.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ from smidgen.cortex_m.assembler import (
 from smidgen.cortex_m.kernels.helium.dense import INPUTS
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing
-from smidgen.cortex_m.kernels.helium.tile import OUTPUT, STREAM, weight_access
+from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, OUTPUT, weight_access
 from smidgen.cortex_m.kernels.weights import Channels
 
 _SUMS = (R0.named("sum"), R9.named("sum, high")), (R2.named("sum"), R11.named("sum, high"))
@@ -56,7 +56,7 @@ class WideDense:
     narrowing: Narrowing
     buffered = False
 
-    def stream(self, channels: Channels) -> Tensor:
+    def pack(self, channels: Channels) -> Tensor:
         weights = torch.nn.functional.pad(channels.values.flatten(1), (0, -self.depth % _LANES))
         rescales = torch.tensor(channels.rescales, dtype=torch.int16)
         parts = channels.bias[:, None], weights, rescales
@@ -65,15 +65,15 @@ class WideDense:
     def prepare(self, asm: HeliumAssembler, zero_point: Mem) -> None:
         """Nothing stays in a register from one step to the next."""
 
-    def emit(self, asm: HeliumAssembler, stream: Mem, zero_point: Mem) -> None:
+    def emit(self, asm: HeliumAssembler, packed: Mem, zero_point: Mem) -> None:
         """Compute the pixels at `INPUTS`, which stay, and move `OUTPUT` past them."""
         sums, width = _SUMS[: self.pixels], self.narrowing.width
         store = asm.strb if width == 1 else asm.strh
-        asm.ldr(STREAM, stream)
+        asm.ldr(NEXT_WEIGHTS, packed)
         with asm.loop(_CHANNELS, self.channels):
             self._accumulate(asm)
-            asm.ldrh(_MULTIPLIER, STREAM.post(2))
-            asm.ldrh(_SHIFT, STREAM.post(2))
+            asm.ldrh(_MULTIPLIER, NEXT_WEIGHTS.post(2))
+            asm.ldrh(_SHIFT, NEXT_WEIGHTS.post(2))
             for pixel, (low, high) in enumerate(sums):
                 self._rescale(asm, low, high, zero_point)
                 asm.add_constant(low, OUTPUT, pixel * self.output_step)
@@ -84,12 +84,12 @@ class WideDense:
     def _accumulate(self, asm: HeliumAssembler) -> None:
         pixels = list(zip(_SUMS[: self.pixels], _PLACES, INPUTS, strict=False))
         for (low, high), place, start in pixels:
-            asm.ldrd(low, high, STREAM[0])
+            asm.ldrd(low, high, NEXT_WEIGHTS[0])
             asm.mov(place, start)
-        asm.adds(STREAM, STREAM, 8)
+        asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, 8)
         asm.constant(LR, self.depth)
         with asm.element_loop(_WIDTH, LR):
-            asm.load_next(weight_access(_WIDTH), _WEIGHTS, STREAM, _LANES)
+            asm.load_next(weight_access(_WIDTH), _WEIGHTS, NEXT_WEIGHTS, _LANES)
             for (low, high), place, _ in pixels:
                 asm.load_next(Access(_WIDTH), _VALUES, place, VECTOR_BYTES)
                 asm.emit("vmlaldava.s16", low, high, _VALUES, _WEIGHTS)

@@ -40,9 +40,10 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
 )
-from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.helium.clipping import clip
 from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, WORDS, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.windows import Windows
 
 _SOURCE, _RUN, _TARGETS = R0, R2, (R4, R6)
 _Y, _X, _SLOT, _SPARE = R10, R11, R12, R1
@@ -70,45 +71,22 @@ class WindowState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Windows:
-    """The plan and the code for one geometry.
+class WindowCopier(Windows):
+    """The code for one geometry.
 
     Attributes:
-        tap_bytes: What one tap contributes: a whole pixel, or one group's channels.
         pixels: How many windows are copied at a time: 1 or 2.
     """
 
-    geometry: Geometry
-    tap_bytes: int
     pixels: int
-
-    @property
-    def _window_bytes(self) -> int:
-        return self.geometry.taps * self.tap_bytes
-
-    @property
-    def _tap_step(self) -> int:
-        return self.geometry.columns.dilation * self.geometry.input_pixel_bytes
-
-    @property
-    def _row_step(self) -> int:
-        return self.geometry.rows.dilation * self.geometry.input_row_bytes
-
-    @property
-    def _contiguous(self) -> bool:
-        """Whether the taps of a row lie side by side in the input."""
-        return self._tap_step == self.tap_bytes or self.geometry.columns.kernel == 1
 
     @cached_property
     def _vectors(self) -> list[tuple[int, int]]:
         """Offsets in the input and in the copy. Each may overshoot into what later ones write."""
-        rows, columns = self.geometry.rows.kernel, self.geometry.columns.kernel
-        pieces, length = (
-            (1, columns * self.tap_bytes) if self._contiguous else (columns, self.tap_bytes)
-        )
+        rows, pieces, length = self.geometry.rows.kernel, self.runs_per_row, self.run_bytes
         return [
             (
-                row * self._row_step + piece * self._tap_step + offset,
+                row * self.rows.tap_step + piece * self.columns.tap_step + offset,
                 (row * pieces + piece) * length + offset,
             )
             for row in range(rows)
@@ -119,8 +97,8 @@ class Windows:
     @property
     def slot_bytes(self) -> int:
         """From one window's copy to the other's."""
-        whole = -(-self._window_bytes // VECTOR_BYTES) * VECTOR_BYTES
-        return max(whole, -(-self._vectors[-1][1] // 4) * 4 + VECTOR_BYTES)
+        whole = round_up(self.nbytes, VECTOR_BYTES)
+        return max(whole, round_up(self._vectors[-1][1], 4) + VECTOR_BYTES)
 
     @property
     def _last_inside(self) -> tuple[int, int]:
@@ -160,7 +138,7 @@ class Windows:
     def _copy_inside(self, asm: HeliumAssembler, state: WindowState) -> None:
         """Both windows, in the input's order. Where they overlap, one load serves both."""
         geometry = self.geometry
-        pixel_step = geometry.columns.stride * geometry.input_pixel_bytes
+        pixel_step = self.columns.step
         starts = [start for _, start in self._vectors]
         steps = [later - start for start, later in pairwise(starts)] + [0]
         stores = defaultdict(list)
@@ -237,7 +215,7 @@ class Windows:
         asm.ldr(_SPARE, state.zero_point)
         asm.lanewise("vdup.", self.geometry.input_width, Q0, _SPARE)
         asm.mov(_TO, _SLOT)
-        vectors = -(-self._window_bytes // VECTOR_BYTES)
+        vectors = ceil_div(self.nbytes, VECTOR_BYTES)
         for count in asm.unrolled(vectors, 9):
             for _ in range(count):
                 asm.store(WORDS, Q0, _TO.post(VECTOR_BYTES))
@@ -248,8 +226,8 @@ class Windows:
         self._locate(asm, state)
         asm.mov(_TARGET, _SLOT)
         for axis, position, count, source_step, target_step in (
-            (rows, _Y, _ROWS, self._row_step, row_bytes),
-            (columns, _X, _COLUMNS, self._tap_step, self.tap_bytes),
+            (rows, _Y, _ROWS, self.rows.tap_step, row_bytes),
+            (columns, _X, _COLUMNS, self.columns.tap_step, self.tap_bytes),
         ):
             clip(asm, axis, position, _FIRST, count, _SPARE, done)
             if axis.before:
@@ -257,21 +235,21 @@ class Windows:
                 asm.add_product(_TARGET, _TARGET, _FIRST, target_step, _SPARE)
         length, taps = _SPARE, _FIRST
         asm.constant(length, self.tap_bytes)
-        if self._contiguous:
+        if self.contiguous:
             asm.mul(length, length, _COLUMNS)
         with asm.loop(_ROWS):
             asm.mov(_FROM, _SOURCE)
             asm.mov(_TO, _TARGET)
-            if self._contiguous:
+            if self.contiguous:
                 self._copy_bytes(asm, length)
             else:
                 asm.mov(taps, _COLUMNS)
                 with asm.loop(taps):
                     self._copy_bytes(asm, length)
-                    moved = -(-self.tap_bytes // VECTOR_BYTES) * VECTOR_BYTES
-                    asm.add_constant(_FROM, _FROM, self._tap_step - moved)
+                    moved = round_up(self.tap_bytes, VECTOR_BYTES)
+                    asm.add_constant(_FROM, _FROM, self.columns.tap_step - moved)
                     asm.add_constant(_TO, _TO, self.tap_bytes - moved)
-            asm.add_constant(_SOURCE, _SOURCE, self._row_step)
+            asm.add_constant(_SOURCE, _SOURCE, self.rows.tap_step)
             asm.add_constant(_TARGET, _TARGET, row_bytes)
         asm.place(done)
 
