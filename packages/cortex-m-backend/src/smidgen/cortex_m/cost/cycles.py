@@ -41,7 +41,7 @@ def work_of_call(call: Call, target: Target) -> Work:
     work = _CALL + _ARGUMENT * arguments + _STACK_ARGUMENT * max(arguments - _REGISTER_ARGUMENTS, 0)
     if isinstance(call.function, CFunction):
         return work + call.work
-    flow, timing = call.function.flow, TIMINGS[target.name]
+    flow, timing = call.function.flow, TIMINGS[target.cpu]
     edges = flow.edges(call.counts)
     cycles, instructions = _mispredictions(edges) * timing.misprediction, 0.0
     for edge in (Edge(Block(), flow.blocks[0], False, 1), *edges):

@@ -215,6 +215,9 @@ class Call:
         work: For a C function, whose code is not known, what this call takes on the target.
         turns: In a `Loop`, the turns in which it runs, if not all. Strides then count its own runs.
         note: What it does, for a comment above it.
+        names: What its integer arguments are, in order, for a routine's prototype.
+        without_fpu: For a routine that needs the FPU, the C function that stands in for it in a
+            build with soft floats, and the parameters which that takes ahead of `arguments`.
     """
 
     function: Routine | CFunction
@@ -224,6 +227,8 @@ class Call:
     work: Work = field(default=Work(), compare=False)
     turns: range | None = None
     note: str = ""
+    names: tuple[str, ...] = ()
+    without_fpu: tuple[CFunction, Struct] | None = None
 
 
 @dataclass(frozen=True)
