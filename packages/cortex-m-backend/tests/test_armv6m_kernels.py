@@ -1,41 +1,40 @@
 """The boundaries that are particular to the Armv6-M kernels."""
 
-import importlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from smidgen.cortex_m.allowance import within_allowance
 from smidgen.cortex_m.kernels import armv6m
 from smidgen.cortex_m.kernels.armv6m import spans
-from smidgen.cortex_m.kernels.kernel import Layer
+from smidgen.cortex_m.kernels.kernel import Declined, Kernel, Layer
 from smidgen.cortex_m.targets import TARGETS
 from smidgen.ir import Quant, TensorType, ops
-from smidgen_testing.kernel_rig import check_layers
-from smidgen_testing.layer_families import cases
+from smidgen_testing.kernel_rig import check_estimates, check_layers
+from smidgen_testing.layer_families import FAMILIES, cases
 from smidgen_testing.layers import Case, LayerFactory, window
 
 CORE = "cortex-m0plus"
 on_qemu = pytest.mark.needs("qemu-system-arm", "arm-none-eabi-gcc")
 
 
-@pytest.fixture
-def free_flash(monkeypatch):
-    """Test layers are too small to earn the flash of pairing."""
-    module = importlib.import_module("smidgen.cortex_m.kernels.armv6m.convolution")
-    monkeypatch.setattr(module, "_INSTRUCTIONS_PER_BYTE", 0)
+def check(layers, named="", **options):
+    """Run every kernel whose name has `named` in it. Each layer must have one."""
 
+    def select(layer):
+        kernels = (offer for offer in armv6m.candidates(layer) if isinstance(offer, Kernel))
+        return [kernel for kernel in kernels if named in kernel.name]
 
-def check(layers, **options):
-    results = check_layers(layers, CORE, select=armv6m.select, **options)
-    assert len(results) == len(layers)
+    results = check_layers(layers, CORE, select=select, **options)
+    assert len({id(result.case) for result in results}) == len(layers)
     return [result.kernel for result in results]
 
 
-def kernel_of(case, **fields):
-    return armv6m.select(Layer(case.op, case.inputs, case.output, TARGETS[CORE], **fields))
+def offers(case, core=CORE):
+    constants = case.constants or (None,) * len(case.inputs)
+    layer = Layer(case.op, case.inputs, case.output, TARGETS[core], constants=constants)
+    return [*armv6m.candidates(layer)]
 
 
 def routines(kernels):
@@ -70,17 +69,16 @@ def worst_inputs(magnitudes, signs):
 
 
 @on_qemu
-def test_paired_sums_are_exact_for_the_worst_inputs(free_flash):
+def test_paired_sums_are_exact_for_the_worst_inputs():
     sizes = (1, 25, 26, 28, 32, 36, 42, 51, 64, 85, 86, 127, 128)  # every length of span
     even = torch.tensor(sizes)[:, None].expand(-1, 41)
     magnitudes = torch.cat([even, torch.randint(129, (30, 41)) >> torch.randint(3, (30, 1))])
     signs = torch.ones(41).long(), -torch.ones(41).long(), torch.randint(2, (41,)) * 2 - 1
-    kernels = check([worst_inputs(magnitudes, each) for each in signs])
-    assert {kernel.name for kernel in kernels} == {"armv6m paired linear"}
+    check([worst_inputs(magnitudes, each) for each in signs], "paired")
 
 
 @on_qemu
-def test_every_control_byte(free_flash):
+def test_every_control_byte():
     def span(length):  # so full that not one more weight fits
         return [128] if length == 1 else [128, *[1] * (length - 2), 129 - length]
 
@@ -98,11 +96,11 @@ def test_every_control_byte(free_flash):
         seen.update(map(tuple, spans.cut_spans((-magnitudes.flip(1)).char().numpy())))
     assert all((*lengths, 1) in seen for kind, lengths in spans.CONTROLS if kind != "last")
     assert all(lengths in seen for kind, lengths in spans.CONTROLS if kind == "last")
-    assert all("paired" in kernel.name for kernel in check(layers))
+    check(layers, "paired")
 
 
 @on_qemu
-def test_paired_tiles_and_tails_under_interrupts(free_flash):
+def test_paired_tiles_and_tails_under_interrupts():
     make = LayerFactory(1, extreme=True)
     layers = [make.conv((1, 1, pixels, 13), 9) for pixels in range(4, 19)]
     layers += [make.conv((1, 2, 8, depth), 8, (2, 1)) for depth in range(4, 9)]
@@ -129,8 +127,8 @@ def test_thresholds_at_every_shift(output):
     codes = torch.arange(-128, 128).char()[None, None, :, None].expand(1, 1, -1, depth)
     op = ops.Conv2d(weights, window(1), depth, quant=quant)
     case = Case(op, (TensorType.of(codes.shape, Quant(1.0)),), (codes.contiguous(),))
-    assert check([case])[0].name == "armv6m depthwise"
-    assert check([case], optimize="size")[0].name == "armv6m compact depthwise"
+    names = {kernel.name for kernel in check([case])}
+    assert names == {"armv6m depthwise", "armv6m compact depthwise"}
 
 
 @on_qemu
@@ -146,7 +144,7 @@ def test_depthwise_in_bands_and_in_place():
         make.depthwise((1, 700, 1, 3), (5, 1), dilation=(9, 1), padding=(36, 0, 0, 0)),
         make.depthwise((2, 25, 40, 2), 1),
     ]
-    assert all(kernel.in_place for kernel in check(layers))
+    assert all(kernel.in_place for kernel in check(layers, "armv6m depthwise"))
     growing = make.depthwise((1, 20, 30, 2), padding=(2, 0, 2, 2))
     sparse = make.depthwise((1, 20, 30, 2), 5, stride=5)
     assert not any(kernel.in_place for kernel in check([growing, sparse]))
@@ -166,34 +164,60 @@ def test_long_tensors():
 def test_layers_of_any_shape_share_one_routine():
     make = LayerFactory(4)
     layers = make.conv((1, 32, 32, 3), 16, 3, 2, 1), make.conv((1, 25, 5, 40), 33)
-    assert len(routines(map(kernel_of, layers))) == 1
+    assert len(routines(offers(each)[0] for each in layers)) == 1
     layers = make.depthwise((1, 12, 12, 16)), make.depthwise((1, 12, 12, 37))
-    assert len(routines(map(kernel_of, layers))) == 1
+    assert len(routines(offers(each)[0] for each in layers)) == 1
 
 
-def test_large_windows_take_only_the_scratch_that_is_spare():
-    case = LayerFactory(5).conv((1, 8, 8, 700), 64)
-    frugal, roomy = kernel_of(case), kernel_of(case, spare_bytes=20_000)
-    assert 0 < frugal.scratch_bytes < case.inputs[0].nbytes // 4 < roomy.scratch_bytes <= 20_000
-
-
-def test_speed_gives_up_paired_weights_that_outgrow_the_allowance():
-    make = LayerFactory(7)
-
-    def choose(*layers):
-        layers = [Layer(each.op, each.inputs, each.output, TARGETS[CORE]) for each in layers]
-        fastest = [*map(armv6m.select, layers)]
-        assert all("paired" in kernel.name for kernel in fastest)
-        return [kernel.name.split()[1] for kernel in within_allowance(layers, fastest)]
-
-    early, late = make.conv((1, 48, 48, 64), 64), make.conv((1, 8, 8, 160), 800)
-    assert choose(early, make.conv((1, 8, 8, 64), 64)) == ["paired", "paired"]
-    assert choose(early, early, late) == ["paired", "paired", "vector"]
-    assert choose(late) == ["paired"]  # it would slow the whole model down
+def test_large_windows_have_tiles_for_less_scratch():
+    sizes = {kernel.scratch_bytes for kernel in offers(LayerFactory(5).conv((1, 8, 8, 700), 64))}
+    assert len(sizes) == 4 and min(sizes) == 0
 
 
 def test_sums_past_32_bits_are_left_to_the_portable_kernel():
     case = LayerFactory(6, dtype=torch.int16).linear((1, 2000), 4)
-    assert kernel_of(case) is None
+    assert offers(case) == [Declined("its sums could overflow 32 bits")]
     smaller = replace(case.op.weights, values=case.op.weights.values // 4)
-    assert kernel_of(replace(case, op=replace(case.op, weights=smaller)))
+    assert isinstance(offers(replace(case, op=replace(case.op, weights=smaller)))[0], Kernel)
+
+
+def some_of_every_family(count):
+    return [case for family in FAMILIES for case in cases(family, count, seed=5)]
+
+
+def test_code_for_thumb2_cores_has_no_literals():
+    def with_literals(core):
+        offered = (offer for case in some_of_every_family(2) for offer in offers(case, core))
+        kernels = (offer for offer in offered if isinstance(offer, Kernel))
+        return [routine.name for routine in routines(kernels) if ".word" in routine.text]
+
+    assert with_literals(CORE)
+    assert not with_literals("cortex-m3")
+
+
+@on_qemu
+def test_every_kernel_is_exact_in_thumb2():
+    check_layers(some_of_every_family(3), "cortex-m3", select=armv6m.candidates)
+
+
+@on_qemu
+@pytest.mark.parametrize("core", [CORE, "cortex-m3"])
+def test_estimates_count_the_instructions_that_run(core):
+    make = LayerFactory(8)
+    layers = [
+        make.conv((1, 12, 11, 3), 8, 3, 2, 1),
+        make.conv((2, 6, 7, 16), 12, 3, padding=1),
+        make.conv((1, 5, 5, 40), 24),
+        make.conv((1, 1, 40, 8), 8, (1, 3), dilation=2, groups=2),
+        make.linear((1, 100), 10),
+        make.depthwise((1, 31, 29, 3)),
+        make.depthwise((1, 9, 9, 8), 7, stride=2),
+        make.add((7, 100)),
+        make.mul((7, 100), (1, 100)),
+        make.table((500,)),
+        make.max_pool((1, 8, 8, 8)),
+        make.avg_pool((1, 9, 9, 8), 3, 2, 1),
+        make.matmul(2, 5, 30, 7),
+        make.softmax((9, 40)),
+    ]
+    check_estimates(layers, core, armv6m.candidates)

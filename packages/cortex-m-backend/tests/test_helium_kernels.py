@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from smidgen.cortex_m.kernels import helium
-from smidgen.cortex_m.kernels.kernel import Input, Loop
+from smidgen.cortex_m.kernels.kernel import Input, Kernel, Loop
 from smidgen.firmware import RunError
 from smidgen.ir import TensorType, UnsupportedError, ops
 from smidgen.ir.types import BOOLEAN, Quant
-from smidgen_testing.kernel_rig import check_layers
+from smidgen_testing.kernel_rig import check_estimates, check_layers
 from smidgen_testing.layers import Case, LayerFactory
 
 pytestmark = pytest.mark.needs("qemu-system-arm", "arm-none-eabi-gcc")
@@ -160,7 +160,7 @@ def all_cases(make):
 
 
 def trapping(layer):
-    """The layer's kernel with a probe before each word-sized vector access.
+    """The layer's kernels with a probe before each word-sized vector access.
 
     A real core faults if such an address is not aligned. QEMU only does so for `ldrd`.
     """
@@ -179,35 +179,35 @@ def trapping(layer):
             lines.append(line)
         return replace(call, function=replace(call.function, text="\n".join(lines)))
 
-    kernel = helium.select(layer)
-    return kernel and replace(kernel, calls=tuple(map(probed, kernel.calls)))
+    kernels = (offer for offer in helium.candidates(layer) if isinstance(offer, Kernel))
+    return [replace(kernel, calls=tuple(map(probed, kernel.calls))) for kernel in kernels]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_int8_case_has_an_exact_kernel(family):
     cases = list(family(LayerFactory(seed=1)))
     results = check_layers(cases, "cortex-m55", select=trapping, interrupts=True)
-    assert len(results) == len(cases)
+    assert len({id(result.case) for result in results}) == len(cases)
 
 
 @pytest.mark.parametrize(
-    ("optimize", "dtype", "output_dtype"),
+    ("dtype", "output_dtype"),
     [
-        ("size", torch.int8, torch.int8),
-        ("speed", torch.int8, torch.int16),
-        ("speed", torch.int16, torch.int16),
-        ("speed", torch.int16, torch.int8),
+        (torch.int8, torch.int8),
+        (torch.int8, torch.int16),
+        (torch.int16, torch.int16),
+        (torch.int16, torch.int8),
     ],
 )
-def test_extreme_parameters_in_every_width(optimize, dtype, output_dtype):
+def test_extreme_parameters_in_every_width(dtype, output_dtype):
     make = LayerFactory(seed=2, extreme=True, dtype=dtype, output_dtype=output_dtype)
     cases = all_cases(make)
-    check_layers(cases, "cortex-m55", optimize=optimize, select=trapping)
+    check_layers(cases, "cortex-m55", select=trapping)
 
 
 def test_the_alignment_probe_traps():
     def misaligned(layer):
-        kernel = trapping(layer)
+        kernel = trapping(layer)[0]
         (call,) = kernel.calls
         return replace(kernel, calls=(replace(call, arguments=(Input(0, 1), *call.arguments[1:])),))
 
@@ -219,4 +219,9 @@ def test_the_alignment_probe_traps():
 def test_clang_reads_the_assembly_alike():
     make = LayerFactory(seed=3, extreme=True)
     cases = all_cases(make)
-    check_layers(cases, "cortex-m85", select=helium.select, compiler="clang")
+    check_layers(cases, "cortex-m85", select=helium.candidates, compiler="clang")
+
+
+def test_estimates_count_the_instructions_that_run():
+    cases = all_cases(LayerFactory(seed=4)) + all_cases(LayerFactory(4, dtype=torch.int16))[::5]
+    check_estimates(cases, "cortex-m55", helium.candidates)

@@ -8,7 +8,14 @@ from itertools import accumulate, product
 from typing import NamedTuple
 
 from smidgen.cortex_m.assembler import Routine
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Output,
+)
 from smidgen.cortex_m.kernels.strides import Stride, dense_steps, merged
 from smidgen.ir import ops
 
@@ -16,6 +23,8 @@ REARRANGING = ops.Concat, ops.Permute, ops.Slice, ops.Take
 
 MAX_COPIES = 9
 """Enough for mirrored padding on all four sides of an image."""
+
+NO_PATTERN = Declined("its indices follow no regular pattern")
 
 
 class Copy(NamedTuple):

@@ -6,7 +6,7 @@ saturation. The kernels make up for that as follows:
 - `paired`: convolutions put two pixels in one word, so one multiply serves both. `spans` proves
   from the weights how many products fit 16 bits before the sums must be set aside.
 - `matvec`: linear layers multiply four channels' weights straight from the word that holds them.
-  It is also the convolution for int16 inputs, for few pixels, and for `optimize="size"`.
+  It is also the convolution for int16 inputs, for few pixels, and for little flash.
 - `depthwise`: one channel at a time, widened in scratch, so that one `ldm` feeds six outputs. It
   runs in place. `compact_depthwise` is its small and general stand-in.
 - `thresholds`: saturating before the rescale makes it a single multiply. `rescaling` is the
@@ -17,6 +17,8 @@ A residual add is left as a layer of its own: fused, it would save 3 instruction
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import torch
 
@@ -29,53 +31,58 @@ from smidgen.cortex_m.kernels.armv6m.matmul import matmul
 from smidgen.cortex_m.kernels.armv6m.normalize import normalize
 from smidgen.cortex_m.kernels.armv6m.pools import pool
 from smidgen.cortex_m.kernels.armv6m.softmax import softmax
-from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.kernel import Declined, Layer, Offer
 from smidgen.cortex_m.kernels.strided_copies import REARRANGING
+from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import ops
 
-__all__ = ["select"]
-
-_TABLE_FROM = 128
-"""From so many codes on, a table of 256 bytes is worth its flash over arithmetic."""
+__all__ = ["candidates", "mean_taps", "whole_windows", "ceil_div", "round_up", "Kernel", "Unpacked"]
 
 
-def select(layer: Layer) -> Kernel | None:
-    """The layer's kernel, or None where the portable one has to serve."""
+def candidates(layer: Layer) -> Iterator[Offer]:
+    """The Armv6-M kernels for a layer, or why it has none."""
     if isinstance(layer.op, REARRANGING) and not layer.output.dtype.is_floating_point:
-        return rearrange(layer)
-    if not all(x.quant for x in (*layer.inputs, layer.output)):
-        return None
-    kernel = None
+        yield from dict.fromkeys(rearrange(layer))
+    elif all(x.quant for x in (*layer.inputs, layer.output)):
+        yield from dict.fromkeys(_quantized(layer))
+
+
+def _quantized(layer: Layer) -> Iterator[Offer]:
     match layer.op:
-        case ops.Conv2d(depthwise=True) as op:
-            fast = depthwise(layer, op) if layer.optimize == "speed" else None
-            kernel = fast or compact_depthwise(layer, op)
-        case ops.MatMul() as op:
-            kernel = matmul(layer, op)
         case ops.Conv2d() | ops.Linear() as op:
-            kernel = convolution(layer, op)
+            yield from _weighted(layer, op)
+        case ops.MatMul() as op:
+            yield from matmul(layer, op)
         case ops.Add() as op:
-            kernel = elementwise.add(layer, op)
-        case ops.Table() | ops.Requantize() if _by_table(layer):
-            kernel = lookup.look_up(layer)
+            yield from elementwise.add(layer, op)
+        case ops.Table() if _byte_to_byte(layer):
+            yield from lookup.look_up(layer)
         case ops.Table() as op:
-            kernel = lookup.interpolate(layer, op)
+            yield lookup.interpolate(layer, op)
         case ops.Mul() | ops.Requantize() as op:
-            kernel = elementwise.multiply(layer, op)
+            if isinstance(op, ops.Requantize) and _byte_to_byte(layer):
+                yield from lookup.look_up(layer)
+            yield from elementwise.multiply(layer, op)
         case ops.Extremum() as op:
-            kernel = elementwise.extremum(layer, op)
+            yield from elementwise.extremum(layer, op)
         case ops.MaxPool2d() | ops.AvgPool2d() as op:
-            kernel = pool(layer, op)
+            yield from pool(layer, op)
         case ops.Softmax() as op:
-            kernel = softmax(layer, op)
+            yield softmax(layer, op)
         case ops.Normalize() as op:
-            kernel = normalize(layer, op)
-    return kernel
+            yield normalize(layer, op)
 
 
-def _by_table(layer: Layer) -> bool:
-    (x,) = layer.inputs
-    if torch.int16 in (x.dtype, layer.output.dtype):
-        return False
-    worthwhile = layer.optimize == "speed" and x.numel >= _TABLE_FROM
-    return worthwhile or isinstance(layer.op, ops.Table) or x.dtype == torch.uint8
+def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
+    channels = fold_channels(op, layer.inputs[0])
+    if not channels.sums_fit:
+        yield Declined("its sums could overflow 32 bits")
+    elif isinstance(op, ops.Conv2d) and op.depthwise:
+        yield from depthwise(layer, op, channels)
+        yield compact_depthwise(layer, op, channels)
+    else:
+        yield from convolution(layer, op, channels)
+
+
+def _byte_to_byte(layer: Layer) -> bool:
+    return torch.int16 not in (layer.inputs[0].dtype, layer.output.dtype)

@@ -7,7 +7,22 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from smidgen.cortex_m.assembler import LR, R0, R4, R8, R9, R10, R11, R12, SP, Assembler, Mem, Reg
+from smidgen.cortex_m.assembler import (
+    LR,
+    R0,
+    R4,
+    R8,
+    R9,
+    R10,
+    R11,
+    R12,
+    SP,
+    Assembler,
+    Mem,
+    Reg,
+    Thumb2Assembler,
+)
+from smidgen.cortex_m.targets import Target
 
 Word = TypeVar("Word")
 """In a parameter block: an int when it is packed, and a place in the frame when it is read."""
@@ -16,13 +31,18 @@ HIGH = (R8, R9, R10, R11, R12, LR)
 """Only `mov`, `add` and `cmp` can name these, which is just enough for accumulators."""
 
 
+def assembler_for(target: Target) -> type[Assembler]:
+    """With Thumb-2, constants are built by instructions, so the code can be execute-only."""
+    return Thumb2Assembler if target.thumb2 else Assembler
+
+
 def low_registers(count: int, role: str, first: Reg = R0) -> list[Reg]:
     return [Reg(first.number + index, role) for index in range(count)]
 
 
 def load_code(asm: Assembler, target: Reg, address: Mem, width: int) -> None:
-    """Load a signed code of `width` bytes. That takes one instruction only with an index."""
-    if isinstance(address.offset, Reg):
+    """Load a signed code of `width` bytes. On Armv6-M that takes two, or an index."""
+    if asm.wide or isinstance(address.offset, Reg):
         (asm.ldrsb if width == 1 else asm.ldrsh)(target, address)
     else:
         (asm.ldrb if width == 1 else asm.ldrh)(target, address)

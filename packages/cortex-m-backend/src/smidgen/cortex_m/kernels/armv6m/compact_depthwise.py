@@ -1,7 +1,7 @@
 """Depthwise convolution in little flash: pixel by pixel, with its shape as data.
 
-It takes about 10 instructions a tap. It serves `optimize="size"`, and the shapes that
-`depthwise` declines. The weights are laid out like a window, so one index walks both.
+It takes about 10 instructions a tap. It also serves the shapes that `depthwise` has no
+kernel for. The weights are laid out like a window, so one index walks both.
 
     r0   the channel's first input, then a run of its window      r1   run stride
     r2   weights        r3   total       r4   index, down to 0    r5, r6   input and weight
@@ -11,7 +11,7 @@ It takes about 10 instructions a tap. It serves `optimize="size"`, and the shape
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Generic, NamedTuple
 
 from smidgen.cortex_m.assembler import (
@@ -48,13 +48,26 @@ from smidgen.cortex_m.kernels.armv6m.cursor import (
     CursorBlock,
     CursorWindows,
 )
-from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.armv6m.rescaling import (
+    clamp,
+    rescale_by_settings,
+    rescale_counts,
+    settings_word,
+)
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
-from smidgen.cortex_m.kernels.weights import fold_channels
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Output,
+    Scratch,
+    Unpacked,
+)
+from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
-_FREE_SCRATCH = 4096
 _NEXT_INPUT_BIT, _LAST_BIT = 14, 13
 
 WEIGHTS, TOTAL, INDEX = R2.named("weights"), R3.named("total"), R4.named("index")
@@ -64,7 +77,7 @@ LOW, HIGH = R10.named("lowest code"), R11.named("highest code")
 
 
 class CompactBlock(NamedTuple, Generic[Word]):
-    """Follows the cursor's. Then come two words per channel, and the weights `[copy][tap][input]`.
+    """Follows the cursor's. The packed weights are two words a channel, then `[copy][tap][input]`.
 
     A *copy* is one of the outputs that a depth multiplier gives each input channel.
     """
@@ -78,36 +91,50 @@ class CompactBlock(NamedTuple, Generic[Word]):
     high: Word
 
 
-def compact_depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
+def compact_depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Kernel:
     (x,) = layer.inputs
-    geometry, channels = Geometry.of(op.window, x, layer.output), fold_channels(op, x)
+    geometry = Geometry.of(op.window, x, layer.output)
     windows = CursorWindows(geometry, geometry.input_pixel_bytes, x.q.zero_point, several_runs=True)
-    if not channels.sums_fit or windows.staged_bytes > max(_FREE_SCRATCH, x.nbytes):
-        return None
     copies = geometry.channels // geometry.depth
-    settings = [
-        settings_word(rescale) | ((index + 1) % copies == 0) << _NEXT_INPUT_BIT
-        for index, rescale in enumerate(channels.rescales)
-    ]
-    settings[-1] |= 1 << _LAST_BIT
-    records = [word for pair in zip(channels.bias.tolist(), settings, strict=True) for word in pair]
     block = CompactBlock(
         geometry.pixels,
-        4 * len(records),
+        8 * len(channels),
         geometry.taps * geometry.depth,
         windows.run_bytes // geometry.input_width,
         channels.zero_point,
         *channels.limits,
     )
-    weights = channels.values.reshape(geometry.depth, copies, geometry.taps).permute(1, 2, 0)
-    data = pack_words((*windows.block(), *block, *records)) + weights.numpy().tobytes()
-    routine = _routine(geometry.input_width, geometry.output_width)
-    return Kernel(
-        "armv6m compact depthwise",
-        (Call(routine, (Input(), Output(), Scratch(), Data(data, "weights"))),),
-        windows.staged_bytes,
-        (geometry.channelwise_lead(),),
+    weights = Unpacked(
+        block.record_bytes + channels.values.numel(), partial(_pack, channels, geometry.depth)
     )
+    parameters = Data(pack_words((*windows.block(), *block)), "parameters")
+    counts = {
+        "pixels": geometry.pixels,
+        "input channels": geometry.depth,
+        "copies": copies,
+        "runs": windows.nbytes // windows.run_bytes,
+        "taps of a run": windows.run_bytes // windows.tap_bytes,
+        **windows.counts(),
+        **rescale_counts(channels.rescales),
+    }
+    call = Call(
+        _routine(geometry.input_width, geometry.output_width),
+        (Input(), Output(), Scratch(), parameters, Data(weights, "weights")),
+        counts=counts,
+    )
+    leads = (geometry.channelwise_lead(),)
+    return Kernel("armv6m compact depthwise", (call,), windows.staged_bytes, leads)
+
+
+def _pack(channels: Channels, depth: int) -> bytes:
+    copies = len(channels) // depth
+    settings = [settings_word(rescale) for rescale in channels.rescales]
+    for last_copy in range(copies - 1, len(channels), copies):
+        settings[last_copy] |= 1 << _NEXT_INPUT_BIT
+    settings[-1] |= 1 << _LAST_BIT
+    records = [word for pair in zip(channels.bias.tolist(), settings, strict=True) for word in pair]
+    weights = channels.values.reshape(depth, copies, -1).permute(1, 2, 0)
+    return pack_words(records) + weights.numpy().tobytes()
 
 
 @cache
@@ -119,13 +146,13 @@ class _Generator:
     def __init__(self, input_width: int, output_width: int) -> None:
         self.asm = asm = Assembler(
             "compact_depthwise",
-            "Depthwise convolution. Arguments: input, output, scratch, parameters and weights.",
+            "Depthwise convolution. Arguments: input, output, scratch, parameters, weights.",
         )
         self.input_width, self.output_width = input_width, output_width
         self.input, self.output = keep(asm, R0, R1)
         self.windows: CursorBlock[Mem] = read_block(asm, CursorBlock, R3)
         self.block: CompactBlock[Mem] = read_block(asm, CompactBlock, R3)
-        (self.records,) = keep(asm, R3)
+        self.records = asm.argument(4)
         self.record, self.first_weight = asm.local(), asm.local()
 
     def finish(self) -> Routine:
@@ -135,7 +162,7 @@ class _Generator:
         cursor.rewind(self.input)
         copy_word(asm, LOW, block.low, R0)
         copy_word(asm, HIGH, block.high, R0)
-        with asm.loop(block.pixels, spare=R0):
+        with asm.loop(block.pixels, spare=R0, turns="pixels"):
             cursor.advance()
             asm.mov(CHANNEL, WINDOW)
             copy_word(asm, self.record, self.records, WEIGHTS)
@@ -146,13 +173,13 @@ class _Generator:
             self._accumulate()
             self._store()
             asm.lsls(R0, R4, 31 - _NEXT_INPUT_BIT)
-            asm.branch(next_copy, "pl")
+            asm.branch(next_copy, "pl", turns="copies")
             asm.movs(R0, self.input_width)
             asm.add(CHANNEL, CHANNEL, R0)
             asm.ldr(WEIGHTS, self.first_weight)
             asm.adds(WEIGHTS, WEIGHTS, 1)
             asm.lsls(R0, R4, 31 - _LAST_BIT)
-            asm.branch(next_input, "pl")
+            asm.branch(next_input, "pl", turns="input channels")
         return asm.finish()
 
     def _accumulate(self) -> None:
@@ -174,11 +201,11 @@ class _Generator:
         asm.muls(CODE, CODE, WEIGHT)
         asm.adds(TOTAL, TOTAL, CODE)
         asm.subs(INDEX, INDEX, TAP)
-        asm.branch(tap, "pl")
+        asm.branch(tap, "pl", turns="taps of a run")
         asm.adds(WINDOW, WINDOW, RUN_STRIDE)
         add_word(asm, WEIGHTS, self.block.run_weights, CODE)
         asm.cmp(WEIGHTS, WEIGHTS_END)
-        asm.branch(run, "ne")
+        asm.branch(run, "ne", turns="runs")
 
     def _store(self) -> None:
         """Leaves the channel's settings in r4."""

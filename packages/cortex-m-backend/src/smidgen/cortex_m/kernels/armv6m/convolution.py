@@ -1,17 +1,26 @@
-"""Chooses between the two routines for convolutions and linear layers, and packs their data."""
+"""The kernels for convolutions and linear layers: which routines suit a layer, and their data."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
 
 import torch
 
 from smidgen.cortex_m.assembler import Routine
 from smidgen.cortex_m.kernels.armv6m import matvec, spans, thresholds
-from smidgen.cortex_m.kernels.armv6m.access import pack_words, whole_words
+from smidgen.cortex_m.kernels.armv6m.access import pack_words
 from smidgen.cortex_m.kernels.armv6m.cursor import CursorWindows
-from smidgen.cortex_m.kernels.armv6m.paired import PairedBlock, paired_routine
+from smidgen.cortex_m.kernels.armv6m.paired import (
+    PairedBlock,
+    packing_counts,
+    paired_routine,
+    span_counts,
+)
+from smidgen.cortex_m.kernels.armv6m.rescaling import rescale_counts
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Call,
@@ -22,35 +31,31 @@ from smidgen.cortex_m.kernels.kernel import (
     Loop,
     Output,
     Scratch,
-    Thrift,
+    Unpacked,
 )
 from smidgen.cortex_m.kernels.tiling import Tiling
-from smidgen.cortex_m.kernels.weights import Channels, fold_channels
+from smidgen.cortex_m.kernels.weights import Channels
+from smidgen.cortex_m.targets import Isa
 from smidgen.ir import ops
 
-_FREE_SCRATCH = 3072
-"""Scratch that is always worth its speed. A layer may take an eighth of its tensors more."""
+_MOST_PAIRS = 4
+_LITTLE_SCRATCH = 1024
+"""A tile that needs no more than this has no smaller one beside it."""
 
-_USUAL_PAIRS = 4
-_INSTRUCTIONS_PER_BYTE = 50
-"""What a byte of flash has to save in each run. Layers with many weights and few pixels fail it."""
+_FEW_PIXELS = 256
+"""With more, each channel's thresholds save so much that no kernel goes without them."""
 
 
-def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+def convolution(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -> Iterator[Kernel]:
     (x,) = layer.inputs
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
-    channels = fold_channels(op, x)
-    if not channels.sums_fit:
-        return None
     problem = _Problem(layer, Geometry.of(window, x, layer.output), groups, channels)
-    frugal = layer.optimize == "size" or layer.thrift == Thrift.WEIGHTS
-    if frugal or x.dtype != torch.int8 or problem.geometry.pixels < 4:
-        return problem.by_vectors()
-    if kernel := problem.paired():
-        return kernel
-    # Only a kernel that takes scratch is told how much more there is, which may let it pair.
-    kernel = problem.by_vectors()
-    return replace(kernel, scratch_bytes=max(kernel.scratch_bytes, 4))
+    # On a core with a family of its own, these kernels can only win by their size.
+    native = layer.target.isa == Isa.ARMV6M
+    if native and x.dtype == torch.int8:
+        yield from problem.paired_kernels()
+    for block in problem.blocks():
+        yield problem.by_vectors(block)
 
 
 @dataclass(frozen=True)
@@ -69,70 +74,48 @@ class _Problem:
         """The weights of one channel."""
         return int(self.channels.values[0].numel())
 
-    def _each_group(self) -> list[slice]:
-        size = self.group_channels
-        return [slice(start, start + size) for start in range(0, len(self.channels), size)]
+    @cached_property
+    def each_group(self) -> list[Channels]:
+        size, channels = self.group_channels, self.channels
+        return [channels.pick(slice(at, at + size)) for at in range(0, len(channels), size)]
 
-    def _windows(self, *, several_runs: bool) -> CursorWindows:
+    def windows(self, *, several_runs: bool) -> CursorWindows:
         tap_bytes = self.geometry.input_pixel_bytes // self.groups
         return CursorWindows(self.geometry, tap_bytes, self.channels.input_zero_point, several_runs)
 
-    def paired(self) -> Kernel | None:
-        """None if it does not pay or has too little room."""
-        geometry, windows = self.geometry, self._windows(several_runs=True)
-        runs = self.channels.values.reshape(len(self.channels), -1, windows.run_bytes)
-        weights = runs.flip(2).flatten(1).numpy()
-        lengths = spans.cut_spans(weights)
+    def paired_kernels(self) -> Iterator[Kernel]:
+        """The tile that most layers share, one that fits the pixels better, and smaller ones."""
+        pixels = self.geometry.pixels
+        possible = [pairs for pairs in range(_MOST_PAIRS, 1, -1) if 2 * pairs <= pixels]
+        if not possible:
+            return
 
-        def scratch(pairs: int) -> int:
-            saved = 4 * pairs * (max(map(len, lengths)) - 1)
-            return 4 * pairs * self.taps + max(saved, 2 * windows.staged_bytes)
+        def instructions_per_tap(pairs: int) -> int:
+            return ceil_div(pixels, 2 * pairs) * (3 + 2 * pairs)
 
-        tensors = self.layer.inputs[0].nbytes + self.layer.output.nbytes
-        room = max(self.layer.spare_bytes, _FREE_SCRATCH + tensors // 8)
-        options = [n for n in (4, 3, 2) if 2 * n <= geometry.pixels and scratch(n) <= room]
-        mean_spans = sum(map(len, lengths)) / len(lengths)
-        costs = {pairs: self._paired_cost(pairs, mean_spans) for pairs in options}
-        if not costs or min(costs.values()) > geometry.pixels * self._vector_cost(self._block()):
-            return None
-        pairs = min(costs, key=costs.__getitem__)
+        paired, fastest = _Paired(self), min(possible, key=instructions_per_tap)
+        for pairs in possible:
+            if pairs in (possible[0], fastest) or paired.scratch(pairs + 1) > _LITTLE_SCRATCH:
+                yield paired.kernel(pairs, plain=False)
+        if pixels <= _FEW_PIXELS:
+            yield paired.kernel(possible[0], plain=True)
 
-        tiling = Tiling(geometry.pixels, 2 * pairs, overlap="first")
-        contents = []
-        for group in self._each_group():
-            channels = self.channels.pick(group)
-            records = thresholds.pack_records(channels, self.layer)
-            block = PairedBlock(
-                tiling.tiles,
-                tiling.short_tile % tiling.size,
-                4 * pairs * self.taps,
-                windows.staged_bytes,
-                len(records),
-                geometry.output_pixel_bytes,
-                channels.zero_point,
-                *channels.limits,
-            )
-            packed = spans.pack_weights(weights[group], lengths[group])
-            contents.append(pack_words((*windows.block(), *block)) + records + packed)
-        return self._kernel(
-            "paired",
-            paired_routine(pairs, geometry.output_width),
-            contents,
-            scratch(pairs),
-            tiling.lead(geometry.first_reads(), geometry.output_pixel_bytes, buffered=True),
-        )
+    def blocks(self) -> list[int]:
+        """How many channels to sum at once: the fastest number, and the one that layers share."""
 
-    def _paired_cost(self, pairs: int, spans_per_channel: float) -> float:
-        """Roughly the instructions of one group, with the flash that pairing adds at its price."""
-        channel = self.taps * (3 + 2 * pairs) + spans_per_channel * (6 + 3.5 * pairs)
-        tile = self.group_channels * (channel + 25 + 17 * pairs) + pairs * (6.5 * self.taps + 45)
-        flash = self.group_channels * (4 + spans_per_channel / 2)
-        if pairs != _USUAL_PAIRS:  # other layers are unlikely to share the routine
-            flash += paired_routine(pairs, self.geometry.output_width).size / self.groups
-        return -(-self.geometry.pixels // (2 * pairs)) * tile + _INSTRUCTIONS_PER_BYTE * flash
+        def instructions_per_tap(block: int) -> int:
+            return ceil_div(self.group_channels, block) * (3 * block + 3 + bool(block % 4))
 
-    def by_vectors(self) -> Kernel:
-        geometry, windows, block = self.geometry, self._windows(several_runs=False), self._block()
+        def filler_weights(block: int) -> int:
+            unused = round_up(self.group_channels, block) - self.group_channels
+            return unused * self.taps * self.groups
+
+        fastest = min(matvec.BLOCKS, key=instructions_per_tap)
+        shared = next(block for block in matvec.BLOCKS[1:] if filler_weights(block) <= 256)
+        return [fastest] if fastest == shared else [fastest, shared]
+
+    def by_vectors(self, block: int) -> Kernel:
+        geometry, windows = self.geometry, self.windows(several_runs=False)
         in_a_row = geometry.pointwise and self.groups == 1
         parameters = matvec.MatvecBlock(
             geometry.pixels,
@@ -141,47 +124,127 @@ class _Problem:
             self.channels.zero_point,
             *self.channels.limits,
         )
-        header = pack_words((*(() if in_a_row else windows.block()), *parameters))
         widths = geometry.input_width, geometry.output_width
-        return self._kernel(
+        blocks = ceil_div(self.group_channels, block)
+        counts = {
+            "pixels": geometry.pixels,
+            "taps": self.taps,
+            "blocks": blocks,
+            "channels of a block": self.group_channels / blocks,
+            **windows.counts(),
+            **rescale_counts(self.channels.rescales),
+        }
+        return self.kernel(
             "vector",
             matvec.matvec_routine(block, *widths, windows=not in_a_row),
-            [
-                header + matvec.pack_weights(self.channels.pick(g), block)
-                for g in self._each_group()
-            ],
-            windows.staged_bytes,
-            geometry.lead(buffered=self.group_channels <= block),
+            parameters=parameters if in_a_row else (*windows.block(), *parameters),
+            group_bytes=matvec.packed_bytes(self.group_channels, self.taps, block),
+            pack=lambda group: matvec.pack_weights(self.each_group[group], block),
+            counts=counts,
+            scratch_bytes=windows.staged_bytes,
+            lead=geometry.lead(buffered=self.group_channels <= block),
         )
 
-    def _block(self) -> int:
-        """How many channels to sum at once. Those that fill up the last block cost flash too."""
-        if self.layer.optimize == "size":
-            spare_weights = {n: -self.group_channels % n * self.taps for n in matvec.BLOCKS[1:]}
-            return next(n for n, spare in spare_weights.items() if spare * self.groups <= 256)
-        return min(matvec.BLOCKS, key=self._vector_cost)
-
-    def _vector_cost(self, block: int) -> float:
-        """Roughly the instructions of one group for one pixel."""
-        per_block = self.taps * (3 * block + 3 + bool(block % 4)) + 20 + 5 * block
-        blocks = -(-self.group_channels // block)
-        return blocks * per_block + 22 * self.group_channels + 6 * self.taps
-
-    def _kernel(
-        self, method: str, routine: Routine, contents: Sequence[bytes], scratch: int, lead: int
+    def kernel(
+        self,
+        method: str,
+        routine: Routine,
+        *,
+        parameters: Sequence[int],
+        group_bytes: int,
+        pack: Callable[[int], bytes],
+        counts: dict[str, float],
+        scratch_bytes: int,
+        lead: int,
     ) -> Kernel:
-        """One call per group, each with its own part of the data."""
+        """One call for each group, for which `pack` gives at most `group_bytes`."""
         kind = "pointwise" if self.geometry.taps == 1 else "convolution"
         name = f"armv6m {method} {'linear' if isinstance(self.layer.op, ops.Linear) else kind}"
+        group_bytes = round_up(group_bytes, 4)
+
+        def pack_groups() -> bytes:
+            return b"".join(pack(group).ljust(group_bytes, b"\0") for group in range(self.groups))
+
+        words = Data(pack_words(parameters), "parameters")
+        weights = Data(Unpacked(self.groups * group_bytes, pack_groups), "weights")
         if self.groups == 1:
-            call = Call(routine, (Input(), Output(), Scratch(), Data(contents[0], "weights")))
-            return Kernel(name, (call,), scratch, (lead,))
-        size = max(len(whole_words(content)) for content in contents)
-        data = b"".join(content.ljust(size, b"\0") for content in contents)
+            call = Call(routine, (Input(), Output(), Scratch(), words, weights), counts=counts)
+            return Kernel(name, (call,), scratch_bytes, (lead,))
         arguments = (
             Input(stride=self.geometry.input_pixel_bytes // self.groups),
             Output(stride=self.geometry.output_pixel_bytes // self.groups),
             Scratch(),
-            Data(data, "weights", stride=size),
+            words,
+            replace(weights, stride=group_bytes),
         )
-        return Kernel(name, (Loop(self.groups, (Call(routine, arguments),)),), scratch)
+        call = Call(routine, arguments, counts=counts)
+        return Kernel(name, (Loop(self.groups, (call,)),), scratch_bytes)
+
+
+class _Paired:
+    """A layer's weights cut into spans, and its paired kernels."""
+
+    def __init__(self, problem: _Problem) -> None:
+        self.problem, self.windows = problem, problem.windows(several_runs=True)
+        values = problem.channels.values
+        runs = values.reshape(len(values), -1, self.windows.run_bytes)
+        weights = runs.flip(2).flatten(1).numpy()  # packing reads each run backwards
+        lengths, size = spans.cut_spans(weights), problem.group_channels
+        groups = [slice(at, at + size) for at in range(0, len(values), size)]
+        self.weights = [weights[group] for group in groups]
+        self.controls = [spans.controls_of(lengths[group]) for group in groups]
+        self.most_spans = max(map(len, lengths))
+        self.counts = {
+            **span_counts([each for group in self.controls for each in group], len(values)),
+            **packing_counts(self.windows.run_bytes, self.windows.nbytes),
+        }
+
+    def scratch(self, pairs: int) -> int:
+        saved_sums = 4 * pairs * (self.most_spans - 1)
+        return 4 * pairs * self.problem.taps + max(saved_sums, 2 * self.windows.staged_bytes)
+
+    def kernel(self, pairs: int, *, plain: bool) -> Kernel:
+        problem, windows = self.problem, self.windows
+        geometry, channels = problem.geometry, problem.channels
+        tiling = Tiling(geometry.pixels, 2 * pairs, overlap="first")
+        short_tile = tiling.short_tile % tiling.size
+        records = [
+            thresholds.records_of(group, geometry.output_width, plain=plain)
+            for group in problem.each_group
+        ]
+        record_bytes = max(len(each.content) for each in records)
+        block = PairedBlock(
+            tiles=tiling.tiles,
+            first_tile=short_tile,
+            packed_bytes=4 * pairs * problem.taps,
+            staged_bytes=windows.staged_bytes,
+            record_bytes=record_bytes,
+            pixel_bytes=geometry.output_pixel_bytes,
+            zero_point=channels.zero_point,
+            low=channels.limits[0],
+            high=channels.limits[1],
+        )
+        counts = {
+            "tiles": tiling.tiles,
+            "whole tiles": tiling.tiles - bool(short_tile),
+            "last channels": 1 / problem.group_channels,
+            "short tile": short_tile,
+            **self.counts,
+            **windows.counts(again=tiling.size if short_tile else 0),
+            **{name: fmean(each.counts[name] for each in records) for name in records[0].counts},
+        }
+
+        def pack(group: int) -> bytes:
+            weights = spans.pack_weights(self.weights[group], self.controls[group])
+            return records[group].content.ljust(record_bytes, b"\0") + weights
+
+        return problem.kernel(
+            "paired",
+            paired_routine(pairs, geometry.output_width),
+            parameters=(*windows.block(), *block),
+            group_bytes=record_bytes + self.weights[0].size + max(map(len, self.controls)),
+            pack=pack,
+            counts=counts,
+            scratch_bytes=self.scratch(pairs),
+            lead=tiling.lead(geometry.first_reads(), geometry.output_pixel_bytes, buffered=True),
+        )

@@ -6,12 +6,14 @@ Each moves the widest unit that keeps every access aligned, a few units to a tur
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Mem, Reg, Routine
-from smidgen.cortex_m.kernels.kernel import Kernel, Layer
-from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of, copying_kernel
+from smidgen.cortex_m.kernels.armv6m.access import assembler_for
+from smidgen.cortex_m.kernels.kernel import Layer, Offer
+from smidgen.cortex_m.kernels.strided_copies import NO_PATTERN, Copy, copies_of, copying_kernel
 from smidgen.cortex_m.kernels.strides import Stride, merged
 
 _UNIT, _SPARE = R2.named("data"), R3
@@ -22,21 +24,23 @@ _OFFSET_UNITS = 32
 """A load or a store reaches so many units from its pointer."""
 
 
-def rearrange(layer: Layer) -> Kernel | None:
+def rearrange(layer: Layer) -> Iterator[Offer]:
     copies = copies_of(layer)
     if copies is None:
-        return None
-    unroll = _UNROLL if layer.optimize == "speed" else 1
-    return copying_kernel("armv6m", layer, copies, lambda copy: _routine(copy, unroll))
+        yield NO_PATTERN
+        return
+    for unroll in _UNROLL, 1:
+        routine_for = partial(_routine, unroll=unroll, assembler=assembler_for(layer.target))
+        yield copying_kernel("armv6m", layer, copies, routine_for)
 
 
-def _routine(copy: Copy, unroll: int) -> Routine:
+def _routine(copy: Copy, unroll: int, assembler: type[Assembler]) -> Routine:
     steps = (step for loop in copy.loops for step in loop.steps)
     unit = math.gcd(4, copy.piece, copy.source, copy.destination, *steps)
     loops = merged([*copy.loops, Stride(copy.piece // unit, (unit, unit))])
     if not copy.in_order and copy.piece == unit and loops and loops[-1].size < unroll:
         loops.sort(key=lambda loop: loop.size)  # a transposition is best along its longest axis
-    asm = Assembler("copy", f"Copies {copy.piece}-byte pieces. Arguments: source, destination.")
+    asm = assembler("copy", f"Copies {copy.piece}-byte pieces. Arguments: source, destination.")
     _Copier(asm, unit, unroll, loops[-1].steps if loops else (0, 0)).copy(loops, (0, 0))
     return asm.finish()
 

@@ -28,6 +28,7 @@ from smidgen.cortex_m.assembler import (
     Reg,
 )
 from smidgen.cortex_m.kernels.armv6m.access import Word, add_word, compare_word, copy_word
+from smidgen.cortex_m.kernels.borders import mean_taps, whole_windows
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.strides import Stride, merged
 from smidgen.cortex_m.kernels.windows import Path, Windows
@@ -94,6 +95,24 @@ class CursorWindows(Windows):
     def staged_bytes(self) -> int:
         """The scratch for one staged window, if any window needs one."""
         return 0 if self._runs and not self.geometry.padded else round_up(self.nbytes, 4)
+
+    def counts(self, again: int = 0) -> dict[str, float]:
+        """The counts that the cursor names, if it passes every window, and `again` many twice."""
+        geometry, rows, columns = self.geometry, self.geometry.rows, self.geometry.columns
+        in_place = geometry.batch * whole_windows(rows) * whole_windows(columns)
+        staged = geometry.pixels - in_place if self._runs else geometry.pixels
+        staged += again * staged / geometry.pixels
+        padded_taps = geometry.pixels * (geometry.taps - mean_taps(rows) * mean_taps(columns))
+        new_rows = 1 if geometry.pointwise else geometry.batch * rows.size
+        return {
+            "windows not in place": staged + new_rows,
+            "staged windows": staged,
+            "rows of taps": rows.kernel,
+            "columns of taps": columns.kernel,
+            "padded taps per axis": padded_taps / 2,
+            "aligned taps": float(self.aligned),
+            "moves per tap": self.tap_bytes // 4 if self.aligned else self.tap_bytes,
+        }
 
     def block(self) -> CursorBlock[int]:
         geometry = self.geometry
@@ -163,14 +182,14 @@ class Cursor:
         asm.adds(R1, R1, x)
         asm.str_(R1, self._x)
         compare_word(asm, x, self._inside, R1)
-        asm.branch(outside, "hs")
+        asm.branch(outside, "hs", times="windows not in place")
         add_word(asm, WINDOW, self._row, R1)
         asm.ldr(RUN_STRIDE, block.run_stride)
         asm.bx(LR)
 
         asm.place(outside)
         compare_word(asm, x, block.x_end, R1)
-        asm.branch(stage, "ne")
+        asm.branch(stage, "ne", times="staged windows")
         self._next_row()
         asm.ldr(x, block.x_first)
         asm.branch(step)
@@ -184,7 +203,7 @@ class Cursor:
         asm.ldr(image, self._image)
         add_word(asm, y, block.y_step, R1)
         compare_word(asm, y, block.y_end, R1)
-        with asm.skip_if("ne"):
+        with asm.skip_if("ne", taken=1):
             add_word(asm, image, block.image_bytes, R1)
             asm.str_(image, self._image)
             asm.ldr(y, block.y_first)
@@ -215,12 +234,12 @@ class Cursor:
         add_word(asm, column, block.x_tap, R1)
         asm.subs(R2, column, x)
         compare_word(asm, R2, block.x_taps, R1)
-        asm.branch(taps, "ne")
+        asm.branch(taps, "ne", turns="columns of taps")
         add_word(asm, row, block.y_tap, R1)
         asm.ldr(R2, self._slot)
         asm.subs(R3, to, R2)
         compare_word(asm, R3, block.window_bytes, R1)
-        asm.branch(rows, "ne")
+        asm.branch(rows, "ne", turns="rows of taps")
         asm.movs(WINDOW, R2)
         asm.ldr(RUN_STRIDE, block.run_bytes)
 
@@ -236,22 +255,22 @@ class Cursor:
             if load:
                 (asm.ldr if step == 4 else asm.ldrb)(value, source[left])
             (asm.str_ if step == 4 else asm.strb)(value, to[left])
-            asm.branch(start, "ne")
+            asm.branch(start, "ne", turns="moves per tap")
 
         asm.movs(left, size)
         for position, extent in ((column, block.row_bytes), (row, block.image_bytes)):
             compare_word(asm, position, extent, value)
-            asm.branch(fill, "hs")
+            asm.branch(fill, "hs", times="padded taps per axis")
         asm.adds(source, row, column)
         add_word(asm, source, self._image, value)
         asm.lsls(value, size, 30)
-        asm.branch(copy_words, "eq")
+        asm.branch(copy_words, "eq", taken="aligned taps")
         transfer(asm.label("copy_bytes"), 1, load=True)
         asm.branch(done)
         asm.place(fill)
         asm.ldr(value, block.padding)
         asm.lsls(source, size, 30)
-        asm.branch(fill_words, "eq")
+        asm.branch(fill_words, "eq", taken="aligned taps")
         transfer(asm.label("fill_bytes"), 1, load=False)
         asm.branch(done)
         transfer(fill_words, 4, load=False)

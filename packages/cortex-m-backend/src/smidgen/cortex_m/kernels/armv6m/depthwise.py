@@ -15,6 +15,7 @@ A window of many taps loops over them instead, with four outputs:
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Generic, NamedTuple
@@ -45,6 +46,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     add_word,
     address_of,
     advance_word,
+    assembler_for,
     copy_word,
     keep,
     load_code,
@@ -56,22 +58,32 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 from smidgen.cortex_m.kernels.armv6m.planes import Plane, PlaneLoader
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
-from smidgen.cortex_m.kernels.weights import fold_channels
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Output,
+    Scratch,
+)
+from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
 _UNROLLED_TAPS = 25
 _MOST_PHASES = 4
 """With more of either, a branch would be too long to spare lr."""
 
-_FREE_SCRATCH = 4096
+_FEW_PIXELS = 256
+"""With more, each channel's thresholds save so much that no kernel goes without them."""
 
 WEIGHT, WINDOW = R6.named("weight"), R7.named("window")
 _SUMS = tuple(register.named("sums") for register in (R10, R11, R12, LR, R8, R9))
 
 
 class DepthwiseBlock(NamedTuple, Generic[Word]):
-    """The parameters. The steps between taps (if they loop), records and weights follow them."""
+    """The parameters. The steps between taps follow them, if the taps loop."""
 
     input_pixel_bytes: Word
     output_pixel_bytes: Word
@@ -117,40 +129,46 @@ class _Shape:
         return [4 * (b - a - self.tile) for a, b in zip(offsets, following, strict=True)]
 
 
-def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
+def depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kernel]:
     (x,) = layer.inputs
     geometry = _with_long_rows(Geometry.of(op.window, x, layer.output))
     plane = Plane(geometry.rows, geometry.columns)
-    if len(plane.phases) > _MOST_PHASES or plane.nbytes > max(_FREE_SCRATCH, 2 * x.nbytes):
-        return None
-    channels = fold_channels(op, x)
-    if not channels.sums_fit:
-        return None
-    records = thresholds.pack_records(channels, layer)
+    if len(plane.phases) > _MOST_PHASES:
+        return
     multiplier = geometry.channels // geometry.depth
     shape = _Shape(plane, multiplier, geometry.input_width, geometry.output_width)
-    block = DepthwiseBlock(
-        geometry.input_pixel_bytes,
-        geometry.output_pixel_bytes,
-        len(records),
-        channels.input_zero_point,
-        channels.zero_point,
-        *channels.limits,
-    )
-    header = pack_words((*block, *(shape.steps if shape.looped else ())))
-    arguments = (
-        Input(stride=geometry.input_image_bytes),
-        Output(stride=geometry.output_image_bytes),
-        Scratch(),
-        Data(header + records + channels.values.numpy().tobytes(), "weights"),
-    )
+    routine = _routine(shape, assembler_for(layer.target))
     same_pixels = geometry.input_pixel_bytes == geometry.output_pixel_bytes and multiplier == 1
-    return Kernel(
-        "armv6m depthwise",
-        (Loop(geometry.batch, (Call(_routine(shape), arguments),)),),
-        plane.nbytes,
-        in_place=same_pixels and plane.stays_behind(),
-    )
+
+    def kernel(*, plain: bool) -> Kernel:
+        records = thresholds.records_of(channels, geometry.output_width, plain=plain)
+        block = DepthwiseBlock(
+            geometry.input_pixel_bytes,
+            geometry.output_pixel_bytes,
+            len(records.content),
+            channels.input_zero_point,
+            channels.zero_point,
+            *channels.limits,
+        )
+        steps = shape.steps if shape.looped else []
+        arguments = (
+            Input(stride=geometry.input_image_bytes),
+            Output(stride=geometry.output_image_bytes),
+            Scratch(),
+            Data(pack_words((*block, *steps)), "parameters"),
+            Data(records.content + channels.values.numpy().tobytes(), "weights"),
+        )
+        call = Call(routine, arguments, counts={"input channels": geometry.depth, **records.counts})
+        return Kernel(
+            "armv6m depthwise",
+            (Loop(geometry.batch, (call,)),),
+            plane.nbytes,
+            in_place=same_pixels and plane.stays_behind(),
+        )
+
+    yield kernel(plain=False)
+    if geometry.pixels <= _FEW_PIXELS:
+        yield kernel(plain=True)
 
 
 def _with_long_rows(geometry: Geometry) -> Geometry:
@@ -160,18 +178,18 @@ def _with_long_rows(geometry: Geometry) -> Geometry:
 
 
 @cache
-def _routine(shape: _Shape) -> Routine:
-    return _Generator(shape).finish()
+def _routine(shape: _Shape, assembler: type[Assembler]) -> Routine:
+    return _Generator(shape, assembler).finish()
 
 
 class _Generator:
-    def __init__(self, shape: _Shape) -> None:
+    def __init__(self, shape: _Shape, assembler: type[Assembler]) -> None:
         rows, columns = shape.plane.rows, shape.plane.columns
-        self.asm = asm = Assembler(
+        self.asm = asm = assembler(
             f"depthwise_{rows.kernel}x{columns.kernel}",
             f"Depthwise convolution from {rows.extent}x{columns.extent} to "
             f"{rows.size}x{columns.size}. "
-            "Arguments: input, output, scratch, parameters and weights.",
+            "Arguments: input, output, scratch, parameters, records and weights.",
         )
         self.shape, self.plane = shape, shape.plane
         self.words, self.sums = low_registers(shape.tile, "products"), _SUMS[: shape.tile]
@@ -182,6 +200,7 @@ class _Generator:
             (self.steps,) = keep(asm, R3)
             asm.add_constant(R3, R3, 4 * shape.taps, R0)
             (self.steps_end,) = keep(asm, R3)
+        asm.ldr(R3, asm.argument(4))
         (self.next_record,) = keep(asm, R3)
         add_word(asm, R3, self.block.record_bytes, R0)
         (self.weights,) = keep(asm, R3)
@@ -212,7 +231,7 @@ class _Generator:
         advance_word(asm, self.input, shape.input_width, R0, R1)
         asm.ldr(thresholds.SETTINGS, self.settings)
         thresholds.test_last(asm)
-        asm.branch(channel, "pl")
+        asm.branch(channel, "pl", turns="input channels")
         return asm.finish()
 
     def _load_channel(self) -> None:
@@ -253,7 +272,7 @@ class _Generator:
         self._rows(band_rows, None)
         asm.ldr(R0, rows_left)
         asm.cmp(R0, 0)
-        with asm.skip_if("eq"):
+        with asm.skip_if("eq", taken=1 / plane.bands):
             self.loader.keep_shared_rows()
             asm.branch(load)
 
@@ -262,20 +281,20 @@ class _Generator:
         tiles, again = ceil_div(plane.columns.size, tile), -plane.columns.size % tile
         copy_word(asm, self.window, self.scratch, R0)
         gap = 4 * (plane.rows.stride * plane.pitch - plane.columns.size)
-        with asm.loop(counter, count, spare=R0):
+        with asm.loop(counter, count, spare=R0, turns=plane.rows.size / plane.bands):
             tiles_left = asm.local()
             with asm.loop(tiles_left, tiles, spare=R0):
                 if again:
-                    self._step_back_if_last(tiles_left, again)
+                    self._step_back_if_last(tiles_left, tiles, again)
                 self._accumulate(gap if tiles == 1 else 0)
                 self._store()
             advance_word(asm, self.window, gap if tiles > 1 else 0, R0, R1)
 
-    def _step_back_if_last(self, tiles_left: Mem, outputs: int) -> None:
+    def _step_back_if_last(self, tiles_left: Mem, tiles: int, outputs: int) -> None:
         asm = self.asm
         asm.ldr(R0, tiles_left)
         asm.cmp(R0, 1)
-        with asm.skip_if("ne"):
+        with asm.skip_if("ne", taken=1 - 1 / tiles):
             advance_word(asm, self.window, -4 * outputs, R0, R1)
             asm.ldr(R0, self.block.output_pixel_bytes)
             asm.movs(R1, outputs)
@@ -327,7 +346,7 @@ class _Generator:
         asm.ldm(steps.updated, [WEIGHT])
         asm.adds(WINDOW, WINDOW, WEIGHT)
         asm.cmp(steps, end)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns=self.shape.taps)
         for word, total in zip(self.words, self.sums, strict=True):
             asm.mov(word, total)
 

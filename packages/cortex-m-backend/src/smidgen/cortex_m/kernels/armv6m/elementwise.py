@@ -8,27 +8,35 @@ r10-r12  the finisher's constants
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import product
 
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler
-from smidgen.cortex_m.kernels.armv6m.access import load_code, store_code
-from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.armv6m.access import assembler_for, load_code, store_code
+from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import broadcast_walk, elementwise_leads
 from smidgen.ir import Rescale, TensorType, ops
 
 A, B, INDEX = R4.named("first code"), R5.named("second code"), R3.named("index")
 
+_Stage = Callable[[Assembler], None]
+
 _UNROLL = 4
-_UNROLLED_FROM = 1024
-"""Shorter tensors are not worth the flash."""
 
 
-def add(layer: Layer, op: ops.Add) -> Kernel:
+def add(layer: Layer, op: ops.Add) -> Iterator[Offer]:
     *multipliers, shift = op.plan(*layer.inputs)
     terms = list(zip(layer.inputs, multipliers, strict=True))
     ranges = [sorted(code * multiplier for code in x.q.limits) for x, multiplier in terms]
@@ -39,79 +47,86 @@ def add(layer: Layer, op: ops.Add) -> Kernel:
         op.limits,
         offset=-sum(x.q.zero_point * multiplier for x, multiplier in terms),
     )
-    asm = Assembler("add", "Adds two tensors. Arguments: the inputs, and the output.")
     factors = R6.named("first multiplier"), R7.named("second multiplier")
-    for register, multiplier in zip(factors, multipliers, strict=True):
-        asm.constant(register, multiplier)
-    finisher.prepare(asm, None, A)
 
-    def combine() -> None:
+    def prepare(asm: Assembler) -> None:
+        for register, multiplier in zip(factors, multipliers, strict=True):
+            asm.constant(register, multiplier)
+        finisher.prepare(asm, None, A)
+
+    def combine(asm: Assembler) -> None:
         for code, factor in zip((A, B), factors, strict=True):
             asm.muls(code, code, factor)
         asm.adds(A, A, B)
         finisher.finish(asm, A, None, B)
 
-    return _kernel(asm, layer, combine)
+    return _kernels(layer, "add", combine, prepare)
 
 
-def multiply(layer: Layer, op: ops.Mul | ops.Requantize) -> Kernel | None:
+def multiply(layer: Layer, op: ops.Mul | ops.Requantize) -> Iterator[Offer]:
     """The product of the centered inputs, rescaled. A `Requantize` has only one."""
     if layer.inputs[0].dtype == torch.uint8:
-        return None
+        yield Declined("its input is uint8")
+        return
     corners = [math.prod(codes) for codes in product(*map(_centered_limits, layer.inputs))]
     rescale = op.rescale(*layer.inputs)
     finisher = Finisher((min(corners), max(corners)), rescale, op.q.zero_point, op.limits)
     if not finisher.possible:
-        return None
+        yield TOO_FINE
+        return
     name = "multiply" if isinstance(op, ops.Mul) else "requantize"
-    asm = Assembler(name, f"{name.title()}s codes. Arguments: each input, and the output.")
     multiplier = R6.named("multiplier")
-    finisher.prepare(asm, multiplier, A)
 
-    def combine() -> None:
+    def prepare(asm: Assembler) -> None:
+        finisher.prepare(asm, multiplier, A)
+
+    def combine(asm: Assembler) -> None:
         for code, x in zip((A, B), layer.inputs, strict=False):
             asm.add_constant(code, code, -x.q.zero_point)
         if len(layer.inputs) == 2:
             asm.muls(A, A, B)
         finisher.finish(asm, A, multiplier, B)
 
-    return _kernel(asm, layer, combine)
+    yield from _kernels(layer, name, combine, prepare)
 
 
-def extremum(layer: Layer, op: ops.Extremum) -> Kernel:
-    name = "maximum" if op.largest else "minimum"
-    asm = Assembler(name, f"The {name} of two tensors. Arguments: the inputs, and the output.")
-
-    def combine() -> None:
+def extremum(layer: Layer, op: ops.Extremum) -> Iterator[Offer]:
+    def combine(asm: Assembler) -> None:
         asm.cmp(A, B)
         with asm.skip_if("ge" if op.largest else "le"):
             asm.movs(A, B)
 
-    return _kernel(asm, layer, combine)
+    return _kernels(layer, "maximum" if op.largest else "minimum", combine)
 
 
 def _centered_limits(x: TensorType) -> list[int]:
     return [code - x.q.zero_point for code in x.q.limits]
 
 
-def _kernel(asm: Assembler, layer: Layer, combine: Callable[[], None]) -> Kernel:
+def _kernels(
+    layer: Layer, name: str, combine: _Stage, prepare: _Stage | None = None
+) -> Iterator[Kernel]:
     """Loop over the tensors; `combine` turns the codes in `A` and `B` into the output's in `A`."""
-    _Loops(asm, layer, combine).emit()
+    row = broadcast_walk(layer)[-1]
     inputs = [Input(index) for index in range(len(layer.inputs))]
-    call = Call(asm.finish(), (*inputs, Output()))
-    return Kernel(f"armv6m {asm.name}", (call,), leads=elementwise_leads(layer))
+    longest = next(n for n in range(_UNROLL, 0, -1) if row.size % n == 0)
+    for unroll in dict.fromkeys([longest, 1]):
+        asm = assembler_for(layer.target)(name, "Arguments: each input, and the output.")
+        if prepare:
+            prepare(asm)
+        _Loops(asm, layer, combine, unroll).emit()
+        call = Call(asm.finish(), (*inputs, Output()))
+        yield Kernel(f"armv6m {name}", (call,), leads=elementwise_leads(layer))
 
 
 class _Loops:
-    def __init__(self, asm: Assembler, layer: Layer, combine: Callable[[], None]) -> None:
+    def __init__(self, asm: Assembler, layer: Layer, combine: _Stage, unroll: int) -> None:
         self.asm, self.combine = asm, combine
         *self.outer, self.row = broadcast_walk(layer)
         *self.sources, output = (R0, R1, R2)[: len(layer.inputs) + 1]
         self.output = output.named("output")
         self.width, self.output_width = layer.inputs[0].dtype.itemsize, layer.output.dtype.itemsize
-        worthwhile = layer.optimize == "speed" and layer.output.numel >= _UNROLLED_FROM
-        divisors = (n for n in range(_UNROLL, 0, -1) if self.row.size % n == 0)
-        self.unroll = next(divisors) if worthwhile else 1
+        self.unroll = unroll
 
     def emit(self) -> None:
         for source, step in zip(self.sources, self.row.steps, strict=True):
@@ -129,11 +144,11 @@ class _Loops:
         for turn in range(self.unroll):
             for code, source, step in zip((A, B), self.sources, self.row.steps, strict=False):
                 load_code(asm, code, source[INDEX if step else 0], self.width)
-            self.combine()
+            self.combine(asm)
             place = INDEX if indexed else turn * self.output_width
             store_code(asm, A, self.output[place], self.output_width)
             if not indexed and turn == self.unroll - 1:
                 asm.adds(self.output, self.output, self.unroll * self.output_width)
             asm.adds(INDEX, INDEX, self.width)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns=self.row.size // self.unroll)
         return [0] * len(self.sources)

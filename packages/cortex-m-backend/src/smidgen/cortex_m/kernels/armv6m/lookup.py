@@ -9,7 +9,15 @@ from functools import cache
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.armv6m.access import assembler_for
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Output,
+)
 from smidgen.cortex_m.kernels.tables import byte_table, centered_table
 from smidgen.ir import ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
@@ -20,21 +28,29 @@ _TURN = 16
 """The bytes of one turn of the main loop."""
 
 
-def look_up(layer: Layer) -> Kernel:
+def look_up(layer: Layer) -> Iterator[Kernel]:
     (x,) = layer.inputs
     table = byte_table(layer.op, x)
-    unrolled = layer.optimize == "speed"
-    if torch.equal(table.view(torch.uint8), torch.arange(256, dtype=torch.uint8) ^ 0x80):
-        call = Call(_flip_routine(unrolled=unrolled), (Input(), Output(), x.numel))
-        return Kernel("armv6m sign flip", (call,), leads=(0,))
-    arguments = Input(), Output(), x.numel, Data.of(table, "table")
-    return Kernel("armv6m table", (Call(_table_routine(unrolled=unrolled), arguments),), leads=(0,))
+    flips = torch.equal(table.view(torch.uint8), torch.arange(256, dtype=torch.uint8) ^ 0x80)
+    for unrolled in True, False:
+        turns = (x.numel - 1) // _TURN if unrolled else 0
+        counts = {"whole turns": turns, "last bytes": x.numel - turns * _TURN}
+        if flips:
+            routine = _flip_routine(assembler_for(layer.target), unrolled=unrolled)
+            call = Call(routine, (Input(), Output(), x.numel), counts=counts, names=("bytes",))
+        else:
+            arguments = Input(), Output(), x.numel, Data.of(table, "table")
+            call = Call(
+                _table_routine(unrolled=unrolled), arguments, counts=counts, names=("bytes",)
+            )
+        yield Kernel("armv6m sign flip" if flips else "armv6m table", (call,), leads=(0,))
 
 
 def interpolate(layer: Layer, op: ops.Table) -> Kernel:
     (x,) = layer.inputs
     arguments = Input(), Output(), x.nbytes, centered_table(op, x)
-    return Kernel("armv6m table", (Call(_interpolating_routine(), arguments),), leads=(0,))
+    call = Call(_interpolating_routine(), arguments, counts={"codes": x.numel}, names=("bytes",))
+    return Kernel("armv6m table", (call,), leads=(0,))
 
 
 @cache
@@ -62,7 +78,7 @@ def _interpolating_routine() -> Routine:
     asm.adcs(code, code, base)  # the last bit shifted out rounds
     asm.strh(code, TARGET[index])
     asm.adds(index, index, 2)
-    asm.branch(top, "ne")
+    asm.branch(top, "ne", turns="codes")
     return asm.finish()
 
 
@@ -81,15 +97,15 @@ def _table_routine(*, unrolled: bool) -> Routine:
             for offset in range(_TURN):
                 convert(offset)
             _advance(asm, _TURN)
-    with asm.loop(COUNT):
+    with asm.loop(COUNT, turns="last bytes"):
         convert(0)
         _advance(asm, 1)
     return asm.finish()
 
 
 @cache
-def _flip_routine(*, unrolled: bool) -> Routine:
-    asm = Assembler("flip_signs", "From uint8 to int8. Arguments: input, output, count.")
+def _flip_routine(assembler: type[Assembler], *, unrolled: bool) -> Routine:
+    asm = assembler("flip_signs", "From uint8 to int8. Arguments: input, output, count.")
     signs, words = R3.named("sign bits"), (R4, R5, R6, R7)
     asm.constant(signs, 0x80808080)
     if unrolled:
@@ -98,7 +114,7 @@ def _flip_routine(*, unrolled: bool) -> Routine:
             for word in words:
                 asm.eors(word, word, signs)
             asm.stm(TARGET.updated, words)
-    with asm.loop(COUNT):
+    with asm.loop(COUNT, turns="last bytes"):
         asm.ldrb(R4, SOURCE[0])
         asm.eors(R4, R4, signs)
         asm.strb(R4, TARGET[0])
@@ -120,5 +136,5 @@ def _whole_turns(asm: Assembler) -> Iterator[None]:
     yield
     asm.place(test)
     asm.subs(COUNT, COUNT, _TURN)
-    asm.branch(top, "gt")
+    asm.branch(top, "gt", times="whole turns")
     asm.adds(COUNT, COUNT, _TURN)

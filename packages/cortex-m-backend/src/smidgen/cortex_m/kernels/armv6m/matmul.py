@@ -26,20 +26,29 @@ from smidgen.cortex_m.assembler import (
     R7,
     R8,
     R9,
-    Assembler,
     Routine,
 )
 from smidgen.cortex_m.kernels.armv6m.access import (
     advance_word,
+    assembler_for,
     copy_word,
     keep,
     load_code,
     store_code,
 )
-from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
+from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Offer,
+    Output,
+)
 from smidgen.ir import ops
 
 ROW_END, INDEX, COLUMNS = R0.named("row's end"), R1.named("index"), R2.named("columns")
@@ -47,36 +56,39 @@ CODE, PRODUCT = R3.named("left code"), R4.named("product")
 _TOTALS = tuple(register.named("totals") for register in (R5, R6, R7, R8, R9, LR))
 
 
-def matmul(layer: Layer, op: ops.MatMul) -> Kernel | None:
+def matmul(layer: Layer, op: ops.MatMul) -> Iterator[Offer]:
     a, b = layer.inputs
     bound = op.accumulator_bound(a, b)
     finisher = Finisher((-bound, bound), op.rescale(a, b), op.q.zero_point, op.limits)
     if a.dtype != torch.int8 or not finisher.possible:
-        return None
+        yield TOO_FINE if a.dtype == torch.int8 else Declined("its inputs are not int8")
+        return
     batch = a.shape[0]
     arguments = (
         Input(0, stride=a.nbytes // batch),
         Input(1, stride=b.nbytes // batch),
         Output(stride=layer.output.nbytes // batch),
     )
-    return Kernel(
-        "armv6m matmul",
-        (Loop(batch, (Call(_Generator(layer, finisher).finish(), arguments),)),),
-        leads=(Geometry.of(None, a, layer.output).lead(), None),
-    )
+    for most_columns in len(_TOTALS), 2:
+        routine = _Generator(layer, finisher, most_columns).finish()
+        yield Kernel(
+            "armv6m matmul",
+            (Loop(batch, (Call(routine, arguments),)),),
+            leads=(Geometry.of(None, a, layer.output).lead(), None),
+        )
 
 
 class _Generator:
-    def __init__(self, layer: Layer, finisher: Finisher) -> None:
+    def __init__(self, layer: Layer, finisher: Finisher, most_columns: int) -> None:
         self.a, self.b = layer.inputs
         _, self.rows, self.depth = self.a.shape
         self.columns, self.width = self.b.shape[2], layer.output.dtype.itemsize
-        self.asm = asm = Assembler(
+        self.asm = asm = assembler_for(layer.target)(
             "matmul",
             f"{self.rows}x{self.depth} times {self.depth}x{self.columns}. "
             "Arguments: the matrices, and the output.",
         )
-        most = min(self.columns, len(_TOTALS) if layer.optimize == "speed" else 2)
+        most = min(self.columns, most_columns)
         block = min(range(1, most + 1), key=lambda n: ceil_div(self.columns, n) * (4 * n + 5))
         self.totals, self.finisher = _TOTALS[:block], finisher
         self.right, self.output = keep(asm, R1, R2)
@@ -97,7 +109,7 @@ class _Generator:
                     asm.comment("A last block that would be short steps back.")
                     asm.ldr(CODE, blocks_left)
                     asm.cmp(CODE, 1)
-                    with asm.skip_if("ne"):
+                    with asm.skip_if("ne", taken=1 - 1 / blocks):
                         advance_word(asm, self.column, -again, CODE, PRODUCT)
                         advance_word(asm, self.output, -again * self.width, CODE, PRODUCT)
                 self._accumulate()
@@ -114,7 +126,7 @@ class _Generator:
         asm.add_constant(CODE, CODE, -self.a.q.zero_point)
         yield
         asm.adds(INDEX, INDEX, 1)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns=self.depth)
 
     def _sum_row(self) -> None:
         asm = self.asm

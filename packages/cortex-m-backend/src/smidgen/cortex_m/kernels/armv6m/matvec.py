@@ -52,6 +52,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import WINDOW, Cursor, CursorBlock
 from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.weights import Channels
 
 BLOCKS = (8, 4, 3, 2, 1)
@@ -78,6 +79,10 @@ class MatvecBlock(NamedTuple, Generic[Word]):
     high: Word
 
 
+def packed_bytes(channels: int, taps: int, block: int) -> int:
+    return ceil_div(channels, block) * round_up(block * taps, 4) + 8 * channels
+
+
 def pack_weights(channels: Channels, block: int) -> bytes:
     weights = channels.values.flatten(1).numpy().view(np.uint8) ^ 0x80
     weights = np.pad(weights, ((0, -len(weights) % block), (0, 0)))
@@ -94,7 +99,7 @@ def pack_weights(channels: Channels, block: int) -> bytes:
 
 @cache
 def matvec_routine(block: int, input_width: int, output_width: int, *, windows: bool) -> Routine:
-    """`(input, output, scratch, data)`. The vectors are `windows`, or lie one after another."""
+    """The vectors are `windows`, or lie one after another."""
     return _Generator(block, input_width, output_width).finish(windows=windows)
 
 
@@ -103,7 +108,7 @@ class _Generator:
         self.asm = asm = Assembler(
             f"matrix_by_vector_{block}",
             f"A matrix times each of some vectors, {block} output channels at a time. "
-            "Arguments: input, output, scratch, parameters and weights.",
+            "Arguments: input, output, scratch, parameters, weights.",
         )
         self.input_width, self.output_width = input_width, output_width
         self.totals = [register.named("totals") for register in (R6, R7, *HIGH)[:block]]
@@ -116,11 +121,11 @@ class _Generator:
         if windows:
             cursor = Cursor(asm, read_block(asm, CursorBlock, R3))
         block: MatvecBlock[Mem] = read_block(asm, MatvecBlock, R3)
-        (packed,) = keep(asm, R3)
+        packed = asm.argument(4)
         if cursor:
             cursor.stage_at(R2, R2)
             cursor.rewind(source)
-        with asm.loop(block.vectors, spare=R0):
+        with asm.loop(block.vectors, spare=R0, turns="pixels"):
             if cursor:
                 cursor.advance()
             else:
@@ -137,7 +142,7 @@ class _Generator:
             self._separate()
             self._store(block, output)
             asm.lsls(R0, R4, 31 - _LAST_BIT)
-            asm.branch(channels, "pl")
+            asm.branch(channels, "pl", turns="blocks")
             add_word(asm, R2, block.output_gap, R0)
             asm.str_(R2, output)
         return asm.finish()
@@ -151,7 +156,7 @@ class _Generator:
         load_code(asm, CODE, VECTOR_END[INDEX], self.input_width)
         asm.subs(R0, R0, CODE)
         asm.adds(INDEX, INDEX, self.input_width)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns="taps")
         asm.lsls(R0, R0, 7)
         asm.str_(R0, self.excess)
 
@@ -180,7 +185,7 @@ class _Generator:
                 asm.muls(product, product, CODE)
                 asm.add(totals[start + lane], totals[start + lane], product)
         asm.adds(INDEX, INDEX, self.input_width)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns="taps")
         if len(totals) % 4:
             asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, 3)
             asm.lsrs(NEXT_WEIGHTS, NEXT_WEIGHTS, 2)
@@ -221,5 +226,5 @@ class _Generator:
         store_code(asm, value, target[0], self.output_width)
         asm.adds(target, target, self.output_width)
         asm.lsls(spare, settings, 31 - _BLOCK_END_BIT)
-        asm.branch(top, "pl")
+        asm.branch(top, "pl", turns="channels of a block")
         asm.str_(target, output)

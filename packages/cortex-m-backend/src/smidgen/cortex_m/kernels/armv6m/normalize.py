@@ -10,12 +10,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from smidgen.cortex_m.assembler import LR, R1, R4, R5, R6, R7, R8, R9, Assembler, Routine
-from smidgen.cortex_m.kernels.armv6m.access import keep, set_constant, store_code
-from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher, clamp
+from smidgen.cortex_m.assembler import LR, R1, R4, R5, R6, R7, R8, R9, Routine
+from smidgen.cortex_m.kernels.armv6m.access import assembler_for, keep, set_constant, store_code
+from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher, clamp
 from smidgen.cortex_m.kernels.armv6m.rows import CODE, INDEX, ROW_END, interpolate, over_row
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
 from smidgen.ir.ops.normalize import RSQRT
@@ -28,10 +36,13 @@ LEAST, GREATEST = R9.named("least value"), LR.named("greatest value")
 _SPREAD_BITS = 7
 """`NormalizePlan.spread` is this shift up for int8, and a rounding halving for int16."""
 
+_USUAL_RAISES = 3
+"""For pricing: how often a sum of squares is tested before it fills its word."""
+
 _ANY = -(2**31) + 1, 2**31 - 1
 
 
-def normalize(layer: Layer, op: ops.Normalize) -> Kernel | None:
+def normalize(layer: Layer, op: ops.Normalize) -> Offer:
     (x,) = layer.inputs
     plan = op.plan(x)
     low, high = (x.shape[-1] * (code - x.q.zero_point) for code in x.q.limits)
@@ -40,7 +51,7 @@ def normalize(layer: Layer, op: ops.Normalize) -> Kernel | None:
     if not result.possible:
         result = _without_saturating_values(result)
     if not (mean.possible and result.possible):
-        return None
+        return TOO_FINE
     routine = _Generator(layer, op, mean, result).finish()
     call = Call(routine, (Input(), Output(), Data.of(RSQRT, "inverse_roots")))
     return Kernel("armv6m normalize", (call,), leads=elementwise_leads(layer))
@@ -62,7 +73,7 @@ class _Generator:
         self.length, self.width = self.x.shape[-1], self.x.dtype.itemsize
         self.output_width = layer.output.dtype.itemsize
         self.plan, self.mean, self.result = op.plan(self.x), mean if op.center else None, result
-        self.asm = Assembler(
+        self.asm = assembler_for(layer.target)(
             "normalize", f"Normalizes rows of {self.length}. Arguments: input, output, a table."
         )
         (self.roots,) = keep(self.asm, INDEX)
@@ -120,7 +131,7 @@ class _Generator:
         asm.subs(shift, shift, 1)
         asm.place(test)
         asm.lsrs(CODE, TOTAL, 30)
-        asm.branch(top, "eq")
+        asm.branch(top, "eq", turns=_USUAL_RAISES)
         asm.ldr(SPARE, self.roots)
         interpolate(asm, TOTAL, SPARE)
 

@@ -23,12 +23,13 @@ right rung. There are three: for the first and the second span of a control byte
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Generic, NamedTuple
 
 from smidgen.cortex_m.assembler import (
-    PC,
     R0,
     R1,
     R2,
@@ -60,7 +61,8 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     read_block,
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock
-from smidgen.cortex_m.kernels.armv6m.spans import CONTROLS, LONGEST
+from smidgen.cortex_m.kernels.armv6m.spans import CONTROLS, LONGEST, Control
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 
 WEIGHT, PACKED, NEXT_WEIGHTS, SAVED = (
     R4.named("weight"),
@@ -76,7 +78,7 @@ _PACK_STEP_BYTES = 12
 
 
 class PairedBlock(NamedTuple, Generic[Word]):
-    """The parameters that follow the cursor's. The records and the packed weights follow them."""
+    """The parameters that follow the cursor's."""
 
     tiles: Word
     first_tile: Word  # its pixels that the second tile does not compute again
@@ -89,9 +91,49 @@ class PairedBlock(NamedTuple, Generic[Word]):
     high: Word
 
 
+def span_counts(controls: Sequence[Control], channels: int) -> dict[str, float]:
+    """The counts that the ladders name, for so many channels with these control bytes."""
+    tally, counts = Counter(controls), dict.fromkeys(_JUMP_NAMES, 0.0)
+    twos = sum(times for control, times in tally.items() if control.kind == "two")
+    for control, times in tally.items():
+        counts[_first_jump(control)] += times / len(controls)
+        if control.kind == "two":
+            counts[_second_jump(control)] += times / twos
+    # A channel with an odd number of saved sums has one control byte for a single span.
+    odd = sum(times for control, times in tally.items() if control.kind == "one")
+    saving = sum(a.kind != "last" and b.kind == "last" for a, b in pairwise(controls))
+    return counts | {
+        "nothing saved": 1 - saving / channels,
+        "odd saved": odd / max(saving, 1),
+        "turns of saved": (twos + odd) / max(saving, 1),
+    }
+
+
+def packing_counts(run_bytes: int, window_bytes: int) -> dict[str, float]:
+    """The counts that the packing of windows names."""
+    skipped = round_up(run_bytes, _PACK_UNROLL) - run_bytes
+    return {
+        **{f"enter at {step}": float(step == skipped) for step in range(_PACK_UNROLL)},
+        "turns of a run": ceil_div(run_bytes, _PACK_UNROLL),
+        "runs": window_bytes // run_bytes,
+    }
+
+
+def _first_jump(control: Control) -> str:
+    return f"{control.kind}, first of {control.lengths[0]}"
+
+
+def _second_jump(control: Control) -> str:
+    return f"second of {control.lengths[1]}"
+
+
+_TWOS = [control for control in CONTROLS if control.kind == "two"]
+_JUMP_NAMES = [*map(_first_jump, CONTROLS), *map(_second_jump, _TWOS)]
+
+
 @cache
 def paired_routine(pairs: int, width: int) -> Routine:
-    """`(input, output, scratch, data)`, for tiles of `pairs` and outputs of `width` bytes."""
+    """For tiles of `pairs` and outputs of `width` bytes."""
     return _Generator(pairs, width).finish()
 
 
@@ -100,7 +142,7 @@ class _Generator:
         self.asm = asm = Assembler(
             f"paired_convolution_{2 * pairs}",
             f"Convolution over tiles of {2 * pairs} pixels, two to a multiply. "
-            "Arguments: input, output, scratch, parameters and weights.",
+            "Arguments: input, output, scratch, parameters, records and weights.",
         )
         self.pairs, self.width, self.tap_bytes = pairs, width, 4 * pairs
         self.words = low_registers(pairs, "products")
@@ -111,7 +153,7 @@ class _Generator:
         self.block: PairedBlock[Mem] = read_block(asm, PairedBlock, R3)
         self.cursor = Cursor(asm, self.windows)
         add_word(asm, R2, self.block.packed_bytes, R0)
-        self.saved, self.records = keep(asm, R2, R3)
+        (self.saved,), self.records = keep(asm, R2), asm.argument(4)
         self.record, self.next_weights, self.target = asm.local(), asm.local(), asm.local()
         asm.ldr(R0, self.block.staged_bytes)
         asm.adds(R0, R0, R2)
@@ -138,7 +180,7 @@ class _Generator:
             ),
         )
         thresholds.test_last(asm)
-        asm.branch(tile_done, "mi")
+        asm.branch(tile_done, "mi", taken="last channels")
         asm.ldr(NEXT_WEIGHTS, self.next_weights)
         self._start_channel(top)
         asm.place(tile_done)
@@ -180,9 +222,10 @@ class _Generator:
         run = asm.place("run")
         asm.mov(index, last)
         asm.add(to, to, lead_in)
-        asm.add(PC, PC, entry)
-        turn = asm.place("pack")
-        for step in range(_PACK_UNROLL):
+        steps = [asm.label("pack") for _ in range(_PACK_UNROLL)]
+        asm.jump_by(entry, {label: f"enter at {step}" for step, label in enumerate(steps)})
+        for step, label in enumerate(steps):
+            asm.place(label)
             asm.ldrsb(word, upper[index])
             asm.ldrsb(spare, WINDOW[index])
             asm.lsls(word, word, 16)
@@ -191,15 +234,15 @@ class _Generator:
             if step == _PACK_UNROLL - 1:
                 asm.adds(to, to, _PACK_UNROLL * self.tap_bytes)
             asm.subs(index, index, 1)
-        asm.branch(turn, "pl")
+        asm.branch(steps[0], "pl", turns="turns of a run")
         asm.adds(upper, upper, upper_stride)
         asm.adds(WINDOW, WINDOW, RUN_STRIDE)
         compare_word(asm, to, self.saved, spare)
-        asm.branch(run, "lo")
+        asm.branch(run, "lo", turns="runs")
         asm.subs(to, to, spare)
         asm.adds(to, to, 4)
         asm.cmp(to, self.tap_bytes)
-        asm.branch(pair, "ne")
+        asm.branch(pair, "ne", turns=self.pairs)
 
     def _start_channel(self, top: Label) -> None:
         asm = self.asm
@@ -230,11 +273,16 @@ class _Generator:
         self._tap(lambda product, total: asm.add(product, product, total))
         asm.place(rungs[1])
 
-    def _jump(self, control: Reg, targets: Iterable[Label]) -> None:
-        self.asm.add(PC, PC, control)
-        self.asm.mov(R8, R8)  # pc reads past this
-        for target in targets:
-            self.asm.branch(target)
+    def _jump(self, targets: Sequence[tuple[str, Label]]) -> None:
+        """A jump table for `CONTROL`. Entries with one target have one count, under its name."""
+        asm = self.asm
+        entries = {name: asm.label("entry") for name in dict(targets)}
+        asm.jump_by(CONTROL, {label: name for name, label in entries.items()})
+        asm.mov(R8, R8)  # pc reads past this
+        for name, target in targets:
+            if name in entries:
+                asm.place(entries.pop(name))
+            asm.branch(target)
 
     def _ladders(self, top: Label) -> None:
         asm = self.asm
@@ -251,12 +299,12 @@ class _Generator:
         asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, 1)
         asm.mov(CONTROL, WEIGHT)
         ladders = {"two": first, "one": second, "last": last}
-        self._jump(CONTROL, (ladders[kind][lengths[0]] for kind, lengths in CONTROLS))
+        self._jump([(_first_jump(each), ladders[each.kind][each.lengths[0]]) for each in CONTROLS])
 
         self._ladder(first)
         asm.stm(SAVED.updated, self.words)
         self._first_tap()
-        self._jump(CONTROL, (second[lengths[1]] for kind, lengths in CONTROLS if kind == "two"))
+        self._jump([(_second_jump(each), second[each.lengths[1]]) for each in _TWOS])
 
         self._ladder(last)
         asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, PACKED)
@@ -293,9 +341,9 @@ class _Generator:
         asm, carriers = self.asm, (R4, R6)
         turn, half, done = map(asm.label, ("two_spans", "one_span", "spans_added"))
         asm.subs(R4, SAVED, PACKED)
-        asm.branch(done, "eq")
+        asm.branch(done, "eq", taken="nothing saved")
         asm.lsls(R4, R4, 32 - (self.tap_bytes & -self.tap_bytes).bit_length())
-        asm.branch(half, "mi")
+        asm.branch(half, "mi", taken="odd saved")
         for label in (turn, half):
             asm.place(label)
             for start in range(0, self.pairs, 2):
@@ -306,7 +354,7 @@ class _Generator:
                     asm.asrs(saved, saved, 16)  # the carry undoes a negative lower half's borrow
                     asm.adcs(upper, upper, saved)
         asm.cmp(PACKED, SAVED)
-        asm.branch(turn, "ne")
+        asm.branch(turn, "ne", turns="turns of saved")
         asm.place(done)
 
     def _next_tile(self, tile: Label) -> None:
@@ -317,11 +365,11 @@ class _Generator:
         asm.mov(pixels, R0)
         asm.ldr(R0, block.first_tile)
         asm.cmp(R0, 0)
-        with asm.skip_if("eq"):
+        with asm.skip_if("eq", times="whole tiles"):
             asm.mov(pixels, R0)
             asm.mov(skipped, R0)
             self.cursor.rewind(self.input)
-            with asm.loop(skipped, spare=R0):
+            with asm.loop(skipped, spare=R0, turns="short tile"):
                 self.cursor.advance()
             asm.str_(R0, block.first_tile)
         asm.ldr(R0, block.pixel_bytes)
@@ -332,4 +380,4 @@ class _Generator:
         asm.ldr(R0, block.tiles)
         asm.subs(R0, R0, 1)
         asm.str_(R0, block.tiles)
-        asm.branch(tile, "ne")
+        asm.branch(tile, "ne", turns="tiles")

@@ -33,6 +33,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     load_code,
     low_registers,
 )
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Axis
 
 _BAND_BYTES = 1200
@@ -73,6 +74,10 @@ class Plane:
         """The output rows of a band."""
         fitting = (_BAND_BYTES // (4 * self.pitch) - self.kept_rows) // self.rows.stride
         return min(max(1, fitting), self.rows.size)
+
+    @property
+    def bands(self) -> int:
+        return ceil_div(self.rows.size, self.band)
 
     @property
     def banded(self) -> bool:
@@ -178,6 +183,7 @@ class PlaneLoader:
         """Load rows from `TO` on. A single band finds its padding rows there already."""
         asm, plane = self._asm, self._plane
         end = plane.height
+        all_rows = plane.height + (plane.bands - 1) * (plane.height - plane.kept_rows)
         if plane.banded:
             copy_word(asm, ROW, self._row, R0)
             copy_word(asm, IMAGE, self._source, R0)
@@ -185,6 +191,7 @@ class PlaneLoader:
             end = min(end, plane.rows.before + plane.rows.extent)
             if end <= plane.rows.before:
                 return
+            all_rows = end - plane.rows.before
             copy_word(asm, ROW, self._source, R0)
             asm.add_constant(TO, TO, 4 * plane.rows.before * plane.pitch, R0)
         asm.ldr(R0, self._start)
@@ -201,7 +208,8 @@ class PlaneLoader:
         if plane.banded:
             outside = asm.label("padding_row")
             compare_word(asm, ROW, self._image_bytes, R0)
-            asm.branch(outside, "hs")
+            inside = min(plane.rows.extent, max(all_rows - plane.rows.before, 0))
+            asm.branch(outside, "hs", taken=1 - inside / all_rows)
             with asm.subroutine(outside, returns=False):
                 self._fill(plane.pitch)
                 asm.branch(loaded)
@@ -209,7 +217,7 @@ class PlaneLoader:
         asm.place(loaded)
         asm.add(ROW, ROW, ROW_BYTES)
         asm.cmp(TO, END)
-        asm.branch(top, "ne")
+        asm.branch(top, "ne", turns=all_rows / plane.bands)
         if plane.banded:
             asm.mov(R0, ROW)
             asm.str_(R0, self._row)
@@ -257,7 +265,7 @@ class PlaneLoader:
             top = asm.place("load_words")
             self._load_words(12, more=True)
             asm.cmp(TO, LR)
-            asm.branch(top, "ne")
+            asm.branch(top, "ne", turns=looped // 12)
             count -= looped
         self._load_words(count, more=False)
 

@@ -11,21 +11,33 @@ output pixel, and looped over.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Assembler, Mem
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Mem
 from smidgen.cortex_m.kernels.armv6m.access import (
     add_word,
     advance_word,
+    assembler_for,
     keep,
     load_code,
     set_constant,
     store_code,
 )
-from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
+from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher
+from smidgen.cortex_m.kernels.borders import mean_taps
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Offer,
+    Output,
+)
 from smidgen.ir import ops
 
 FIRST, OUTPUT, RESULT = R0.named("first tap"), R1.named("output"), R2.named("result")
@@ -36,45 +48,42 @@ PIXEL_END, LAST_TAP = R8.named("pixel's end"), R9.named("last tap of a row")
 _UNROLLED_TAPS = 9
 
 
-def pool(layer: Layer, op: ops.MaxPool2d | ops.AvgPool2d) -> Kernel | None:
+def pool(layer: Layer, op: ops.MaxPool2d | ops.AvgPool2d) -> Iterator[Offer]:
     (x,) = layer.inputs
     geometry = Geometry.of(op.window, x, layer.output)
     for axis in (geometry.rows, geometry.columns):
         if (axis.padded and axis.dilation > 1) or not (axis.taps(0) and axis.taps(axis.size - 1)):
-            return None
+            yield Declined("its padding meets a dilation, or holds whole windows")
+            return
     finisher = None
     if isinstance(op, ops.AvgPool2d):
         low, high = (geometry.taps * (code - x.q.zero_point) for code in x.q.limits)
         finisher = Finisher((low, high), op.rescale(x), op.q.zero_point, op.limits)
         if not finisher.possible:
-            return None
-    unrolled = layer.optimize == "speed" and geometry.taps <= _UNROLLED_TAPS and not geometry.padded
-    generator = _Generator(geometry, finisher, x.q.zero_point, x.q.limits[0], unrolled=unrolled)
+            yield TOO_FINE
+            return
     arguments = Input(stride=geometry.input_image_bytes), Output(stride=geometry.output_image_bytes)
-    return Kernel(
-        f"armv6m {generator.asm.name.replace('_', ' ')}",
-        (Loop(geometry.batch, (Call(generator.asm.finish(), arguments),)),),
-        leads=(geometry.channelwise_lead(),),
-    )
+    can_unroll = geometry.taps <= _UNROLLED_TAPS and not geometry.padded
+    for unrolled in (True, False) if can_unroll else (False,):
+        asm = _Generator(layer, geometry, finisher, unrolled=unrolled).asm
+        yield Kernel(
+            f"armv6m {asm.name.replace('_', ' ')}",
+            (Loop(geometry.batch, (Call(asm.finish(), arguments),)),),
+            leads=(geometry.channelwise_lead(),),
+        )
 
 
 class _Generator:
     def __init__(
-        self,
-        geometry: Geometry,
-        finisher: Finisher | None,
-        zero_point: int,
-        lowest: int,
-        *,
-        unrolled: bool,
+        self, layer: Layer, geometry: Geometry, finisher: Finisher | None, *, unrolled: bool
     ) -> None:
-        self.asm = asm = Assembler(
+        self.asm = asm = assembler_for(layer.target)(
             "average_pool" if finisher else "max_pool",
             f"A pool of {geometry.rows.kernel}x{geometry.columns.kernel}. "
             "Arguments: input, output.",
         )
         self.geometry, self.finisher = geometry, finisher
-        self.zero_point, self.lowest = zero_point, lowest
+        self.zero_point, self.lowest = layer.inputs[0].q.zero_point, layer.inputs[0].q.limits[0]
         self.across = geometry.columns.dilation * geometry.input_pixel_bytes
         self.down = geometry.rows.dilation * geometry.input_row_bytes
 
@@ -107,7 +116,7 @@ class _Generator:
             asm.adds(OUTPUT, OUTPUT, geometry.output_width)
             asm.adds(FIRST, FIRST, geometry.input_width)
             asm.cmp(FIRST, PIXEL_END)
-            asm.branch(channel, "ne")
+            asm.branch(channel, "ne", turns=geometry.depth)
 
     @contextmanager
     def _positions(self, axis: Axis, unit: int) -> Iterator[tuple[Mem, Mem]]:
@@ -138,7 +147,8 @@ class _Generator:
         asm = self.asm
         if not self.finisher:
             asm.cmp(RESULT, CODE)
-            with asm.skip_if("ge"):
+            taps = self.geometry.taps  # about log(taps) of them beat all before
+            with asm.skip_if("ge", taken=1 - math.log(taps) / taps):
                 asm.movs(RESULT, CODE)
             return
         if self.geometry.padded:  # the number of taps varies, so each is centered
@@ -170,9 +180,9 @@ class _Generator:
         load_code(asm, CODE, ROW[INDEX], geometry.input_width)
         self._combine()
         asm.subs(INDEX, INDEX, ACROSS)
-        asm.branch(tap, "pl")
+        asm.branch(tap, "pl", turns=mean_taps(geometry.columns))
         if geometry.rows.kernel > 1:
             asm.subs(INDEX, ROW, FIRST)
             asm.add_constant(ROW, ROW, -self.down, CODE)
             asm.cmp(INDEX, 0)
-            asm.branch(row, "ne")
+            asm.branch(row, "ne", turns=mean_taps(geometry.rows))

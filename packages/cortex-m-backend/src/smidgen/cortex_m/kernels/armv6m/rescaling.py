@@ -6,14 +6,22 @@ product. The bits below cannot change the result of a shift of 17 or more.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from smidgen.cortex_m.assembler import R10, R11, R12, Assembler, Reg
 from smidgen.cortex_m.kernels.armv6m.access import set_constant
+from smidgen.cortex_m.kernels.kernel import Declined
 from smidgen.ir import Rescale
 from smidgen.ir.types import Pair
 
 _SMALL_SHIFT_BIT = 15
+
+TOO_FINE = Declined("its output's steps are too fine for a rescale in 32 bits")
+"""For a layer whose `Finisher` is not possible."""
+
+BELOW_LIMIT, ABOVE_LIMIT = 0.25, 0.02
+"""Typical shares of the outputs that saturate, for pricing. Half of a ReLU's meet its low limit."""
 
 
 def settings_word(rescale: Rescale) -> int:
@@ -21,6 +29,11 @@ def settings_word(rescale: Rescale) -> int:
     if rescale.shift <= 16:
         return rescale.multiplier << 16 | 1 << _SMALL_SHIFT_BIT | rescale.shift
     return rescale.multiplier << 16 | (rescale.shift - 16)
+
+
+def rescale_counts(rescales: Sequence[Rescale]) -> dict[str, float]:
+    """The counts that `rescale_by_settings` names."""
+    return {"small shifts": sum(each.shift <= 16 for each in rescales) / max(len(rescales), 1)}
 
 
 def rescale_by_settings(
@@ -33,7 +46,7 @@ def rescale_by_settings(
     asm.asrs(value, value, 16)
     asm.lsrs(multiplier, settings, 16)
     asm.muls(lower, lower, multiplier)  # keeps the carry
-    asm.branch(small, "hs")
+    asm.branch(small, "hs", taken="small shifts")
     asm.muls(value, value, multiplier)
     asm.lsrs(lower, lower, 16)
     asm.adds(value, value, lower)
@@ -61,10 +74,10 @@ def rescale_by_settings(
 
 def clamp(asm: Assembler, value: Reg, low: Reg, high: Reg) -> None:
     asm.cmp(value, low)
-    with asm.skip_if("ge"):
+    with asm.skip_if("ge", taken=1 - BELOW_LIMIT):
         asm.mov(value, low)
     asm.cmp(value, high)
-    with asm.skip_if("le"):
+    with asm.skip_if("le", taken=1 - ABOVE_LIMIT):
         asm.mov(value, high)
 
 
@@ -155,12 +168,12 @@ class Finisher:
         clips_low, clips_high = self._clips()
         if clips_low:
             asm.cmp(value, self.LOW)
-            with asm.skip_if("ge"):
+            with asm.skip_if("ge", taken=1 - BELOW_LIMIT):
                 asm.mov(value, self.LOW)
         if clips_high:
             detour, back = asm.label("too_high"), asm.label("saturated")
             asm.cmp(value, self.HIGH)
-            asm.branch(detour, "gt")
+            asm.branch(detour, "gt", taken=ABOVE_LIMIT)
             asm.place(back)
             with asm.subroutine(detour, returns=False):
                 asm.mov(value, self.HIGH)

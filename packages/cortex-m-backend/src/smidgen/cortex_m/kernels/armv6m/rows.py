@@ -19,7 +19,7 @@ def over_row(asm: Assembler, length: int, width: int) -> Iterator[None]:
     load_code(asm, CODE, ROW_END[INDEX], width)
     yield
     asm.adds(INDEX, INDEX, width)
-    asm.branch(top, "ne")
+    asm.branch(top, "ne", turns=length)
 
 
 def interpolate(asm: Assembler, value: Reg, table: Reg) -> None:

@@ -7,13 +7,24 @@ r7   a product's shift              r8   reciprocals     r9   multiplier
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from smidgen.cortex_m.assembler import R1, R2, R3, R4, R5, R6, R7, R8, R9, Assembler, Routine
-from smidgen.cortex_m.kernels.armv6m.access import store_code
-from smidgen.cortex_m.kernels.armv6m.rescaling import Finisher
+from smidgen.cortex_m.assembler import R1, R2, R3, R4, R5, R6, R7, R8, R9, Routine
+from smidgen.cortex_m.kernels.armv6m.access import assembler_for, store_code
+from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher
 from smidgen.cortex_m.kernels.armv6m.rows import CODE, ROW_END, interpolate, over_row
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import ops
@@ -23,24 +34,28 @@ OUTPUT, LARGEST, POWERS = R1.named("output"), R4.named("largest code"), R5.named
 TOTAL, SHIFT, RECIPROCALS = R6.named("sum"), R7.named("shift"), R8.named("reciprocals")
 MULTIPLIER = R9.named("multiplier")
 
+_USUAL_SHIFTS = 16
+"""For pricing: the shifts that normalize a sum of about two largest powers."""
 
-def softmax(layer: Layer, op: ops.Softmax) -> Kernel | None:
+
+def softmax(layer: Layer, op: ops.Softmax) -> Offer:
     if len(layer.inputs) > 1 or layer.inputs[0].dtype != torch.int8:
-        return None
+        return Declined("it has a mask, or its input is not int8")
     (x,) = layer.inputs
     # The rounding of a reciprocal can lift a probability slightly above 1.
     finisher = Finisher((0, 2 << PROBABILITY_BITS), op.rescale(), op.q.zero_point, op.limits)
     if not finisher.possible:
-        return None
-    generator = _Generator(x.shape[-1], finisher, layer.output.dtype.itemsize)
+        return TOO_FINE
+    generator = _Generator(layer, finisher)
     tables = Data.of(drop_powers(op, x), "powers"), Data.of(RECIPROCAL, "reciprocals")
     call = Call(generator.finish(x.numel // x.shape[-1]), (Input(), Output(), *tables))
     return Kernel("armv6m softmax", (call,), leads=elementwise_leads(layer))
 
 
 class _Generator:
-    def __init__(self, length: int, finisher: Finisher, output_width: int) -> None:
-        self.asm = Assembler(
+    def __init__(self, layer: Layer, finisher: Finisher) -> None:
+        length, output_width = layer.output.shape[-1], layer.output.dtype.itemsize
+        self.asm = assembler_for(layer.target)(
             "softmax", f"Softmax over rows of {length}. Arguments: input, output, and two tables."
         )
         self.length, self.finisher, self.output_width = length, finisher, output_width
@@ -69,7 +84,7 @@ class _Generator:
         asm.constant(LARGEST, -128)
         with over_row(asm, self.length, 1):
             asm.cmp(LARGEST, CODE)
-            with asm.skip_if("ge"):
+            with asm.skip_if("ge", taken=1 - math.log(self.length + 1) / (self.length + 1)):
                 asm.movs(LARGEST, CODE)
 
     def _sum_powers(self) -> None:
@@ -85,7 +100,7 @@ class _Generator:
         top = asm.place("normalize")
         asm.subs(SHIFT, SHIFT, 1)
         asm.lsls(TOTAL, TOTAL, 1)
-        asm.branch(top, "lo")
+        asm.branch(top, "lo", turns=_USUAL_SHIFTS)
         interpolate(asm, TOTAL, RECIPROCALS)
 
     def _store_probabilities(self) -> None:

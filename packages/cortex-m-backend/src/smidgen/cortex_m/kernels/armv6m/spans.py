@@ -56,14 +56,18 @@ def cut_spans(weights: NDArray[np.int8]) -> list[list[int]]:
     return [np.diff(np.flatnonzero(channel)).tolist() for channel in starts.T]
 
 
-def pack_weights(weights: NDArray[np.int8], spans: Sequence[Sequence[int]]) -> bytes:
-    """The weights of all channels with their control bytes."""
-    places, codes, position = [], [], 0
+def controls_of(spans: Sequence[Sequence[int]]) -> list[Control]:
+    """The control bytes of all channels, in order."""
+    controls = []
     for *lengths, last in spans:
         groups = (tuple(lengths[i : i + 2]) for i in range(0, len(lengths), 2))
-        controls = [Control("two" if len(group) == 2 else "one", group) for group in groups]
-        for control in (*controls, Control("last", (last,))):
-            places.append(position + 1)
-            codes.append(_BYTES[control])
-            position += sum(control.lengths)
-    return np.insert(weights.reshape(-1).view(np.uint8), places, codes).tobytes()
+        controls += [Control("two" if len(group) == 2 else "one", group) for group in groups]
+        controls.append(Control("last", (last,)))
+    return controls
+
+
+def pack_weights(weights: NDArray[np.int8], controls: Sequence[Control]) -> bytes:
+    """The weights of all channels with their control bytes."""
+    starts = np.cumsum([0, *(sum(control.lengths) for control in controls[:-1])])
+    codes = [_BYTES[control] for control in controls]
+    return np.insert(weights.reshape(-1).view(np.uint8), starts + 1, codes).tobytes()

@@ -10,7 +10,7 @@ product is small, and with a shift of at most 24 the output's byte lies within i
 A channel's record is its bias and a word of multiplier, flags and shift, and then the interval's
 length and the addend. A *plain* record ends after the first two, and its channel is rescaled in the
 general way, which takes about 12 instructions more per output. That serves larger shifts, and
-layers with too few pixels to be worth the flash.
+models that are short of flash.
 """
 
 from __future__ import annotations
@@ -35,26 +35,35 @@ from smidgen.cortex_m.assembler import (
     Reg,
 )
 from smidgen.cortex_m.kernels.armv6m.access import address_of, copy_word, pack_words, store_code
-from smidgen.cortex_m.kernels.armv6m.rescaling import clamp, rescale_by_settings, settings_word
+from smidgen.cortex_m.kernels.armv6m.rescaling import (
+    ABOVE_LIMIT,
+    BELOW_LIMIT,
+    clamp,
+    rescale_by_settings,
+    rescale_counts,
+    settings_word,
+)
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.kernel import Layer
 from smidgen.cortex_m.kernels.weights import Channels
 
 _PLAIN_BIT, _LAST_BIT = 14, 13
-_PLAIN_UP_TO, _THRIFTY_UP_TO = 16, 64
-"""The most pixels for which every record is plain: always, and when flash is short."""
 
 MULTIPLIER, SETTINGS = R4.named("multiplier"), R5.named("shift and flags")
 OUTPUT, SPARE = R6.named("output"), R7
 LENGTH, ADDEND = R12.named("unsaturated length"), LR.named("rounding addend")
 
 
-def pack_records(channels: Channels, layer: Layer) -> bytes:
-    """One record per channel, for accumulators that fit 32 bits."""
-    records = []
-    longest_shift = 32 - 8 * layer.output.dtype.itemsize
-    pixels = layer.output.numel // layer.output.shape[-1]
-    worthwhile = pixels > (_THRIFTY_UP_TO if layer.thrift else _PLAIN_UP_TO)
+class Records(NamedTuple):
+    """One record per channel, and the counts that the code which reads them names."""
+
+    content: bytes
+    counts: dict[str, float]
+
+
+def records_of(channels: Channels, output_width: int, *, plain: bool) -> Records:
+    """For accumulators that fit 32 bits. With `plain`, no channel has thresholds."""
+    records, general = [], []
+    longest_shift = 32 - 8 * output_width
     low, high = channels.limits
     columns = channels.bias.tolist(), channels.lowest.tolist(), channels.highest.tolist()
     for rescale, bias, lowest, highest in zip(channels.rescales, *columns, strict=True):
@@ -63,20 +72,23 @@ def pack_records(channels: Channels, layer: Layer) -> bytes:
         first = max(line.reaching(low), lowest)
         stop = max(first, min(line.reaching(high + 1), highest + 1))
         fits = line.shift <= longest_shift and max(first - lowest, highest + 1 - first) < 2**31
-        if fits and worthwhile:
+        if fits and not plain:
             addend = first * line.multiplier + line.addend
             records.append([bias - first, line.multiplier << 16 | line.shift, stop - first, addend])
         else:
             records.append([bias, settings_word(rescale) | 1 << _PLAIN_BIT])
+            general.append(rescale)
     records[-1][1] |= 1 << _LAST_BIT
-    return pack_words(word for record in records for word in record)
+    share = len(general) / len(records)
+    counts = {"plain records": share, "full records": 1 - share, **rescale_counts(general)}
+    return Records(pack_words(word for record in records for word in record), counts)
 
 
 def read_record(asm: Assembler, source: Reg, bias: Reg, spare: Reg) -> None:
     """Load `bias`, `SETTINGS`, `LENGTH` and `ADDEND`, and move `source` past the record."""
     asm.ldm(source.updated, [bias, SETTINGS])
     asm.lsls(spare, SETTINGS, 31 - _PLAIN_BIT)
-    with asm.skip_if("mi"):
+    with asm.skip_if("mi", taken="plain records"):
         for register in (LENGTH, ADDEND):
             asm.ldm(source.updated, [spare])
             asm.mov(register, spare)
@@ -145,13 +157,13 @@ def store_outputs(asm: Assembler, values: Sequence[Reg], to: Destination) -> Non
         for value in values
     ]
     asm.lsls(SPARE, SETTINGS, 31 - _PLAIN_BIT)
-    asm.branch(short, "pl")
+    asm.branch(short, "pl", taken="full records")
     _store_plain(asm, values, to)
     asm.branch(done)
     for _, work, saturate, store in steps:
         asm.place(saturate)
         asm.ldr(work, to.low)
-        asm.branch(store, "lt")
+        asm.branch(store, "lt", taken=BELOW_LIMIT / (BELOW_LIMIT + ABOVE_LIMIT))
         asm.ldr(work, to.high)
         asm.branch(store)
 
@@ -162,7 +174,7 @@ def store_outputs(asm: Assembler, values: Sequence[Reg], to: Destination) -> Non
     for value, work, saturate, store in steps:
         asm.move(work, value)
         asm.cmp(work, LENGTH)
-        asm.branch(saturate, "hs")
+        asm.branch(saturate, "hs", taken=BELOW_LIMIT + ABOVE_LIMIT)
         asm.muls(work, work, MULTIPLIER)
         asm.add(work, work, ADDEND)
         asm.lsrs(work, work, SETTINGS)
@@ -193,4 +205,4 @@ def _store_plain(asm: Assembler, values: Sequence[Reg], to: Destination) -> None
     store_code(asm, value, OUTPUT[0], to.width)
     asm.adds(OUTPUT, OUTPUT, stride)
     asm.cmp(source, end)
-    asm.branch(top, "ne")
+    asm.branch(top, "ne", turns=len(values))

@@ -21,7 +21,7 @@ constants, and the add alone runs in place at under two instructions an element.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,22 +39,24 @@ from smidgen.cortex_m.kernels.helium import (
 from smidgen.cortex_m.kernels.helium.compact import compact
 from smidgen.cortex_m.kernels.helium.convolution import convolution
 from smidgen.cortex_m.kernels.helium.depthwise import depthwise
-from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.kernel import Declined, Kernel, Layer, Offer
 from smidgen.cortex_m.kernels.strided_copies import REARRANGING
+from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import Op, ops
 
-__all__ = ["select"]
+__all__ = ["candidates", "mean_taps", "whole_windows", "ceil_div", "round_up", "Unpacked"]
 
 
-def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
-    if layer.optimize == "size" and (kernel := compact(layer, op)):
-        return kernel
-    if isinstance(op, ops.Conv2d) and op.depthwise and (kernel := depthwise(layer, op)):
-        return kernel
-    return convolution(layer, op)
+def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
+    channels = fold_channels(op, layer.inputs[0])
+    by_channel: list[Kernel] = []
+    if isinstance(op, ops.Conv2d) and op.depthwise:
+        by_channel += depthwise(layer, op, channels)
+    yield from by_channel or convolution(layer, op, channels)
+    yield from compact(layer, op, channels)
 
 
-_KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
+_KERNELS: dict[type[Op], Callable[[Layer, Any], Iterator[Offer]]] = {
     ops.Add: arithmetic.add,
     ops.AvgPool2d: pool.average_pool,
     ops.Conv2d: _weighted,
@@ -71,13 +73,17 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Kernel | None]] = {
 }
 
 
-def select(layer: Layer) -> Kernel | None:
-    """The Helium kernel for a layer, if there is one."""
+def candidates(layer: Layer) -> Iterator[Offer]:
+    """The Helium kernels for a layer, or why it has none."""
     kind, signed = type(layer.op), {torch.int8, torch.int16}
-    if kind in REARRANGING and not layer.output.dtype.is_floating_point:
-        return copies.rearrange(layer)
-    readable = signed | {torch.uint8} if kind is ops.Requantize else signed
-    typed = all(x.quant and x.dtype in readable for x in layer.inputs)
-    if kind in _KERNELS and typed and layer.output.dtype in signed:
-        return _KERNELS[kind](layer, layer.op)
-    return None
+    if layer.output.dtype.is_floating_point:
+        return
+    if kind in REARRANGING:
+        yield copies.rearrange(layer)
+    elif kind in _KERNELS:
+        readable = signed | {torch.uint8} if kind is ops.Requantize else signed
+        typed = all(x.quant and x.dtype in readable for x in layer.inputs)
+        if typed and layer.output.dtype in signed:
+            yield from dict.fromkeys(_KERNELS[kind](layer, layer.op))
+        else:
+            yield Declined("its inputs and its output are not all int8 or int16")

@@ -12,7 +12,13 @@ import itertools
 import torch
 
 from smidgen.cortex_m.assembler import Q0, Q1, R0, R1, R2, R3, R4, R5, R6, R12
-from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import (
+    VECTOR_BYTES,
+    WORDS,
+    Access,
+    HeliumAssembler,
+    vectors_for,
+)
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
 from smidgen.cortex_m.kernels.strides import elementwise_leads
@@ -37,7 +43,7 @@ def affine(layer: Layer, channels: Channels) -> Kernel:
     asm.constant(_CHANNELS, len(channels))
     with asm.loop(_PIXELS, x.numel // len(channels)):
         asm.mov(_PLACE, _PACKED)
-        with asm.element_loop(4, _CHANNELS):
+        with asm.element_loop(4, _CHANNELS, vectors_for(len(channels), 4)):
             asm.load_next(reading, _VALUES, _INPUT, QUAD * reading.size)
             asm.load_next(Access(1, 4), _PARAMETER, _PLACE, QUAD)
             asm.vmul_i32(_VALUES, _VALUES, _PARAMETER)
@@ -48,5 +54,5 @@ def affine(layer: Layer, channels: Channels) -> Kernel:
         asm.add_constant(_INPUT, _INPUT, -unused * reading.size)
         asm.add_constant(_OUTPUT, _OUTPUT, -unused * writing.size)
     data = Data(packed.numpy().tobytes(), "weights")
-    call = Call(asm.finish(), (Input(), Output(), data, channels.zero_point))
+    call = Call(asm.finish(), (Input(), Output(), data, channels.zero_point), names=("zero_point",))
     return Kernel("helium affine", (call,), leads=elementwise_leads(layer))

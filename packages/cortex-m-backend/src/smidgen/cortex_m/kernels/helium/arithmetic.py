@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from smidgen.cortex_m.kernels.helium.elementwise import SPARE, Lanes, elementwis
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 from smidgen.cortex_m.kernels.helium.lookup import byte_lookup
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
-from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.kernel import Declined, Layer, Offer
 from smidgen.ir import Quant, Rescale, ops
 from smidgen.ir.op import Rescaling
 from smidgen.ir.ops.arithmetic import AddPlan
@@ -28,38 +29,38 @@ _NARROWING_SHIFT = 16
 _FOLDED_SHIFT = 23
 """Up to this shift, an int8 zero point fits in the sum before the shift."""
 
-_TABLE_PAYS = 512
-"""From so many elements on, 256 bytes of table are worth their speed."""
 
-
-def add(layer: Layer, op: ops.Add) -> Kernel | None:
+def add(layer: Layer, op: ops.Add) -> Iterator[Offer]:
     a, b = layer.inputs
     plan = op.plan(a, b)
     if plan.shift > _FOLDED_SHIFT:
-        return None
+        yield Declined("its inputs' scales are far finer than its output's")
+        return
     offset = -a.q.zero_point * plan.a_multiplier - b.q.zero_point * plan.b_multiplier
     narrowing = Narrowing(op.q.dtype.itemsize, op.limits, short=True)
-    return elementwise(layer, _Add(narrowing, plan, offset, op.q.zero_point, a.dtype == torch.int8))
+    lanes = _Add(narrowing, plan, offset, op.q.zero_point, a.dtype == torch.int8)
+    yield from elementwise(layer, lanes)
 
 
-def multiply(layer: Layer, op: ops.Mul) -> Kernel | None:
+def multiply(layer: Layer, op: ops.Mul) -> Iterator[Offer]:
     return elementwise(layer, _Product.of("multiply", layer, op.rescale(*layer.inputs), op))
 
 
-def extremum(layer: Layer, op: ops.Extremum) -> Kernel | None:
+def extremum(layer: Layer, op: ops.Extremum) -> Iterator[Offer]:
     return elementwise(layer, _Extremum(op.largest, layer.output.dtype.itemsize))
 
 
-def requantize(layer: Layer, op: ops.Requantize) -> Kernel | None:
+def requantize(layer: Layer, op: ops.Requantize) -> Iterator[Offer]:
     (x,) = layer.inputs
     rescale, width = op.rescale(x), op.q.dtype.itemsize
     if x.dtype.itemsize == width:
         moved = op.q.zero_point - x.q.zero_point
         if rescale == Rescale.of(1.0) and moved == op.q.limits[0] - x.q.limits[0]:
-            return elementwise(layer, _Clamp(Narrowing(width, op.limits), flip=moved != 0))
-        if width == 1 and x.numel >= _TABLE_PAYS and layer.optimize == "speed":
-            return byte_lookup(layer, op)
-    return elementwise(layer, _Product.of("requantize", layer, rescale, op))
+            yield from elementwise(layer, _Clamp(Narrowing(width, op.limits), flip=moved != 0))
+            return
+        if width == 1:
+            yield from byte_lookup(layer, op)
+    yield from elementwise(layer, _Product.of("requantize", layer, rescale, op))
 
 
 @dataclass

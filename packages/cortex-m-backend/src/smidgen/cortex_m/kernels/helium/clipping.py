@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from smidgen.cortex_m.assembler import Label, Reg
+from smidgen.cortex_m.kernels.borders import empty_share
 from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 
@@ -30,4 +31,4 @@ def clip(
         asm.constant(first, 0)
     if axis.padded:
         asm.subs(count, count, first)
-        asm.branch(none, "le")
+        asm.branch(none, "le", taken=empty_share(axis))

@@ -1,6 +1,6 @@
 """One routine of a few hundred bytes for all of a model's int8 layers with weights.
 
-It reads the shape from the head of the layer's constants. For each output pixel it copies the
+It reads the layer's shape from flash. For each output pixel it copies the
 window to scratch, and then computes four channels at a time: as four dot products or, for a
 depthwise layer, as four lanes. Nothing is padded, and a channel's parameters take seven bytes.
 
@@ -42,6 +42,8 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
 )
+from smidgen.cortex_m.kernels.borders import mean_taps
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import (
     BYTES,
@@ -50,11 +52,21 @@ from smidgen.cortex_m.kernels.helium.isa import (
     WORDS,
     Access,
     HeliumAssembler,
+    vectors_for,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import LEAST_SHIFT, QUAD
 from smidgen.cortex_m.kernels.helium.tile import repeated
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
-from smidgen.cortex_m.kernels.weights import Channels, fold_channels, wrap32
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Output,
+    Scratch,
+    Unpacked,
+)
+from smidgen.cortex_m.kernels.weights import Channels, wrap32
 from smidgen.ir import ops
 
 _OUTPUT, _SHAPE = R1.named("output"), R2.named("shape")
@@ -65,13 +77,13 @@ _SPARE = R0
 
 
 class _Shape(NamedTuple):
-    """Halfwords, all unsigned but the zero points and limits. The quads' records follow.
+    """Halfwords, all unsigned but the zero points and limits.
 
     Attributes:
         top: The padding above; positions count from there, so that they are never negative.
         row_end: The position after the last output row's.
         lane_taps: The taps of a depthwise layer, and 0 for any other.
-        weights: Their distance from the start of the shape.
+        record_bytes: Of all quads' records, which the weights follow.
     """
 
     height: int
@@ -82,7 +94,7 @@ class _Shape(NamedTuple):
     kernel_columns: int
     window_bytes: int
     lane_taps: int
-    weights: int
+    record_bytes: int
     top: int
     left: int
     row_end: int
@@ -97,19 +109,20 @@ class _Shape(NamedTuple):
     high: int
 
 
+_RECORD_BYTES = 7 * QUAD
 _SIGNED_FIELDS = _Shape._fields[-4:]
 _SHAPE_FORMAT = struct.Struct(f"<{len(_Shape._fields) - 4}H4h2x")
 
 
-def compact(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+def compact(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -> Iterator[Kernel]:
     (x,) = layer.inputs
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     geometry = Geometry.of(window, x, layer.output)
     depthwise = groups == geometry.depth == geometry.channels
     if not (x.dtype == layer.output.dtype == torch.int8 and (groups == 1 or depthwise)):
-        return None
-    channels, rows, columns = fold_channels(op, x), geometry.rows, geometry.columns
-    records = _records(channels)
+        return
+    rows, columns = geometry.rows, geometry.columns
+    quads = ceil_div(len(channels), QUAD)
     shape = _Shape(
         rows.extent,
         columns.extent,
@@ -118,8 +131,8 @@ def compact(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
         rows.kernel,
         columns.kernel,
         geometry.taps * geometry.depth,
-        geometry.taps * depthwise,
-        _SHAPE_FORMAT.size + len(records),
+        geometry.taps if depthwise else 0,
+        quads * _RECORD_BYTES,
         rows.before,
         columns.before,
         rows.size * rows.stride,
@@ -133,17 +146,36 @@ def compact(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
         *channels.limits,
     )
     if max(shape) > 0xFFFF:
-        return None
-    body = torch.cat([records, _weights(channels, depthwise)]).numpy().tobytes()
+        return
+    weight_bytes = quads * QUAD * geometry.taps if depthwise else channels.values.numel()
+    packed = Unpacked(
+        shape.record_bytes + weight_bytes,
+        lambda: torch.cat([_records(channels), _weights(channels, depthwise)]),
+    )
+    counts = {
+        "rows": rows.size,
+        "columns": columns.size,
+        "rows of taps": rows.kernel,
+        "columns of taps": columns.kernel,
+        "taps": geometry.taps,
+        "beyond the height": 1 - mean_taps(rows) / rows.kernel,
+        "beyond the width": 1 - mean_taps(columns) / columns.kernel,
+        "vectors of a tap": vectors_for(geometry.depth),
+        "vectors of a window": vectors_for(shape.window_bytes),
+        "quads": quads,
+        "channels of a quad": len(channels) / quads,
+        "dense": float(not depthwise),
+    }
     arguments = (
         Input(stride=geometry.input_image_bytes),
         Output(stride=geometry.output_image_bytes),
-        Data(_SHAPE_FORMAT.pack(*shape) + body, "weights"),
+        Data(_SHAPE_FORMAT.pack(*shape), "shape"),
         Scratch(),
+        Data(packed, "weights"),
     )
-    calls = repeated(geometry.batch, [Call(_routine(), arguments)])
+    calls = repeated(geometry.batch, [Call(_routine(), arguments, counts=counts)])
     lead = geometry.lead(buffered=True)
-    return Kernel("helium compact", calls, shape.window_bytes, (lead,), OVERREAD)
+    yield Kernel("helium compact", calls, shape.window_bytes, (lead,), OVERREAD)
 
 
 def _records(channels: Channels) -> Tensor:
@@ -183,12 +215,12 @@ class _Assembler(HeliumAssembler):
         yield
         self.add_field(position, f"{axis}_stride")
         self.cmp(position, self.field(_SPARE, f"{axis}_end"))
-        self.branch(again, "ne")
+        self.branch(again, "ne", turns=f"{axis}s")
 
 
 @cache
 def _routine() -> Routine:
-    asm = _Assembler("compact", "(image, output, shape and weights, scratch)")
+    asm = _Assembler("compact", "(image, output, shape, scratch, weights)")
     asm.mov(_IMAGE, R0)
     asm.mov(_SCRATCH, R3)
     with asm.positions(_Y, "row"), asm.positions(_X, "column"):
@@ -202,21 +234,21 @@ def _copy_window(asm: _Assembler) -> None:
     asm.comment("fill the window with padding, then copy the taps that are inside")
     asm.lanewise("vdup.", 1, _SUMS, asm.field(_SPARE, "input_zero_point"))
     asm.mov(target, _SCRATCH)
-    with asm.element_loop(1, asm.field(_SPARE, "window_bytes")):
+    with asm.element_loop(1, asm.field(_SPARE, "window_bytes"), "vectors of a window"):
         asm.store(BYTES, _SUMS, target.post(VECTOR_BYTES))
     asm.mov(target, _SCRATCH)
     asm.sub(y, _Y, asm.field(_SPARE, "top"))
-    with asm.loop(asm.field(rows, "kernel_rows")):
+    with asm.loop(asm.field(rows, "kernel_rows"), turns="rows of taps"):
         asm.sub(x, _X, asm.field(_SPARE, "left"))
-        with asm.loop(asm.field(columns, "kernel_columns")):
+        with asm.loop(asm.field(columns, "kernel_columns"), turns="columns of taps"):
             outside = asm.label("outside")
             for position, extent in (y, "height"), (x, "width"):
                 asm.cmp(position, asm.field(_SPARE, extent))
-                asm.branch(outside, "hs")
+                asm.branch(outside, "hs", taken=f"beyond the {extent}")
             asm.mla(source, y, _SPARE, x)
             asm.mla(source, source, asm.field(LR, "depth"), _IMAGE)
             asm.mov(_SPARE, target)
-            with asm.element_loop(1, LR):
+            with asm.element_loop(1, LR, "vectors of a tap"):
                 asm.load(BYTES, _SUMS, source.post(VECTOR_BYTES))
                 asm.store(BYTES, _SUMS, _SPARE.post(VECTOR_BYTES))
             asm.place(outside)
@@ -228,11 +260,11 @@ def _copy_window(asm: _Assembler) -> None:
 def _all_channels(asm: _Assembler) -> None:
     records, weights, remaining = R3.named("records"), R4.named("weights"), R5.named("channels")
     dense, summed = asm.label("dense"), asm.label("summed")
-    asm.add_constant(records, _SHAPE, _SHAPE_FORMAT.size)
-    asm.add(weights, asm.field(weights, "weights"), _SHAPE)
+    asm.ldr(records, asm.argument(4))
+    asm.add(weights, asm.field(weights, "record_bytes"), records)
     asm.field(remaining, "channels")
     again = asm.place("quad")
-    asm.cbz(asm.field(R7, "lane_taps"), dense)
+    asm.branch_with("cbz", asm.field(R7, "lane_taps"), dense, taken="dense")
     _sum_lanes(asm, weights, remaining, taps=R7)
     asm.branch(summed)
     asm.place(dense)
@@ -243,7 +275,7 @@ def _all_channels(asm: _Assembler) -> None:
     with asm.predicated():
         asm.store(Access(1, 4), _SUMS, _OUTPUT.post(QUAD))
     asm.subs(remaining, remaining, QUAD)
-    asm.branch(again, "gt")
+    asm.branch(again, "gt", turns="quads")
     asm.add(_OUTPUT, _OUTPUT, remaining)
 
 
@@ -252,7 +284,7 @@ def _sum_lanes(asm: _Assembler, weights: Reg, remaining: Reg, taps: Reg) -> None
     asm.subs(window, asm.field(_SPARE, "depth"), remaining)
     asm.add(window, window, _SCRATCH)
     asm.vmov_i8(_SUMS, 0)
-    with asm.hardware_loop(taps):
+    with asm.hardware_loop(taps, "taps"):
         asm.load(Access(1, 4), factors, weights.post(QUAD))
         asm.load(Access(1, 4), inputs, window[0])
         asm.vmul_i32(inputs, inputs, factors)
@@ -265,14 +297,14 @@ def _sum_dot_products(asm: _Assembler, weights: Reg, remaining: Reg) -> None:
     total, lanes, window, place, (inputs, factors, _) = R0, R6, R7, R12, _OPERANDS
     asm.mov(lanes, remaining)
     asm.cmp(lanes, QUAD)
-    with asm.skip_if("lt"):
+    with asm.skip_if("lt", taken=0):
         asm.constant(lanes, QUAD)
-    with asm.loop(lanes):
+    with asm.loop(lanes, turns="channels of a quad"):
         asm.mov(window, _SCRATCH)
         asm.mov(place, weights)
         asm.add(weights, weights, asm.field(LR, "window_bytes"))
         asm.constant(total, 0)
-        with asm.element_loop(1, LR):
+        with asm.element_loop(1, LR, "vectors of a window"):
             asm.load(BYTES, inputs, window.post(VECTOR_BYTES))
             asm.load(BYTES, factors, place.post(VECTOR_BYTES))
             asm.emit("vmladava.s8", total, inputs, factors)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Routine
@@ -12,19 +14,28 @@ from smidgen.cortex_m.kernels.helium.rescaling import ChannelRescaler, Narrowing
 from smidgen.cortex_m.kernels.helium.tile import OUTPUT, repeated
 from smidgen.cortex_m.kernels.helium.wide import WideDense
 from smidgen.cortex_m.kernels.helium.windows import WindowCopier, WindowState
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Output,
+    Scratch,
+    Unpacked,
+)
 from smidgen.cortex_m.kernels.tiling import Tiling
-from smidgen.cortex_m.kernels.weights import Channels, fold_channels
+from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
 
-def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel:
+def convolution(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -> Iterator[Kernel]:
     (x,) = layer.inputs
-    channels = fold_channels(op, x)
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     geometry = Geometry.of(window, x, layer.output).column_as_row()
     kind = _pointwise if geometry.pointwise else _windowed
-    return kind(geometry, channels, groups)
+    yield kind(geometry, channels, groups)
 
 
 def _dense(
@@ -40,10 +51,13 @@ def _dense(
     else:
         narrowing = Narrowing(geometry.output_width, channels.limits)
         dense = WideDense(depth, size, min(2, pixels), step, narrowing)
-    firsts = range(0, len(channels), size)
-    parts = [dense.pack(channels.pick(slice(first, first + size))) for first in firsts]
-    content = torch.cat(parts).numpy().tobytes()
-    return dense, Data(content, "weights", stride=len(parts[0]) * (groups > 1))
+
+    def pack() -> torch.Tensor:
+        firsts = range(0, len(channels), size)
+        return torch.cat([dense.pack(channels.pick(slice(at, at + size))) for at in firsts])
+
+    stride = dense.packed_bytes if groups > 1 else 0
+    return dense, Data(Unpacked(groups * dense.packed_bytes, pack), "weights", stride=stride)
 
 
 def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
@@ -57,7 +71,9 @@ def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     for first, steps in tiling.runs():
         source, target = Input(0, first * pixel_in, group_in), Output(first * pixel_out, group_out)
         pairs = [steps] if dense.pixels == 2 else []
-        calls.append(Call(routine, (source, target, packed, channels.zero_point, *pairs)))
+        arguments = source, target, packed, channels.zero_point, *pairs
+        names = ("zero_point", "pairs")[: dense.pixels]
+        calls.append(Call(routine, arguments, counts={"pairs": steps}, names=names))
     lead = tiling.lead(geometry.first_reads(), pixel_out, buffered=dense.buffered)
     return Kernel(
         "helium pointwise" if dense.pixels == 2 else "helium linear",
@@ -82,7 +98,7 @@ def pointwise_routine(dense: Dense | WideDense, input_step: int) -> Routine:
     asm.mov(INPUTS[0], R0)
     dense.prepare(asm, zero_point)
     if paired:
-        with asm.loop(asm.argument(4), spare=R0):
+        with asm.loop(asm.argument(4), spare=R0, turns="pairs"):
             asm.add_constant(INPUTS[1], INPUTS[0], input_step)
             dense.emit(asm, packed, zero_point)
             asm.add_constant(INPUTS[0], INPUTS[1], input_step)
@@ -116,6 +132,8 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
                     channels.input_zero_point,
                     channels.zero_point,
                 ),
+                counts=windows.counts(first, steps),
+                names=("steps", "first_row", "first_column", "input_zero_point", "zero_point"),
             )
             for first, steps in tiling.runs()
         ]
@@ -150,7 +168,7 @@ def _windowed_routine(dense: Dense | WideDense, windows: WindowCopier) -> Routin
     asm.mov(OUTPUT, R1)
     dense.prepare(asm, zero_point)
     windows.prepare(asm, state)
-    with asm.loop(steps, spare=R0):
+    with asm.loop(steps, spare=R0, turns="steps"):
         windows.emit(asm, state)
         asm.ldr(INPUTS[0], scratch)
         if dense.pixels == 2:

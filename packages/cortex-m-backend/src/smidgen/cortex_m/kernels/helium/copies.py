@@ -14,10 +14,16 @@ from functools import partial
 
 from smidgen.cortex_m.assembler import Q0, Q1, Q2, R0, R1, R2, R3, R4, R5, R6, R7, R8, R12, Routine
 from smidgen.cortex_m.kernels.counts import round_up
-from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, Access, HeliumAssembler
-from smidgen.cortex_m.kernels.kernel import Kernel, Layer
+from smidgen.cortex_m.kernels.helium.isa import (
+    BYTES,
+    VECTOR_BYTES,
+    Access,
+    HeliumAssembler,
+    vectors_for,
+)
+from smidgen.cortex_m.kernels.kernel import Declined, Layer, Offer
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
-from smidgen.cortex_m.kernels.strided_copies import Copy, copies_of, copying_kernel
+from smidgen.cortex_m.kernels.strided_copies import NO_PATTERN, Copy, copies_of, copying_kernel
 from smidgen.cortex_m.kernels.strides import Stride
 
 _POINTERS = _SOURCE, _DESTINATION = R0.named("source"), R1.named("destination")
@@ -26,10 +32,12 @@ _COUNTERS = R3, R4, R5, R6, R7, R8
 _OFFSETS = Q1.named("gather offsets"), Q2.named("scatter offsets")
 
 
-def rearrange(layer: Layer) -> Kernel | None:
+def rearrange(layer: Layer) -> Offer:
     copies = copies_of(layer)
-    if copies is None or any(len(copy.loops) > len(_COUNTERS) for copy in copies):
-        return None
+    if copies is None:
+        return NO_PATTERN
+    if any(len(copy.loops) > len(_COUNTERS) for copy in copies):
+        return Declined("it moves data along too many axes")
     routine_for = partial(_routine, width=layer.output.dtype.itemsize)
     return copying_kernel("helium", layer, copies, routine_for)
 
@@ -79,7 +87,7 @@ def _prepare_offsets(asm: HeliumAssembler, run: Stride, width: int) -> int:
 def _copy_elements(asm: HeliumAssembler, run: Stride, width: int, lane: int) -> list[int]:
     lanes, access = VECTOR_BYTES // lane, Access(width, lane, signed=False)
     sides = (access.load, asm.load_next), (access.store, asm.store_next)
-    with asm.element_loop(lane, _LENGTH):
+    with asm.element_loop(lane, _LENGTH, vectors_for(run.size, lane)):
         for (mnemonic, move), pointer, offsets, step in zip(
             sides, _POINTERS, _OFFSETS, run.steps, strict=True
         ):
@@ -93,7 +101,8 @@ def _copy_elements(asm: HeliumAssembler, run: Stride, width: int, lane: int) -> 
 
 def _copy_piece(asm: HeliumAssembler, piece: int) -> list[int]:
     short = piece <= VECTOR_BYTES
-    with asm.predicated(piece < VECTOR_BYTES) if short else asm.element_loop(1, _LENGTH):
+    vectors = vectors_for(piece)
+    with asm.predicated(piece < VECTOR_BYTES) if short else asm.element_loop(1, _LENGTH, vectors):
         step = piece if short else VECTOR_BYTES
         asm.load_next(BYTES, Q0, _SOURCE, step)
         asm.store_next(BYTES, Q0, _DESTINATION, step)

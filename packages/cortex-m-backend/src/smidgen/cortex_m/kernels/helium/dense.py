@@ -42,7 +42,13 @@ from smidgen.cortex_m.assembler import (
     Reg,
 )
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import (
+    BYTES,
+    VECTOR_BYTES,
+    Access,
+    HeliumAssembler,
+    vectors_for,
+)
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.helium.tile import (
     NEXT_WEIGHTS,
@@ -131,6 +137,11 @@ class Dense:
         masked = chunk == self._chunks - 1 and self._masked_lanes
         return round_up(self._masked_lanes, 4) if masked else self._lanes
 
+    @property
+    def packed_bytes(self) -> int:
+        weights = self.channels * sum(map(self._weight_bytes, range(self._chunks)))
+        return weights + ceil_div(self.channels, QUAD) * self.rescaler.vectors * VECTOR_BYTES
+
     def pack(self, channels: Channels) -> Tensor:
         rows = channels.values.flatten(1)
         rows = torch.nn.functional.pad(rows, (0, -self.depth % self._lanes))
@@ -172,7 +183,7 @@ class Dense:
         for total, pointer in zip((first, second), INPUTS, strict=True):
             asm.mov(place, pointer)
             asm.constant(total, 0)
-            with asm.element_loop(1, count):
+            with asm.element_loop(1, count, vectors_for(self.depth)):
                 asm.load_next(BYTES, _PASSING[0], place, VECTOR_BYTES)
                 asm.emit("vaddva.s8", total, _PASSING[0])
         asm.constant(count, -(self.weights_zero_point or 0))

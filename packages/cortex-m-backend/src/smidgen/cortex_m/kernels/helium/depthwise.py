@@ -20,8 +20,9 @@ the parameters.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -57,8 +58,17 @@ from smidgen.cortex_m.kernels.helium.tile import (
     repeated,
     weight_access,
 )
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
-from smidgen.cortex_m.kernels.weights import Channels, fold_channels
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Output,
+    Scratch,
+    Unpacked,
+)
+from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
 _WINDOW, _OUTPUT_BELOW, _TILES = R1.named("window"), R3.named("output below"), R11.named("tiles")
@@ -70,12 +80,12 @@ _UNROLLED_CHUNKS = 32
 the layer runs as a grouped convolution."""
 
 
-def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
+def depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kernel]:
     (x,) = layer.inputs
-    channels = fold_channels(op, x)
     geometry = Geometry.of(op.window, x, layer.output).column_as_row()
     if geometry.pointwise and geometry.channels == geometry.depth and channels.sums_fit:
-        return affine(layer, channels)
+        yield affine(layer, channels)
+        return
     rescaler = ChannelRescaler.of(channels, geometry.output_width)
     code = _Depthwise(geometry, rescaler, stacked=False)
     rows = geometry.rows
@@ -83,17 +93,18 @@ def depthwise(layer: Layer, op: ops.Conv2d) -> Kernel | None:
         stacked = replace(code, stacked=True)
         code = stacked if len(stacked.chunks) == len(code.chunks) else code
     if code.multiplier * len(code.chunks) > _UNROLLED_CHUNKS or not channels.sums_fit:
-        return None
+        return
     arguments = (
         Input(stride=geometry.input_image_bytes),
         Output(stride=geometry.output_image_bytes),
-        Data(code.pack(channels).numpy().tobytes(), "weights"),
+        Data(Unpacked(code.packed_bytes, partial(code.pack, channels)), "weights"),
         Scratch(),
         channels.input_zero_point,
         channels.zero_point,
     )
-    calls = repeated(geometry.batch, [Call(code.routine(), arguments)])
-    return Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
+    call = Call(code.routine(), arguments, names=("input_zero_point", "zero_point"))
+    calls = repeated(geometry.batch, [call])
+    yield Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
 
 
 @dataclass(frozen=True)
@@ -149,6 +160,11 @@ class _Depthwise:
         starts = rows[rows % geometry.rows.size % self._rows_per_step == 0]
         return overlap_lead(first_reads, starts, geometry.output_row_bytes, buffered=True)
 
+    @property
+    def packed_bytes(self) -> int:
+        quad_bytes = self._weight_bytes + self.rescaler.vectors * VECTOR_BYTES
+        return self.strips.count * self.multiplier * quad_bytes
+
     def pack(self, channels: Channels) -> Tensor:
         quads = self.strips.count * self.multiplier
         weights = torch.zeros(quads * QUAD, len(self.chunks), self._lanes, dtype=torch.int8)
@@ -189,9 +205,12 @@ class _Depthwise:
         last_unpadded = rows.extent - 1 - (self.strips.height - 1) * rows.dilation
         asm.ldr(TOP, top)
         asm.add_constant(TOP, TOP, self._rows_per_step * rows.stride)
-        for target, limit in (step, min(last, last_unpadded)), (pad, last):
-            asm.compare(TOP, limit, _SPARE)
-            asm.branch(target, "le")
+        later_tops = [rows.position(row) for row in range(0, rows.size, self._rows_per_step)][1:]
+        unpadded = sum(position <= last_unpadded for position in later_tops)
+        asm.compare(TOP, min(last, last_unpadded), _SPARE)
+        asm.branch(step, "le", times=unpadded)
+        asm.compare(TOP, last, _SPARE)
+        asm.branch(pad, "le", times=len(later_tops) - unpadded)
         return asm.finish()
 
     def _aim_below(self, asm: HeliumAssembler) -> None:
@@ -225,7 +244,7 @@ class _Depthwise:
                 asm.add_constant(pointer, pointer, quad_bytes - geometry.output_row_bytes)
         asm.ldr(_SPARE, remaining)
         asm.subs(_SPARE, _SPARE, QUAD * self.multiplier)
-        asm.branch(again, "gt")
+        asm.branch(again, "gt", turns=strips.count)
         passed = strips.count * self.multiplier * quad_bytes
         asm.add_constant(OUTPUT, OUTPUT, self._rows_per_step * geometry.output_row_bytes - passed)
 

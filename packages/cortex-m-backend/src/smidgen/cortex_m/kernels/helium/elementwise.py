@@ -10,6 +10,7 @@ r8-r11   the outer loops' counters
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,8 +33,17 @@ from smidgen.cortex_m.assembler import (
     R12,
     QReg,
 )
-from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
-from smidgen.cortex_m.kernels.kernel import Argument, Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler, vectors_for
+from smidgen.cortex_m.kernels.kernel import (
+    Argument,
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
 
@@ -64,15 +74,24 @@ class Lanes:
         raise NotImplementedError
 
 
-def elementwise(layer: Layer, lanes: Lanes) -> Kernel | None:
+def elementwise(layer: Layer, lanes: Lanes) -> Iterator[Offer]:
+    """A kernel with an unrolled loop, and a smaller one without."""
     *outer, run = broadcast_walk(layer)
     if len(outer) > len(_COUNTERS):
-        return None
+        yield Declined("its inputs are broadcast along too many axes")
+        return
+    if run.size * lanes.lane >= _UNROLL * VECTOR_BYTES:
+        yield _kernel(layer, lanes, unrolled=True)
+    yield _kernel(layer, lanes, unrolled=False)
+
+
+def _kernel(layer: Layer, lanes: Lanes, *, unrolled: bool) -> Kernel:
+    *outer, run = broadcast_walk(layer)
     asm = HeliumAssembler(lanes.name, f"(inputs, output): runs of {run.size} elements.")
     lanes.prepare(asm)
     widths = [x.dtype.itemsize for x in layer.inputs]
     loops = [Stride(size, tuple(map(operator.mul, steps, widths))) for size, steps in outer]
-    body = partial(_Run(asm, layer, lanes).emit, run)
+    body = partial(_Run(asm, layer, lanes, unrolled).emit, run)
     loop_nest(asm, loops, _POINTERS[: len(widths)], body, counters=_COUNTERS)
     inputs = (Input(index) for index in range(len(layer.inputs)))
     call = Call(asm.finish(), (*inputs, Output(), *lanes.arguments()))
@@ -86,6 +105,7 @@ class _Run:
     asm: HeliumAssembler
     layer: Layer
     lanes: Lanes
+    unrolled: bool
 
     def emit(self, run: Stride) -> list[int]:
         """Returns the bytes by which it moves each input's pointer."""
@@ -95,7 +115,7 @@ class _Run:
         ):
             if step == 0:
                 (asm.ldrsb if x.dtype.itemsize == 1 else asm.ldrsh)(value, pointer[0])
-        turns = 0 if self.layer.optimize == "size" else run.size // (_UNROLL * per_vector)
+        turns = run.size // (_UNROLL * per_vector) if self.unrolled else 0
         if turns:
             with asm.hardware_loop(turns):
                 for _ in range(_UNROLL // len(_WORK)):
@@ -103,7 +123,7 @@ class _Run:
         rest = run.size - turns * _UNROLL * per_vector
         if rest:
             asm.constant(SPARE, rest)
-            with asm.element_loop(self.lanes.lane, SPARE):
+            with asm.element_loop(self.lanes.lane, SPARE, vectors_for(rest, self.lanes.lane)):
                 self._vector(run, _WORK[0], min(rest, per_vector))
         overshoot = -rest % per_vector if rest > per_vector else 0
         output = _POINTERS[len(run.steps)]

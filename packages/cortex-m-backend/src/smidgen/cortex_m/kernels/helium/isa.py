@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from smidgen.cortex_m.assembler import (
     LR,
+    Count,
     Label,
     Mem,
     Opcode,
@@ -18,6 +19,7 @@ from smidgen.cortex_m.assembler import (
 )
 from smidgen.cortex_m.assembler.operands import Lane
 from smidgen.cortex_m.assembler.program import Instruction
+from smidgen.cortex_m.kernels.counts import ceil_div
 
 T = TypeVar("T")
 
@@ -28,6 +30,11 @@ OVERREAD = VECTOR_BYTES - 1
 _SIZE_LETTERS = {1: "b", 2: "h", 4: "w"}
 _MULTIPLIES = ("vmul", "vmla", "vqdmul", "vqrdm")
 _PREDICATED_BLOCK = 4
+
+
+def vectors_for(elements: int, lane: int = 1) -> int:
+    """How many vectors hold so many elements, in lanes of `lane` bytes."""
+    return ceil_div(elements * lane, VECTOR_BYTES)
 
 
 class Access:
@@ -84,7 +91,6 @@ class HeliumAssembler(Thumb2Assembler):
     vmov_i8 = Opcode[QReg, int]()
     vmov = Opcode[Lane, Lane, Reg, Reg]()
     dls = Opcode[Reg, Reg]()
-    le = Opcode[Reg, Label]()
 
     def lanewise(self, mnemonic: str, lane: int, *operands: Operand) -> None:
         """An instruction on lanes of `lane` bytes: `"vmax.s"` and 2 give `vmax.s16`."""
@@ -234,8 +240,11 @@ class HeliumAssembler(Thumb2Assembler):
             last = _unit(instruction)
 
     @contextmanager
-    def hardware_loop(self, count: int | Reg) -> Iterator[None]:
-        """Run the block `count` times, at least once, counting in lr at no cost per turn."""
+    def hardware_loop(self, count: int | Reg, turns: Count | None = None) -> Iterator[None]:
+        """Run the block `count` times, at least once, counting in lr at no cost per turn.
+
+        If `count` is a register, `turns` says what it will hold.
+        """
         if count == 1:
             yield
             return
@@ -244,15 +253,22 @@ class HeliumAssembler(Thumb2Assembler):
         self.dls(LR, LR if isinstance(count, int) else count)
         top = self.place("turn")
         yield
-        self.le(LR, top)
+        self._end_loop("le", top, count if isinstance(count, int) else turns)
 
     @contextmanager
-    def element_loop(self, lane: int, count: Reg) -> Iterator[None]:
-        """Run the block once per vector of `count` elements, the last time on fewer lanes."""
+    def element_loop(self, lane: int, count: Reg, turns: Count | None = None) -> Iterator[None]:
+        """Run the block once per vector of `count` elements, the last time on fewer lanes.
+
+        `turns` says how many vectors that will be.
+        """
         self.lanewise("dlstp.", lane, LR, count)
         top = self.place("vectors")
         yield
-        self.emit("letp", LR, top)
+        self._end_loop("letp", top, turns)
+
+    def _end_loop(self, mnemonic: str, top: Label, turns: Count | None) -> None:
+        odds = {} if turns is None else {"turns": turns}
+        self.branch_with(mnemonic, LR, top, **odds)
 
     def unrolled(self, count: int, unroll: int, counter: Reg = LR) -> Iterator[int]:
         """Yields how many of `count` steps to emit: `unroll` inside a loop, then the rest."""

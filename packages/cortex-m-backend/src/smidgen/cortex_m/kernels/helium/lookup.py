@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from smidgen.cortex_m.assembler import Q4, R2, R3, R4, QReg
 from smidgen.cortex_m.kernels.helium.elementwise import Lanes, elementwise
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
-from smidgen.cortex_m.kernels.kernel import Argument, Data, Kernel, Layer
+from smidgen.cortex_m.kernels.kernel import Argument, Data, Layer, Offer
 from smidgen.cortex_m.kernels.tables import byte_table
 from smidgen.ir import Op, ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
@@ -18,14 +19,14 @@ from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 _TABLE, _FOLLOWING, _HALF_RANGE = R2.named("table"), R3.named("table + 1"), R4.named("32768")
 
 
-def table(layer: Layer, op: ops.Table) -> Kernel | None:
+def table(layer: Layer, op: ops.Table) -> Iterator[Offer]:
     (x,) = layer.inputs
     if x.dtype == torch.int8:
         return byte_lookup(layer, op)
     return elementwise(layer, _Interpolation(op.entries(x)))
 
 
-def byte_lookup(layer: Layer, op: Op) -> Kernel | None:
+def byte_lookup(layer: Layer, op: Op) -> Iterator[Offer]:
     """Any elementwise op from one byte to another."""
     return elementwise(layer, _Lookup(byte_table(op, layer.inputs[0])))
 

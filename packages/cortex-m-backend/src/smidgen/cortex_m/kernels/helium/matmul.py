@@ -16,6 +16,7 @@ While packing:
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -49,7 +50,16 @@ from smidgen.cortex_m.kernels.helium.isa import (
 )
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler, Narrowing
 from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, SUMS, repeated
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output, Scratch
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+    Scratch,
+)
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.ir import Rescale, ops
 
@@ -59,11 +69,12 @@ _VECTORS = Q0, Q1, Q2, Q3
 _BLOCK_BYTES = QUAD * VECTOR_BYTES
 
 
-def matmul(layer: Layer, op: ops.MatMul) -> Kernel | None:
+def matmul(layer: Layer, op: ops.MatMul) -> Iterator[Offer]:
     a, b = layer.inputs
     (batch, rows, depth), columns, width = a.shape, b.shape[2], op.q.dtype.itemsize
     if a.dtype != torch.int8:
-        return None
+        yield Declined("its inputs are not int8")
+        return
     rescale = op.rescale(a, b)
     rescaler = ChannelRescaler.uniform(rescale, Narrowing(width, op.limits))
     # A single row is paired with itself.
@@ -84,14 +95,13 @@ def matmul(layer: Layer, op: ops.MatMul) -> Kernel | None:
     for first, steps in Tiling(max(2, rows), 2).runs():
         source = Input(0, first * input_step, rows * depth)
         target = Output(first * output_step, rows * columns * width)
+        arguments = (source, target, Scratch(_BLOCK_BYTES), op.q.zero_point, steps)
         calls.append(
-            Call(multiply, (source, target, Scratch(_BLOCK_BYTES), op.q.zero_point, steps))
+            Call(multiply, arguments, counts={"pairs": steps}, names=("zero_point", "pairs"))
         )
     packed_bytes = columns * len(dense.chunk_order) * VECTOR_BYTES
     packed_bytes += ceil_div(columns, QUAD) * rescaler.vectors * VECTOR_BYTES
-    return Kernel(
-        "helium matmul", repeated(batch, calls), _BLOCK_BYTES + packed_bytes, (), OVERREAD
-    )
+    yield Kernel("helium matmul", repeated(batch, calls), _BLOCK_BYTES + packed_bytes, (), OVERREAD)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from smidgen.cortex_m.assembler import (
@@ -22,13 +24,21 @@ from smidgen.cortex_m.kernels.helium.rows import (
     Passes,
     interpolate,
 )
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
 from smidgen.ir.ops.normalize import RSQRT, NormalizePlan
 
 
-def normalize(layer: Layer, op: ops.Normalize) -> Kernel:
+def normalize(layer: Layer, op: ops.Normalize) -> Iterator[Offer]:
     (x,) = layer.inputs
     plan, length = op.plan(x), x.shape[-1]
     asm = HeliumAssembler("normalize", f"(input, output, inverse roots): rows of {length}.")
@@ -40,7 +50,7 @@ def normalize(layer: Layer, op: ops.Normalize) -> Kernel:
         _normalize_row(passes, plan, roots)
         asm.add_constant(ROW, ROW, length * x.dtype.itemsize)
     call = Call(asm.finish(), (Input(), Output(), Data.of(RSQRT, "inverse_roots")))
-    return Kernel("helium normalize", (call,), leads=elementwise_leads(layer))
+    yield Kernel("helium normalize", (call,), leads=elementwise_leads(layer))
 
 
 _SPREAD_BITS = 7

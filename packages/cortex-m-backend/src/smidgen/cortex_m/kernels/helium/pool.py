@@ -42,11 +42,25 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
 )
+from smidgen.cortex_m.kernels.borders import empty_share, mean_taps
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.helium.clipping import clip
-from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import (
+    OVERREAD,
+    VECTOR_BYTES,
+    Access,
+    HeliumAssembler,
+    vectors_for,
+)
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.ir import Quant, ops
 
 _TAP, _OUTPUT, _WINDOW = R0.named("tap"), R1.named("output"), R2.named("window")
@@ -66,29 +80,29 @@ _SHORT_SUM = 256
 """So many int8 codes sum within 16 bits."""
 
 
-def max_pool(layer: Layer, op: ops.MaxPool2d) -> Kernel:
+def max_pool(layer: Layer, op: ops.MaxPool2d) -> Iterator[Offer]:
     (x,) = layer.inputs
-    return _kernel(layer, op.window, _Maximum(x.q))
+    return _kernels(layer, op.window, _Maximum(x.q))
 
 
-def average_pool(layer: Layer, op: ops.AvgPool2d) -> Kernel:
+def average_pool(layer: Layer, op: ops.AvgPool2d) -> Iterator[Offer]:
     (x,) = layer.inputs
     taps = op.window.kernel[0] * op.window.kernel[1]
     rescaler = TensorRescaler(op.rescale(x), op.q.zero_point, _MULTIPLIER, _ZERO_POINT)
     narrowing = Narrowing(op.q.dtype.itemsize, op.limits, rescaler.is_short(taps * x.q.span))
     lane = 2 if x.dtype.itemsize == 1 and taps <= _SHORT_SUM else 4
-    return _kernel(layer, op.window, _Average(x.q, lane, rescaler, narrowing))
+    return _kernels(layer, op.window, _Average(x.q, lane, rescaler, narrowing))
 
 
-def _kernel(layer: Layer, window: ops.Window, reduction: _Maximum | _Average) -> Kernel:
+def _kernels(layer: Layer, window: ops.Window, reduction: _Maximum | _Average) -> Iterator[Kernel]:
     geometry = Geometry.of(window, layer.inputs[0], layer.output).column_as_row()
-    routine = _Pool(geometry, reduction, layer.optimize == "size").routine()
-    return Kernel(
-        f"helium {reduction.name.replace('_', ' ')}",
-        (Call(routine, (Input(), Output())),),
-        leads=(geometry.channelwise_lead(),),
-        overread=OVERREAD,
-    )
+    for compact in False, True:
+        yield Kernel(
+            f"helium {reduction.name.replace('_', ' ')}",
+            (Call(_Pool(geometry, reduction, compact).routine(), (Input(), Output())),),
+            leads=(geometry.channelwise_lead(),),
+            overread=OVERREAD,
+        )
 
 
 @dataclass(frozen=True)
@@ -258,10 +272,11 @@ class _Pool:
         geometry, done = self.geometry, asm.label("reduced")
         if geometry.padded:
             asm.cmp(_ROWS, 0)
-            asm.branch(done, "eq")
+            reached = (1 - empty_share(geometry.rows)) * (1 - empty_share(geometry.columns))
+            asm.branch(done, "eq", taken=1 - reached)
         asm.mov(_ROW, _WINDOW)
         asm.mov(_ROWS_LEFT, _ROWS)
-        with asm.loop(_ROWS_LEFT):
+        with asm.loop(_ROWS_LEFT, turns=mean_taps(geometry.rows)):
             asm.mov(_TAP, _ROW)
             yield
             asm.add_constant(_ROW, _ROW, geometry.rows.dilation * geometry.input_row_bytes)
@@ -289,7 +304,7 @@ class _Pool:
             return
         with self._rows(asm):
             if columns.padded or self.compact:
-                with asm.hardware_loop(_COLUMNS):
+                with asm.hardware_loop(_COLUMNS, mean_taps(columns)):
                     take([tap_step])
             else:
                 for count in asm.unrolled(
@@ -299,8 +314,9 @@ class _Pool:
 
     def _reduce_across(self, asm: HeliumAssembler) -> None:
         width = self.geometry.input_width
+        vectors = vectors_for(round(mean_taps(self.geometry.columns)), width)
         self.reduction.start_across(asm, _TOTAL)
-        with self._rows(asm), asm.element_loop(width, _COLUMNS):
+        with self._rows(asm), asm.element_loop(width, _COLUMNS, vectors):
             asm.load_next(Access(width), _LOADED[0], _TAP, VECTOR_BYTES)
             self.reduction.take_across(asm, _TOTAL, _LOADED[0])
         asm.lanewise("vdup.", self.reduction.lane, _RESULT, _TOTAL)
@@ -315,4 +331,4 @@ def _positions(asm: HeliumAssembler, axis: Axis, position: Reg) -> Iterator[None
     if axis.size > 1:
         asm.add_constant(position, position, axis.stride)
         asm.compare(position, axis.position(axis.size), _SPARE)
-        asm.branch(again, "ne")
+        asm.branch(again, "ne", turns=axis.size)

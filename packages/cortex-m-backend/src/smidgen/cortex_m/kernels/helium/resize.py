@@ -6,6 +6,8 @@ r8-r11   their weights              r6    the zero point     r12    what the inp
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from smidgen.cortex_m.assembler import (
@@ -29,10 +31,19 @@ from smidgen.cortex_m.assembler import (
     R12,
     Mem,
 )
-from smidgen.cortex_m.kernels.helium.isa import Access, HeliumAssembler
+from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.helium.isa import Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, Narrowing, TensorRescaler
 from smidgen.cortex_m.kernels.helium.tile import repeated
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.ir import ops
 
 _PIXELS = tuple(register.named("input pixel") for register in (R2, R3, R4, R5))
@@ -42,7 +53,7 @@ _OFFSET, _SPARE = R12.named("offset"), R0
 _SUM, _LOADED, _FIRST_WEIGHT, _MULTIPLIER = Q0.named("sum"), Q1, Q2, Q3.named("multiplier")
 
 
-def resize(layer: Layer, op: ops.ResizeBilinear) -> Kernel:
+def resize(layer: Layer, op: ops.ResizeBilinear) -> Iterator[Offer]:
     (x,) = layer.inputs
     batch, height, width, channels = x.shape
     reading, unit = Access(x.dtype.itemsize, 4), op.rows.unit * op.columns.unit
@@ -61,7 +72,7 @@ def resize(layer: Layer, op: ops.ResizeBilinear) -> Kernel:
         with asm.loop(asm.local(), op.columns.size, spare=_SPARE):
             _start_pixel(asm, row, op.columns.unit)
             asm.constant(LR, channels)
-            with asm.element_loop(4, LR):
+            with asm.element_loop(4, LR, vectors_for(channels, 4)):
                 asm.load_next(reading, _SUM, _PIXELS[0], QUAD * reading.size)
                 asm.vmlas_s32(_SUM, _FIRST_WEIGHT, _OFFSET)
                 for pixel, weight in zip(_PIXELS[1:], _WEIGHTS[1:], strict=True):
@@ -71,7 +82,8 @@ def resize(layer: Layer, op: ops.ResizeBilinear) -> Kernel:
                 narrowing.saturate(asm, _SUM)
                 narrowing.clamp(asm, [_SUM], _LOADED, _SPARE)
                 asm.store_next(narrowing.access, _SUM, _OUTPUT, QUAD * narrowing.width)
-            asm.add_constant(_OUTPUT, _OUTPUT, -(-channels % QUAD) * narrowing.width)
+            overshoot = round_up(channels, QUAD) - channels
+            asm.add_constant(_OUTPUT, _OUTPUT, -overshoot * narrowing.width)
 
     arguments = (
         Input(stride=x.nbytes // batch),
@@ -79,7 +91,7 @@ def resize(layer: Layer, op: ops.ResizeBilinear) -> Kernel:
         _taps(op.rows, height, width * channels * reading.size),
         _taps(op.columns, width, channels * reading.size),
     )
-    return Kernel("helium resize", repeated(batch, [Call(asm.finish(), arguments)]))
+    yield Kernel("helium resize", repeated(batch, [Call(asm.finish(), arguments)]))
 
 
 def _taps(sampling: ops.Sampling, extent: int, step: int) -> Data:

@@ -39,7 +39,8 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
 )
-from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, Narrowing, TensorRescaler
 from smidgen.cortex_m.kernels.kernel import Layer
 from smidgen.ir import Rescale
@@ -85,7 +86,7 @@ class Passes:
         asm.mov(PLACE, ROW)
         if self.masked:
             asm.mov(_MASK_PLACE, MASK_ROW)
-        with asm.element_loop(lane, _LENGTH):
+        with asm.element_loop(lane, _LENGTH, vectors_for(self.layer.output.shape[-1], lane)):
             if self.masked:
                 asm.load_next(Access(1, lane), VALUES, _MASK_PLACE, lanes)
                 asm.lanewise("vcmp.i", lane, "ne", VALUES, "zr")
@@ -104,7 +105,8 @@ class Passes:
 
     def end_row(self) -> None:
         length = self.layer.output.shape[-1]
-        self.asm.add_constant(OUTPUT, OUTPUT, -(-length % QUAD) * self.narrowing.width)
+        overshoot = round_up(length, QUAD) - length
+        self.asm.add_constant(OUTPUT, OUTPUT, -overshoot * self.narrowing.width)
         if self.narrowing.clamps:
             self.asm.constant(_LENGTH, length)
 

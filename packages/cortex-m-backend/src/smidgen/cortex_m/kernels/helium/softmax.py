@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from smidgen.cortex_m.assembler import (
@@ -24,7 +26,16 @@ from smidgen.cortex_m.kernels.helium.rows import (
     Passes,
     interpolate,
 )
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Declined,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+)
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import broadcast_axes, elementwise_leads, merged
 from smidgen.cortex_m.kernels.tables import drop_powers
@@ -32,13 +43,17 @@ from smidgen.ir import ops
 from smidgen.ir.ops.softmax import PROBABILITY_BITS, RECIPROCAL
 
 
-def softmax(layer: Layer, op: ops.Softmax) -> Kernel | None:
+def softmax(layer: Layer, op: ops.Softmax) -> Iterator[Offer]:
     x = layer.inputs[0]
     *outer, row = broadcast_axes(x.shape, *(each.shape for each in layer.inputs))
     loops = merged(outer)
     spread_mask = row.size > 1 and 0 in row.steps
-    if x.dtype != torch.int8 or spread_mask or len(loops) > len(COUNTERS):
-        return None
+    if x.dtype != torch.int8:
+        yield Declined("its input is not int8")
+        return
+    if spread_mask or len(loops) > len(COUNTERS):
+        yield Declined("its mask is broadcast along its rows, or along too many axes")
+        return
     powers = drop_powers(op, x)
     powers = powers[: int((powers > 0).sum()) + 1]  # they only fall, so one zero is enough
     asm = HeliumAssembler("softmax", f"(input, output, powers, reciprocals): rows of {row.size}.")
@@ -57,7 +72,7 @@ def softmax(layer: Layer, op: ops.Softmax) -> Kernel | None:
     tables = Data.of(powers, "powers"), Data.of(RECIPROCAL, "reciprocals")
     mask = [Input(1)] if passes.masked else []
     call = Call(asm.finish(), (Input(), Output(), *tables, *mask))
-    return Kernel("helium softmax", (call,), leads=elementwise_leads(layer)[:1])
+    yield Kernel("helium softmax", (call,), leads=elementwise_leads(layer)[:1])
 
 
 def _softmax_row(passes: Passes, entries: int, reciprocals: Mem) -> None:

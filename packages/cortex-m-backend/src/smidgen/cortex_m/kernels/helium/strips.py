@@ -33,6 +33,7 @@ from smidgen.cortex_m.assembler import (
     Mem,
     QReg,
 )
+from smidgen.cortex_m.kernels.borders import mean_taps
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, HeliumAssembler
@@ -158,7 +159,7 @@ class Strips:
         asm.add_constant(_START, _START, self._first_cell(rows.start))
         with asm.loop(_ROWS, len(rows)):
             asm.compare(_ROW, geometry.rows.extent, _SPARE)
-            with asm.skip_if("hs"):
+            with asm.skip_if("hs", taken=1 - mean_taps(geometry.rows) / geometry.rows.kernel):
                 asm.ldr(_SOURCE, image)
                 asm.add_product(_SOURCE, _SOURCE, _ROW, geometry.input_row_bytes, _SPARE)
                 asm.mov(_TARGET, _START)

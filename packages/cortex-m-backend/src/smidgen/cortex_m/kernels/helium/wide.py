@@ -32,8 +32,9 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
 )
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.dense import INPUTS
-from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing
 from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, OUTPUT, weight_access
 from smidgen.cortex_m.kernels.weights import Channels
@@ -55,6 +56,11 @@ class WideDense:
     output_step: int
     narrowing: Narrowing
     buffered = False
+
+    @property
+    def packed_bytes(self) -> int:
+        bias_bytes, rescale_bytes = 8, 4
+        return self.channels * (bias_bytes + round_up(self.depth, _LANES) + rescale_bytes)
 
     def pack(self, channels: Channels) -> Tensor:
         weights = torch.nn.functional.pad(channels.values.flatten(1), (0, -self.depth % _LANES))
@@ -88,7 +94,7 @@ class WideDense:
             asm.mov(place, start)
         asm.adds(NEXT_WEIGHTS, NEXT_WEIGHTS, 8)
         asm.constant(LR, self.depth)
-        with asm.element_loop(_WIDTH, LR):
+        with asm.element_loop(_WIDTH, LR, vectors_for(self.depth, _WIDTH)):
             asm.load_next(weight_access(_WIDTH), _WEIGHTS, NEXT_WEIGHTS, _LANES)
             for (low, high), place, _ in pixels:
                 asm.load_next(Access(_WIDTH), _VALUES, place, VECTOR_BYTES)

@@ -22,6 +22,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from smidgen.cortex_m.assembler import (
     Q0,
     Q1,
@@ -41,8 +44,15 @@ from smidgen.cortex_m.assembler import (
     Reg,
 )
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
+from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.helium.clipping import clip
-from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, WORDS, Access, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import (
+    BYTES,
+    VECTOR_BYTES,
+    WORDS,
+    Access,
+    HeliumAssembler,
+)
 from smidgen.cortex_m.kernels.windows import Windows
 
 _SOURCE, _RUN, _TARGETS = R0, R2, (R4, R6)
@@ -111,6 +121,37 @@ class WindowCopier(Windows):
         small = len(self._vectors) <= _UNROLLED_VECTORS
         return small and self.pixels == 2 and min(self._last_inside) >= 0
 
+    def counts(self, first: int, steps: int) -> dict[str, float]:
+        """How often each path runs in a call that starts at the output pixel `first`."""
+        rows, columns = self.geometry.rows, self.geometry.columns
+        last_row, last_column = self._last_inside
+        pixels = first + np.arange(steps * self.pixels).reshape(steps, self.pixels)
+        row, column = np.divmod(pixels, columns.size)
+        y, x = row * rows.stride - rows.before, column * columns.stride - columns.before
+        row_inside = (y[:, 0] >= 0) & (y[:, 0] <= last_row) & self._has_runs
+        in_run = row_inside & (x[:, 0] >= 0) & (x[:, 0] <= last_column)
+        run_goes_on = in_run[1:] & in_run[:-1] & (row[1:, 0] == row[:-1, 0])
+
+        def taps_inside(axis: Axis, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+            taps = positions[~in_run].reshape(-1, 1) + axis.dilation * np.arange(axis.kernel)
+            inside: NDArray[np.int64] = ((taps >= 0) & (taps < axis.extent)).sum(1)
+            return inside
+
+        def mean(values: NDArray[np.int64]) -> float:
+            return float(values[values > 0].mean()) if values.any() else 1.0
+
+        across = taps_inside(columns, x)
+        run_bytes = (across if self.contiguous else across.clip(max=1)) * self.tap_bytes
+        return {
+            "steps": steps,
+            "steps outside runs": steps - int(run_goes_on.sum()),
+            "steps in border rows": int((~row_inside).sum()),
+            "steps in border columns": int((row_inside & ~in_run).sum()),
+            "rows of taps": mean(taps_inside(rows, y)),
+            "columns of taps": mean(across),
+            "vectors": mean((run_bytes + VECTOR_BYTES - 1) // VECTOR_BYTES),
+        }
+
     def prepare(self, asm: HeliumAssembler, state: WindowState) -> None:
         if self._has_runs:
             asm.constant(_RUN, 0)
@@ -125,7 +166,7 @@ class WindowCopier(Windows):
         between, inside, copied = (asm.label(name) for name in ("between", "inside", "copied"))
         asm.ldrd(_SOURCE, _RUN, state.run)
         asm.subs(_RUN, _RUN, 1)
-        asm.branch(between, "mi")
+        asm.branch(between, "mi", times="steps outside runs")
         asm.place(inside)
         self._copy_inside(asm, state)
         asm.place(copied)
@@ -165,7 +206,7 @@ class WindowCopier(Windows):
         rows, columns = self.geometry.rows, self.geometry.columns
         if rows.size > 1:
             asm.compare(_X, columns.position(columns.size), _SPARE)
-            with asm.skip_if("ne"):
+            with asm.skip_if("ne", taken=1 - 1 / columns.size):
                 asm.constant(_X, columns.position(0))
                 asm.add_constant(_Y, _Y, rows.stride)
 
@@ -182,10 +223,10 @@ class WindowCopier(Windows):
         pair_step = 2 * self.geometry.columns.stride
         self._wrap(asm)
         asm.compare(_Y, last_row, _SPARE)
-        asm.branch(border, "hi")
+        asm.branch(border, "hi", times="steps in border rows")
         asm.constant(_RUN, last_column)
         asm.subs(_RUN, _RUN, _X)
-        asm.branch(border, "lo")
+        asm.branch(border, "lo", times="steps in border columns")
         asm.divide(_RUN, pair_step, _SPARE)
         self._locate(asm, state)
         asm.add_product(_X, _X, _RUN, pair_step, _SPARE)
@@ -208,7 +249,7 @@ class WindowCopier(Windows):
             asm.add_constant(_TO, _SLOT, self.slot_bytes)
             asm.cmp(_SLOT, _SPARE)
             asm.mov(_SLOT, _TO)
-            asm.branch(again, "eq")
+            asm.branch(again, "eq", turns=2)
         asm.strd(_Y, _X, state.position)
 
     def _fill(self, asm: HeliumAssembler, state: WindowState) -> None:
@@ -237,14 +278,14 @@ class WindowCopier(Windows):
         asm.constant(length, self.tap_bytes)
         if self.contiguous:
             asm.mul(length, length, _COLUMNS)
-        with asm.loop(_ROWS):
+        with asm.loop(_ROWS, turns="rows of taps"):
             asm.mov(_FROM, _SOURCE)
             asm.mov(_TO, _TARGET)
             if self.contiguous:
                 self._copy_bytes(asm, length)
             else:
                 asm.mov(taps, _COLUMNS)
-                with asm.loop(taps):
+                with asm.loop(taps, turns="columns of taps"):
                     self._copy_bytes(asm, length)
                     moved = round_up(self.tap_bytes, VECTOR_BYTES)
                     asm.add_constant(_FROM, _FROM, self.columns.tap_step - moved)
@@ -255,6 +296,6 @@ class WindowCopier(Windows):
 
     @staticmethod
     def _copy_bytes(asm: HeliumAssembler, length: Reg) -> None:
-        with asm.element_loop(1, length):
+        with asm.element_loop(1, length, "vectors"):
             asm.load(BYTES, Q0, _FROM.post(VECTOR_BYTES))
             asm.store(BYTES, Q0, _TO.post(VECTOR_BYTES))
