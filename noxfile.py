@@ -29,10 +29,12 @@ nox.options.allow_parallel = True
 
 PACKAGES = ("passes-core", "quantizer", "cortex-m-backend", "arm-backend")
 ARM_EXTRAS = "ethos-u,vgf,cortex-m"
+LAST_RELEASE = "353bc40"
 DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
 LAVAPIPE = ROOT / ".nox/lavapipe"
 TEST_SUPPORT = {"PYTHONPATH": str(ROOT / "testing")}
+NEWEST_PYTHON = "3.14"
 TIMM = ("torch==2.14.1", "torchvision==0.29.1", "timm", "safetensors")
 """torchvision does not import beside the checks' own torch."""
 
@@ -228,12 +230,8 @@ def demo(session: nox.Session) -> None:
 
 @task(requires=["dev"])
 def api(session: nox.Session) -> None:
-    """Compare the public interfaces with the git revision after --, or with the latest tag."""
-    describe = ["git", "describe", "--tags", "--abbrev=0"]
-    tag = subprocess.run(describe, capture_output=True, text=True, check=False).stdout.split()
-    if not (revision := session.posargs or tag):
-        session.skip("there is no tag yet; name a revision: ci/nox -s api -- main")
-    DEV.run("python", SCRIPTS / "compare_api.py", *revision)
+    """Compare the public interfaces with the last release, or with the git revision after --."""
+    DEV.run("python", SCRIPTS / "compare_api.py", *(session.posargs or [LAST_RELEASE]))
 
 
 # Long measurements, which CI leaves out
@@ -259,6 +257,25 @@ def zoo(session: nox.Session) -> None:
     environment = Environment(ROOT / ".nox/zoo").ensure()
     environment.install(*TIMM, *editable(*PACKAGES[:-1], "arm-backend[ethos-u]"), pinned=False)
     environment.run("python", "-m", "benchmarks.zoo", *session.posargs)
+
+
+@task(default=False, requires=["dev", "tools"], allow_parallel=False)
+def newest(session: nox.Session) -> None:
+    """Run the tests on the newest torch and Python, in an environment of several GB.
+
+    Then it compiles a .pt2 file that the checks' own torch saved, and the other way round.
+    After --: the Python to use, and then pytest's arguments.
+    """
+    python, *arguments = session.posargs or [NEWEST_PYTHON]
+    environment = Environment(ROOT / ".nox/newest").create(python)
+    packages = editable(*PACKAGES[:-1], f"arm-backend[{ARM_EXTRAS}]")
+    environment.install(*packages, "--group=tests", "--group=demo", pinned=False)
+    environment.run("python", "-c", "import sys, torch; print(sys.version, torch.__version__)")
+    for saving, loading in ((DEV, environment), (environment, DEV)):
+        with tempfile.TemporaryDirectory() as away:
+            saving.run("python", SCRIPTS / "smoke.py", cwd=Path(away))
+            loading.run("python", SCRIPTS / "smoke.py", "cortex-m4:host", cwd=Path(away))
+    environment.run("pytest", "-q", "-m", "not vulkan", *(arguments or ["--numprocesses=auto"]))
 
 
 @task(name="compile-time", default=False, requires=["dev"], allow_parallel=False)

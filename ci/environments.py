@@ -23,10 +23,10 @@ class Environment:
 
     path: Path
 
-    def create(self) -> Environment:
-        """Make it anew, with nothing in it."""
+    def create(self, python: str = sys.executable) -> Environment:
+        """Make it anew, with nothing in it. `python` is a path, or a version for uv to find."""
         shutil.rmtree(self.path, ignore_errors=True)
-        self.run(find_uv_bin(), "venv", "--quiet", "--python", sys.executable, self.path)
+        self.run(find_uv_bin(), "venv", "--quiet", "--python", python, self.path)
         return self
 
     def ensure(self) -> Environment:

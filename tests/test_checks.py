@@ -77,12 +77,20 @@ def test_marked_blocks_are_skipped_or_run(tmp_path):
 
 
 @pytest.mark.needs("griffe")
-def test_the_api_check_finds_public_breakage_only(tmp_path):
+@pytest.mark.parametrize(
+    "manual",
+    [
+        {"docs/api/toy.md": "::: smidgen.toy\n"},
+        {"docs/guide.md": "Call `smidgen.toy.run`."},
+        {"README.md": "from smidgen import toy"},
+    ],
+)
+def test_the_api_check_finds_public_breakage_only(tmp_path, manual):
     from ci.scripts.compare_api import breakages  # noqa: PLC0415
 
     def checkout(name, inner):
         return write(tmp_path / name, {
-            "docs/api/toy.md": "::: smidgen.toy\n",
+            **manual,
             "packages/toy/src/smidgen/toy/__init__.py": (
                 "from smidgen.toy.inner import run\n__all__ = ['run']"
             ),

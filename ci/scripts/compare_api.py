@@ -1,6 +1,7 @@
 """List what breaks the public interfaces of a git revision: `compare_api.py REVISION`.
 
-Public is what the API reference documents: the `__all__` of the modules that it names.
+Public is what that revision's manual offers: every module that its pages or examples name, with
+the module's `__all__` or, without one, its names that have no underscore.
 """
 
 from __future__ import annotations
@@ -13,10 +14,26 @@ from pathlib import Path
 
 import griffe
 
+_MANUAL = ("README.md", "docs/**/*.md", "packages/*/README.md", "examples/**/*.py")
 
-def public_modules(checkout: Path) -> list[str]:
-    pages = sorted((checkout / "docs/api").glob("*.md"))
-    return [name for page in pages for name in re.findall(r"(?m)^::: (\S+)", page.read_text())]
+
+def public_modules(checkout: Path, package: griffe.Object | griffe.Alias) -> list[str]:
+    """The paths below `smidgen` of the modules that the manual names."""
+    pages = [page for pattern in _MANUAL for page in checkout.glob(pattern)]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    named = set(re.findall(r"\bsmidgen\.([\w.]+)", text))
+    for names in re.findall(r"from smidgen import ([\w, ]+)", text):
+        named.update(re.findall(r"\w+", names))
+    modules = set()
+    for path in named:
+        holder = package
+        for part in path.split("."):
+            member = holder.members.get(part)
+            if member is None or member.is_alias or not member.is_module:
+                break
+            holder = member
+        modules.add(holder.path.partition(".")[2])
+    return sorted(modules - {""})
 
 
 def load(checkout: Path) -> griffe.Object | griffe.Alias:
@@ -38,12 +55,11 @@ def breakages(old_checkout: Path, new_checkout: Path) -> list[str]:
     """One line for each change that can break a program."""
     old, new = load(old_checkout), load(new_checkout)
     found = []
-    for name in public_modules(old_checkout):
-        path = name.removeprefix("smidgen.")
+    for path in public_modules(old_checkout, old):
         try:
             successor = new[path]
         except KeyError:
-            found.append(f"{name}: the module was removed")
+            found.append(f"smidgen.{path}: the module was removed")
         else:
             found += [each.explain() for each in griffe.find_breaking_changes(old[path], successor)]
     return list(dict.fromkeys(found))

@@ -1,13 +1,15 @@
 """Compile and run a small model with the installed command, in the current folder.
 
 Each argument is `TARGET:PLACE` to compile for a target and run there, or `TARGET!EXTRA` for a
-target that must be refused with the advice to install that extra.
+target that must be refused with the advice to install that extra. A `model.pt2` that an earlier
+call left in the folder is used again.
 """
 
 import contextlib
 import io
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -28,7 +30,8 @@ def smidgen(arguments: str, status: int = 0) -> str:
 torch.manual_seed(0)
 model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(288, 4)).eval()
 samples = torch.randn(8, 3, 8, 8)
-torch.export.save(torch.export.export(model, (samples[:1],)), "model.pt2")
+if not Path("model.pt2").exists():
+    torch.export.save(torch.export.export(model, (samples[:1],)), "model.pt2")
 np.save("samples.npy", samples.numpy())
 listed = subprocess.run(["smidgen", "targets"], check=True, capture_output=True, text=True).stdout
 
