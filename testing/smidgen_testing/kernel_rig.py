@@ -24,6 +24,8 @@ from smidgen.firmware import (
     run_on_host,
     run_on_qemu,
 )
+from smidgen.ir import Builder
+from smidgen.ir.tolerance import expect
 from smidgen_testing.layers import Case
 
 _GUARD = 32
@@ -51,7 +53,7 @@ class _Placement:
 
 
 def check_layers(cases, target, *, optimize="speed", select=None, profile=False, **options):
-    """Assert that every case's kernel gives the reference's bits, and return the `Result`s.
+    """Assert that every case's kernel gives the reference's result, and return the `Result`s.
 
     Args:
         target: A core, or "host" for the portable C under AddressSanitizer and UBSan.
@@ -158,6 +160,8 @@ class _Program:
         points = tuple(TracePoint(f"case {p.index}", p.output, 1) for p in self.placements)
         core = None if host else target
         interface = Interface(_NAME, target, (arena,), (arena,), self.size, 32, points, core)
+        types = [x for each in self.results for x in (*each.case.inputs, each.case.output)]
+        interface = replace(interface, floats=any(x.is_float for x in types))
         writer, lines = SourceWriter(_NAME), ["uint8_t *const ram = arena;"]
         if host:  # the sanitizer then sees each kernel's buffers as allocations of their own
             lines.append(f"__asan_poison_memory_region(ram, {self.size});")
@@ -180,7 +184,7 @@ class _Program:
         return files, interface
 
     def trial(self, seed):
-        """An arena with every case's inputs in place, and every case's output."""
+        """An arena with every case's inputs in place, and what every case must give."""
         generator = torch.Generator().manual_seed(seed)
         arena = torch.randint(256, (self.size,), generator=generator, dtype=torch.uint8)
         samples = [result.case.sample(seed) for result in self.results]
@@ -189,21 +193,25 @@ class _Program:
                 if offset is not None:
                     arena[offset : offset + buffer.nbytes] = _bytes_of(buffer)
         pairs = zip(self.results, samples, strict=True)
-        return arena, [result.case.reference(sample).flatten() for result, sample in pairs]
+        return arena, [_expectation(result.case, sample) for result, sample in pairs]
 
     def faults(self, before, after, expected):
         """A line for each run with a wrong output, or with a write outside of it."""
         faults, changed = [], before != after
         for placement, start, end in zip(self.placements, [0, *self.ends], self.ends, strict=False):
-            result, wanted = self.results[placement.index], expected[placement.index]
+            result, expectation = self.results[placement.index], expected[placement.index]
+            wanted = expectation.outputs[0].flatten()
             where = (
                 f"case {placement.index}, {result.kernel.name}, {placement.label}: {result.case}"
             )
             got = after[placement.output : placement.output + wanted.nbytes].view(wanted.dtype)
-            if len(wrong := (got != wanted).nonzero().flatten()):
-                first = wrong[:6]
+            (wrong,) = expectation.differences([got])
+            if wrong:
+                gaps = (got.double() - wanted.double()).abs()
+                first = (gaps > expectation.tolerances[0]) | (got.isnan() != wanted.isnan())
+                first = first.nonzero().flatten()[:6]
                 faults.append(
-                    f"{where}\n    {len(wrong)} of {len(wanted)} are wrong: at {first.tolist()} "
+                    f"{where}\n    {wrong} of {len(wanted)} are wrong: at {first.tolist()} "
                     f"{got[first].tolist()} should be {wanted[first].tolist()}"
                 )
             for offset, nbytes in self._buffers(placement)[:2]:
@@ -211,6 +219,12 @@ class _Program:
             if len(stray := changed[start:end].nonzero().flatten() + start):
                 faults.append(f"{where}\n    it wrote to {stray[:6].tolist()} in {placement}")
         return faults
+
+
+def _expectation(case, sample):
+    b = Builder()
+    inputs = [b.input(f"x{index}", x) for index, x in enumerate(case.inputs)]
+    return expect(b.finish(b.add(case.op, *inputs)), sample)
 
 
 def _constant(case, position):

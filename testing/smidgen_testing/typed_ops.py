@@ -302,6 +302,24 @@ def loops(m):
         yield from (m.add(ops.Item(index), scan) for index in (0, 1))
 
 
+def picking(m):
+    x = m.x(2, 9, 3)
+    for axis, count, largest in ((1, 4, True), (1, 9, False), (2, 1, True), (0, 2, False)):
+        best = m.add(ops.TopK(axis, count, largest), x)
+        yield from (best, m.add(ops.Gather(axis), x, best))
+    yield m.add(ops.Gather(1), x, m.input(TensorType((1, 5, 1), torch.int32)))
+    yield m.add(ops.Gather(1), m.x(1, 4), m.input(TensorType((3, 2), torch.int32)))
+
+
+def float_borders(m):
+    """Only the two conversions, which give the same bits everywhere."""
+    dtype = torch.int8 if m.dtype == torch.float32 else m.dtype
+    quant = Quant.covering(-1.5, 2.5, dtype)
+    yield m.add(ops.Quantize(quant), m.input(TensorType.of((3, 11), None)))
+    yield m.add(ops.Dequantize(), m.x(2, 19, quant=quant))
+    yield m.add(ops.Dequantize(), m.input(TensorType((5,), torch.int32)))
+
+
 FAMILIES = (
     convolutions, linear_layers, pools, long_reductions, arithmetic, functions, movement, ports,
     rows, indices, products, resizing, loops,

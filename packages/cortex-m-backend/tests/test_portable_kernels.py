@@ -150,7 +150,7 @@ def test_a_long_int16_sum_passes_32_bits():
 
 
 def kernel_of(op, x):
-    return portable.select(Layer(op, (x,), op.infer(x), TARGETS["cortex-m0"]))
+    return next(portable.candidates(Layer(op, (x,), op.infer(x), TARGETS["cortex-m0"])), None)
 
 
 def test_regular_indices_need_no_table():

@@ -134,9 +134,9 @@ class Core:
         return f"-mcpu={self.cpu}", "-mthumb", "-mfloat-abi=soft"
 
     @property
-    def float_flags(self) -> tuple[str, ...]:
-        """`flags` with the FPU switched on, if there is one, for a model with float layers."""
-        return (*self.flags[:-1], "-mfloat-abi=hard") if self.fpu else self.flags
+    def fpu_flags(self) -> tuple[str, ...]:
+        """What to add to `flags` for a model with float layers."""
+        return ("-mfloat-abi=hard",) if self.fpu else ()
 
     @property
     def directives(self) -> tuple[str, ...]:

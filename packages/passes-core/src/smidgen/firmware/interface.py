@@ -14,6 +14,7 @@ from torch.fx import Node
 from smidgen.errors import SmidgenError
 from smidgen.firmware.c_text import model_name
 from smidgen.ir import Op, Port, TensorType, TypedGraph, Value, origin_of, type_of, types_of
+from smidgen.ir.tolerance import Expectation, expect, has_floats, inexact_nodes
 from smidgen.ir.types import dtype_name
 
 
@@ -97,11 +98,25 @@ class Untraceable(Op):
 
 
 @dataclass(frozen=True)
+class NearValues:
+    """An output behind float layers: its elements, with NaN for any, and their tolerance."""
+
+    index: int
+    values: tuple[float, ...]
+    tolerance: float
+
+
+@dataclass(frozen=True)
 class SelfTest:
-    """A sample's input buffers, and the CRC-32 of each output that the reference gives for it."""
+    """A sample's input buffers, and the CRC-32 of each output that the reference gives for it.
+
+    Attributes:
+        near: The outputs that are compared within a tolerance instead.
+    """
 
     inputs: tuple[bytes, ...]
     checksums: tuple[int, ...]
+    near: tuple[NearValues, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -114,6 +129,7 @@ class Interface:
         layers: The places where `<name>_run` stops for a trace.
         core: The core that the sources insist on; None if any will do.
         fallible: Whether `<name>_run` returns a status.
+        floats: Whether it has float layers, which use the FPU if the core has one.
     """
 
     name: str
@@ -126,6 +142,7 @@ class Interface:
     core: str | None = None
     fallible: bool = False
     self_test: SelfTest | None = field(default=None, repr=False, compare=False)
+    floats: bool = False
 
     def __post_init__(self) -> None:
         if self.name != model_name(self.name):
@@ -166,9 +183,10 @@ class Interface:
             return tuple(Buffer.of(port, type_of(node), at) for port, node, at in placed)
 
         checksums: dict[Node, int] = {}
+        inexact = inexact_nodes(graph)
 
         def observe(node: Node, result: Value | tuple[Value, ...]) -> None:
-            if not isinstance(node.target, Untraceable):
+            if not isinstance(node.target, Untraceable) and node not in inexact:
                 first = result if isinstance(result, Value) else result[0]
                 checksums[node] = zlib.crc32(_bytes_of(first.data))
 
@@ -186,11 +204,14 @@ class Interface:
             ),
             core,
             fallible,
+            floats=has_floats(graph),
         )
         if self_test is None:
             return interface
         sums = tuple(zlib.crc32(_bytes_of(output)) for output in expected)
-        return replace(interface, self_test=SelfTest(interface.pack(self_test), sums))
+        loose = [index for index, node in enumerate(graph.outputs) if node in inexact]
+        near = _near_values(expect(graph, self_test), loose) if loose else ()
+        return replace(interface, self_test=SelfTest(interface.pack(self_test), sums, near))
 
     def macro(self, suffix: str) -> str:
         """`KWS_WEIGHTS` for `"WEIGHTS"`."""
@@ -205,6 +226,16 @@ class Interface:
         if len(sample) != len(self.inputs):
             raise SmidgenError(f"the model has {len(self.inputs)} inputs, not {len(sample)}")
         return tuple(buffer.pack(x) for buffer, x in zip(self.inputs, sample, strict=True))
+
+
+def _near_values(expected: Expectation, indices: Sequence[int]) -> tuple[NearValues, ...]:
+    near = []
+    for index in indices:
+        values = expected.outputs[index]
+        if values.is_floating_point():
+            values = values.where(expected.specified[index], math.nan)
+        near.append(NearValues(index, tuple(values.flatten().tolist()), expected.tolerances[index]))
+    return tuple(near)
 
 
 def _bytes_of(tensor: Tensor) -> bytes:

@@ -101,5 +101,14 @@ def _limits(buffer: Buffer) -> tuple[int, int]:
 
 
 def float_literal(value: float) -> str:
-    """The shortest literal that reads back as the same `float`."""
-    return np.format_float_scientific(np.float32(value), trim="0") + "f"
+    """The shortest literal that reads back as the same `float`.
+
+    Only GCC's and clang's built-ins spell NaN and infinity without libm's header.
+    """
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+    if np.isnan(single):
+        return '__builtin_nanf("")'
+    if np.isinf(single):
+        return "-__builtin_inff()" if single < 0 else "__builtin_inff()"
+    return np.format_float_scientific(single, trim="0") + "f"

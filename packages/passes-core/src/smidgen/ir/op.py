@@ -23,6 +23,7 @@ class Op:
     """A node's target. Its fields are its attributes; the node's arguments are all tensors.
 
     Calling an op on `Value`s runs its reference, which defines the bits that every target gives.
+    For float arithmetic it defines the middle of a tolerance: see `smidgen.ir.tolerance`.
     """
 
     elementwise: ClassVar[bool] = False

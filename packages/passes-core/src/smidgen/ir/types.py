@@ -22,8 +22,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Quant:
     """`real = (code - zero_point) * scale`, for a whole tensor.
 
-    `dtype` is int8 or int16; uint8 occurs only at a graph's inputs. As in TOSA, int16 values
-    have a zero point of 0.
+    `dtype` is int8 or int16; uint8 occurs only at a graph's inputs and outputs. As in TOSA,
+    int16 values have a zero point of 0.
     """
 
     scale: float

@@ -157,12 +157,28 @@ class SourceWriter:
         self._overread = kernel.overread
         arguments = [self._argument(each, operands, counter) for each in call.arguments]
         opening = f"{self._function(call)}("
+        if call.without_fpu:
+            return self._by_fpu(_wrapped(opening, arguments, ");"), *call.without_fpu, arguments)
         if not call.checked:
             return _wrapped(opening, arguments, ");")
         self.fallible = True
         return [
             *_wrapped(f"status = {opening}", arguments, ");"),
             "if (status != 0) return status;",
+        ]
+
+    def _by_fpu(
+        self, tuned: list[str], function: CFunction, params: Struct, arguments: list[str]
+    ) -> list[str]:
+        """A C `if` rather than the preprocessor's: nothing is unused, yet one side is dropped."""
+        self._functions[function] = None
+        soft = _wrapped(f"{function.name}(", [f"&{self._struct(params)}", *arguments], ");")
+        return [
+            f"if ({self.name.upper()}_USES_FPU) {{",
+            *(_INDENT + line for line in tuned),
+            "} else {",
+            *(_INDENT + line for line in soft),
+            "}",
         ]
 
     def _function(self, call: Call) -> str:
@@ -193,7 +209,7 @@ class SourceWriter:
         return f"{cast}{self._array(pointer.data)}{terms}"
 
     def _array(self, data: Data) -> str:
-        key = data.content, data.element
+        key = bytes(data.content), data.element
         known = self._arrays.get(key) or _Array(self._symbol(self._stem, data.label), data)
         alignment = max(known.data.alignment, data.alignment)
         padding = max(known.padding, self._overread)
@@ -223,7 +239,7 @@ class SourceWriter:
         if isinstance(value, int):
             return _integer(value)
         if isinstance(value, float):
-            return _real(value)
+            return float_literal(value)
         if isinstance(value, Data):
             address = self._pointer(Pointer(value.offset, value))
             return f"(const void *)({address})" if value.offset else address
@@ -249,17 +265,15 @@ class _Array:
     padding: int = 0
 
     def definition(self, section: str) -> str:
-        element, content = self.data.element, self.data.content
-        dtype = np.dtype("<f4" if element == "float" else element.removesuffix("_t")).newbyteorder(
-            "<"
-        )
+        element, content = self.data.element, bytes(self.data.content)
+        dtype = np.dtype(element.removesuffix("_t").replace("float", "float32")).newbyteorder("<")
         content = content or bytes(dtype.itemsize)
         count = -(-(len(content) + self.padding) // dtype.itemsize)
         if element == "uint8_t":
             lines = c_bytes(content)
         else:
             numbers = np.frombuffer(content, dtype).tolist()
-            spell: Callable[..., str] = _real if element == "float" else _number
+            spell: Callable[..., str] = float_literal if element == "float" else _number
             width = 20 // dtype.itemsize if dtype.itemsize < 4 else 6
             lines = "\n".join(
                 f"{_INDENT}{','.join(map(spell, numbers[start : start + width]))},"
@@ -271,7 +285,8 @@ class _Array:
 
 def _parameters(call: Call) -> list[str]:
     """A routine's parameters, named after what its first call passes."""
-    declarations = [_parameter(argument) for argument in call.arguments]
+    names = iter(call.names)
+    declarations = [_parameter(argument, names) for argument in call.arguments]
     repeats, seen = Counter(declarations), Counter[str]()
     for index, declaration in enumerate(declarations):
         if repeats[declaration] > 1:
@@ -280,7 +295,7 @@ def _parameters(call: Call) -> list[str]:
     return declarations
 
 
-def _parameter(argument: Argument) -> str:
+def _parameter(argument: Argument, integer_names: Iterator[str]) -> str:
     match argument:
         case Input():
             return "const void *input"
@@ -292,22 +307,12 @@ def _parameter(argument: Argument) -> str:
             return f"const void *{argument.label}"
         case Struct():
             return "const void *arguments"
-    return "int32_t count"
+    return f"int32_t {next(integer_names, 'count')}"
 
 
 def _number(value: int) -> str:
     """C has no literal for the lowest value of a type."""
     return f"({value + 1} - 1)" if value in (-(2**31), -(2**63)) else str(value)
-
-
-def _real(value: float) -> str:
-    """A literal of the nearest `float`. Only GCC's and clang's built-ins spell the others."""
-    single = np.float32(value)
-    if np.isnan(single):
-        return '__builtin_nanf("")'
-    if np.isinf(single):
-        return "-__builtin_inff()" if single < 0 else "__builtin_inff()"
-    return float_literal(value)
 
 
 def _integer(value: int) -> str:

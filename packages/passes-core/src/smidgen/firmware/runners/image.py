@@ -84,12 +84,13 @@ def build_image(
 def _build(
     sources: Sources, core: Core, gcc: str, compiler: tuple[str, ...], flags: tuple[str, ...]
 ) -> Image:
-    common = [*core.flags, "-std=c99", *WARNINGS, "-I../harness", "-pipe", *flags]
+    options = _last_of_each((*core.flags, *flags))
+    common = ["-std=c99", *WARNINGS, "-I../harness", "-pipe", *options]
     commands = {
         "model": [*compiler, *common, "-ffunction-sections", "-fdata-sections"],
         "harness": [gcc, *common, *_NO_LIBRARY_CALLS],
     }
-    link = [gcc, *core.flags, *flags, "-nostartfiles", "-Tqemu.ld", "-Wl,--gc-sections"]
+    link = [gcc, *options, "-nostartfiles", "-Tqemu.ld", "-Wl,--gc-sections"]
     with sources.written() as root:
         for folder, command in commands.items():
             units = [Path(unit) for unit in sources.units(folder)]
@@ -107,6 +108,12 @@ def _build(
                 ) from None
             raise
         return Image(built_program(root, gcc))
+
+
+def _last_of_each(flags: tuple[str, ...]) -> list[str]:
+    """Given two cores or two float ABIs, GCC compiles for the last but links the wrong library."""
+    keys = (flag.partition("=")[0] if flag.startswith("-m") else i for i, flag in enumerate(flags))
+    return list(dict(zip(keys, flags, strict=True)).values())
 
 
 def _compiler_command(compiler: str) -> list[str]:

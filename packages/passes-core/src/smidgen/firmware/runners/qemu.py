@@ -76,7 +76,8 @@ def run_on_qemu(
     sources = Sources.of(files, interface, ["qemu.c", "qemu_start.S"], support or {})
 
     def execute(samples: Samples, traced: bool) -> tuple[list[Record], tuple[int, int]]:
-        options = (*defines, *workspace.trace_flags(interface, traced, trace), *flags)
+        fpu = core.fpu_flags if interface.floats else ()
+        options = (*fpu, *defines, *workspace.trace_flags(interface, traced, trace), *flags)
         image = build_image(sources, core, compiler, optimization, options)
         records = workspace.execute(
             image.elf,

@@ -73,8 +73,9 @@ class Normalize(Rescaling):
 
     def compute(self, x: Value) -> Tensor:
         if self.quant is None:
-            deviation = x.data - x.data.mean(-1, keepdim=True) if self.center else x.data
-            return deviation * torch.rsqrt(deviation.square().mean(-1, keepdim=True) + self.eps)
+            deviation = x.real - x.real.mean(-1, keepdim=True) if self.center else x.real
+            variance = deviation.square().mean(-1, keepdim=True)
+            return (deviation * torch.rsqrt(variance + self.eps)).float()
         plan = self.plan(x.type)
         deviation = plan.spread(x.centered)
         if self.center:

@@ -69,8 +69,11 @@ class AvgPool2d(Rescaling):
         return self._rescale(x.q.scale / self.divisor)
 
     def compute(self, x: Value) -> Tensor:
+        terms = x.centered if x.quant else x.real
         if self.window.kernel == x.type.shape[1:3] and not any(self.window.padding):
-            sums = x.centered.sum((1, 2), keepdim=True)
+            sums = terms.sum((1, 2), keepdim=True)
         else:
-            sums = reduce(torch.add, (seen for _, _, seen in self.window.taps(x.centered, 0)))
-        return self._saturate(self.rescale(x.type)(sums)) if self.quant else sums / self.divisor
+            sums = reduce(torch.add, (seen for _, _, seen in self.window.taps(terms, 0)))
+        if self.quant is None:
+            return (sums / self.divisor).float()
+        return self._saturate(self.rescale(x.type)(sums))

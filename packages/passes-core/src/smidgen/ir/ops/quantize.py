@@ -45,7 +45,6 @@ class Quantize(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require(x.is_float, "its input is not float")
-        require(self.quant.dtype in (torch.int8, torch.int16), "it gives only int8 or int16")
         _check_scale(self.quant)
         return TensorType.of(x.shape, self.quant)
 

@@ -52,12 +52,12 @@ class ResizeBilinear(Rescaling):
         return self._rescale(x.q.scale / (self.rows.unit * self.columns.unit))
 
     def compute(self, x: Value) -> Tensor:
-        total = x.centered
+        total = x.centered if x.quant else x.real
         for axis, sampling in ((1, self.rows), (2, self.columns)):
             before, after, weight = sampling.taps(total.shape[axis])
             weight = weight.reshape(-1, *[1] * (3 - axis))
             first, second = total.index_select(axis, before), total.index_select(axis, after)
             total = first * (sampling.unit - weight) + second * weight
         if self.quant is None:
-            return total / (self.rows.unit * self.columns.unit)
+            return (total / (self.rows.unit * self.columns.unit)).float()
         return self._saturate(self.rescale(x.type)(total))

@@ -55,7 +55,7 @@ class _RowExponentials(Rescaling):
     rowwise: ClassVar[bool] = True
 
     def infer(self, x: TensorType) -> TensorType:
-        if x.shape[-1] > MAX_ROW:
+        if x.quant and x.shape[-1] > MAX_ROW:
             raise UnsupportedError(
                 f"a softmax over {x.shape[-1]:,} values exceeds the limit of {MAX_ROW:,}",
                 "return the logits instead",
@@ -105,7 +105,7 @@ class Softmax(_RowExponentials):
     def compute(self, x: Value, keep: Value | None = None) -> Tensor:
         kept = torch.tensor(True) if keep is None else keep.data != 0
         if x.quant is None:
-            return x.data.where(kept, -math.inf).softmax(-1).where(kept, 0.0)
+            return x.real.where(kept, -math.inf).softmax(-1).where(kept, 0.0).float()
         codes = x.data.long().where(kept, x.quant.limits[0])
         powers = self._powers(codes - codes.amax(-1, keepdim=True), x.type) * kept
         fraction, zeros = _normalized(powers.sum(-1, keepdim=True).clamp(min=32767))
@@ -131,7 +131,7 @@ class LogSoftmax(_RowExponentials):
 
     def compute(self, x: Value) -> Tensor:
         if x.quant is None:
-            return x.data.log_softmax(-1)
+            return x.real.log_softmax(-1).float()
         drop = x.data.long() - x.data.amax(-1, keepdim=True)
         fraction, zeros = _normalized(self._powers(drop, x.type).sum(-1, keepdim=True))
         log = interpolate(LOGARITHM, fraction) + (16 - zeros) * LOG_TWO

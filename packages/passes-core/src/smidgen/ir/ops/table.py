@@ -19,6 +19,8 @@ from smidgen.ir.op import Op, require
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.types import Quant, TensorType, Value
 
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
+
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "abs": torch.abs,
     "affine": lambda x, factor, offset: x * factor + offset,
@@ -33,9 +35,11 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "exp": torch.exp,
     "expm1": torch.expm1,
     "exponential": lambda x, base: base**x,
+    "finite": lambda x: x.nan_to_num(0.0).clamp(-_LARGEST_FLOAT, _LARGEST_FLOAT),
     "floor": torch.floor,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    # Unlike PyTorch's forms of the GELU, these do not cancel in the negative tail.
+    "gelu": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
     "hardsigmoid": F.hardsigmoid,
     "hardswish": F.hardswish,
     "leaky_relu": F.leaky_relu,
@@ -77,11 +81,19 @@ def evaluate(steps: Sequence[Step], x: Tensor) -> Tensor:
     return x
 
 
+def evaluate_float(steps: Sequence[Step], x: Tensor) -> Tensor:
+    """The steps on float32 numbers: each has float32 arguments, and rounds its result once."""
+    for step in steps:
+        arguments = torch.tensor(step.arguments, dtype=torch.float32).tolist()
+        x = FUNCTIONS[step.function](x.double(), *arguments).float()
+    return x
+
+
 @dataclass(frozen=True, eq=False)
 class Table(Op):
     """A chain of functions as one lookup: exact for int8, interpolated for int16.
 
-    The output has the input's dtype.
+    The output has the input's dtype. In float there is no table: the functions are computed.
     """
 
     elementwise: ClassVar[bool] = True
@@ -101,7 +113,7 @@ class Table(Op):
 
     def compute(self, x: Value) -> Tensor:
         if self.quant is None:
-            return evaluate(self.steps, x.data)
+            return evaluate_float(self.steps, x.data)
         entries = self.entries(x.type)
         if x.data.dtype == torch.int8:
             return entries[x.data.long() + 128]

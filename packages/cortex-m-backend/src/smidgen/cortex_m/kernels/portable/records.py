@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Argument, Call, CFunction, Data, Layer, Struct
-from smidgen.cortex_m.kernels.strides import Stride
-from smidgen.ir import Rescale, Rescaling, TensorType
+from smidgen.cortex_m.kernels.kernel import Argument, Call, CFunction, Data, Field, Layer, Struct
+from smidgen.cortex_m.kernels.strides import Stride, broadcast_axes, merged
+from smidgen.ir import Rescale, Rescaling, TensorType, ops
 
 SOURCES = Path(__file__).parent / "c"
 
@@ -52,6 +52,36 @@ def window_plan(geometry: Geometry) -> Struct:
             "columns": Struct("window_axis", asdict(geometry.columns)),
         },
     )
+
+
+def resize_fields(op: ops.ResizeBilinear, x: TensorType) -> dict[str, Field]:
+    """Where a resize reads, whatever its elements are."""
+    batch, height, width, depth = x.shape
+
+    def axis(sampling: ops.Sampling, extent: int, step: int) -> Struct:
+        before, after, weight = sampling.taps(extent)
+        taps = torch.stack([before * step, after * step, weight], 1).int()
+        fields = {"size": sampling.size, "unit": sampling.unit}
+        return Struct("resize_axis", {**fields, "taps": Data.of(taps, "taps")})
+
+    return {
+        "batch": batch,
+        "image": height * width * depth,
+        "depth": depth,
+        "rows": axis(op.rows, height, width * depth),
+        "columns": axis(op.columns, width, depth),
+    }
+
+
+def softmax_walk(layer: Layer) -> list[Stride]:
+    """The walk through a softmax's input and its mask, which ends in the rows."""
+    x, mask = layer.inputs[0], layer.inputs[-1]
+    *outer, row = broadcast_axes(x.shape, x.shape, mask.shape)
+    return [*merged(outer), row]
+
+
+def row_fields(x: TensorType) -> dict[str, int]:
+    return {"rows": x.numel // x.shape[-1], "length": x.shape[-1]}
 
 
 def walk_plan(axes: Sequence[Stride]) -> Struct:

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import torch
 
-from smidgen.cortex_m.kernels.kernel import Data, Input, Kernel, Layer, Output, Scratch, Struct
+from smidgen.cortex_m.kernels.kernel import (
+    Data,
+    Field,
+    Input,
+    Kernel,
+    Layer,
+    Output,
+    Scratch,
+    Struct,
+)
 from smidgen.cortex_m.kernels.portable.records import (
     call,
     code_format,
     output_format,
     rescale_factor,
+    row_fields,
+    softmax_walk,
     walk_plan,
     walk_scratch,
 )
-from smidgen.cortex_m.kernels.strides import broadcast_axes, elementwise_leads, merged
+from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import TensorType, ops
 from smidgen.ir.ops.normalize import RSQRT
@@ -21,9 +32,7 @@ from smidgen.ir.ops.softmax import LOG_TWO, LOGARITHM, PROBABILITY_BITS, RECIPRO
 
 
 def softmax(layer: Layer, op: ops.Softmax) -> Kernel:
-    x, mask = layer.inputs[0], layer.inputs[-1]
-    *outer, row = broadcast_axes(x.shape, x.shape, mask.shape)
-    axes = [*merged(outer), row]
+    x, axes = layer.inputs[0], softmax_walk(layer)
     params = Struct(
         "softmax_params",
         {
@@ -51,7 +60,7 @@ def log_softmax(layer: Layer, op: ops.LogSoftmax) -> Kernel:
     params = Struct(
         "log_softmax_params",
         {
-            **_rows(x),
+            **row_fields(x),
             "exponential": _exponential_plan(op, x),
             "logarithms": Data.of(LOGARITHM, "logarithms"),
             "log_two": LOG_TWO,
@@ -74,7 +83,7 @@ def normalize(layer: Layer, op: ops.Normalize) -> Kernel:
     params = Struct(
         "normalize_params",
         {
-            **_rows(x),
+            **row_fields(x),
             "center": int(op.center),
             "spread": rescale_factor(plan.spread),
             "mean": rescale_factor(plan.mean),
@@ -93,8 +102,31 @@ def normalize(layer: Layer, op: ops.Normalize) -> Kernel:
     )
 
 
-def _rows(x: TensorType) -> dict[str, int]:
-    return {"rows": x.numel // x.shape[-1], "length": x.shape[-1]}
+def float_softmax(layer: Layer, op: ops.Softmax) -> Kernel:
+    axes = softmax_walk(layer)
+    params = Struct("float_softmax_params", {"walk": walk_plan(axes)})
+    inputs = [Input(index) for index in range(len(layer.inputs))]
+    function = "float_masked_softmax" if len(inputs) > 1 else "float_softmax"
+    return Kernel(
+        "portable float softmax",
+        (call("float_rows", function, params, *inputs, Output(), Scratch()),),
+        walk_scratch(axes),
+        elementwise_leads(layer),
+    )
+
+
+def float_statistics(layer: Layer, op: ops.LogSoftmax | ops.Normalize) -> Kernel:
+    fields: dict[str, Field] = {**row_fields(layer.output)}
+    name, function = "log-softmax", "float_log_softmax"
+    if isinstance(op, ops.Normalize):
+        name, function = "normalize", "float_normalize"
+        fields |= {"center": int(op.center), "epsilon": float(op.eps)}
+    params = Struct("float_rows_params", fields)
+    return Kernel(
+        f"portable float {name}",
+        (call("float_rows", function, params, Input(), Output()),),
+        leads=(0,),
+    )
 
 
 def _exponential_plan(op: ops.Softmax | ops.LogSoftmax, x: TensorType) -> Struct:

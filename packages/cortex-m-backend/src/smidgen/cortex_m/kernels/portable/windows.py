@@ -13,6 +13,7 @@ from smidgen.cortex_m.kernels.portable.records import (
     code_format,
     output_format,
     rescale_factor,
+    resize_fields,
     window_plan,
 )
 from smidgen.cortex_m.kernels.weights import fold_channels
@@ -107,22 +108,10 @@ def arg_max(layer: Layer, op: ops.ArgMax) -> Kernel:
 
 def resize(layer: Layer, op: ops.ResizeBilinear) -> Kernel:
     (x,) = layer.inputs
-    batch, height, width, depth = x.shape
-
-    def axis(sampling: ops.Sampling, extent: int, step: int) -> Struct:
-        before, after, weight = sampling.taps(extent)
-        taps = torch.stack([before * step, after * step, weight], 1).int()
-        fields = {"size": sampling.size, "unit": sampling.unit}
-        return Struct("resize_axis", {**fields, "taps": Data.of(taps, "taps")})
-
     params = Struct(
         "resize_params",
         {
-            "batch": batch,
-            "image": height * width * depth,
-            "depth": depth,
-            "rows": axis(op.rows, height, width * depth),
-            "columns": axis(op.columns, width, depth),
+            **resize_fields(op, x),
             "factor": rescale_factor(op.rescale(x)),
             "input": code_format(x),
             "output": output_format(layer),

@@ -17,39 +17,6 @@ typedef struct {
     code_format input, output;
 } convolution_params;
 
-/* One channel's window as runs, each of which is one dot product. Strides count elements. */
-typedef struct {
-    int32_t rows, row_stride, row_weights;
-    int32_t runs, run_stride;
-    int32_t length, step;
-    int32_t first_weight;
-} window_runs;
-
-static window_runs split_into_runs(const convolution_params *p, const window_place *place)
-{
-    const window_plan *window = &p->window;
-    const int32_t taps = place->columns.count;
-    window_runs split;
-    split.rows = place->rows.count;
-    split.row_stride = window->rows.dilation * window->columns.extent * window->depth;
-    split.row_weights = window->columns.kernel * p->group_depth;
-    split.runs = taps;
-    split.run_stride = window->columns.dilation * window->depth;
-    split.length = p->group_depth;
-    split.step = 1;
-    split.first_weight =
-        place->rows.first * split.row_weights + place->columns.first * p->group_depth;
-    if (p->group_depth == 1) { /* depthwise: a run goes across the taps */
-        split.runs = 1;
-        split.length = taps;
-        split.step = split.run_stride;
-    } else if (split.run_stride == p->group_depth) { /* the taps of a row lie side by side */
-        split.runs = 1;
-        split.length *= taps;
-    }
-    return split;
-}
-
 static inline int32_t sum_window_int8(
     const int8_t *x, const int8_t *weights, const window_runs *split, int32_t zero_point)
 {
@@ -100,7 +67,7 @@ static void convolve_int8(const convolution_params *p, const void *input, void *
     const int32_t filter = p->window.rows.kernel * p->window.columns.kernel * p->group_depth;
     int32_t written = 0;
     for (window_place place = {0}; locate_window(&p->window, &place); place.column++) {
-        const window_runs split = split_into_runs(p, &place);
+        const window_runs split = split_into_runs(&p->window, p->group_depth, &place);
         for (int32_t group = 0, channel = 0; group < p->groups; group++) {
             const int8_t *x = (const int8_t *)input + place.start + group * p->group_depth;
             for (const int32_t end = channel + p->group_channels; channel < end; channel++) {
@@ -118,7 +85,7 @@ static void convolve_int16(const convolution_params *p, const void *input, void 
     const int32_t filter = p->window.rows.kernel * p->window.columns.kernel * p->group_depth;
     int32_t written = 0;
     for (window_place place = {0}; locate_window(&p->window, &place); place.column++) {
-        const window_runs split = split_into_runs(p, &place);
+        const window_runs split = split_into_runs(&p->window, p->group_depth, &place);
         for (int32_t group = 0, channel = 0; group < p->groups; group++) {
             const int16_t *x = (const int16_t *)input + place.start + group * p->group_depth;
             for (const int32_t end = channel + p->group_channels; channel < end; channel++) {

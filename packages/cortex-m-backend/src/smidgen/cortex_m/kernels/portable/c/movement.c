@@ -123,3 +123,28 @@ static int look_up_rows(const void *table, const void *input, void *output, int3
     }
     return 0;
 }
+
+typedef struct {
+    walk_plan walk; /* through the input in bytes, and through the indices in elements */
+    int32_t extent; /* of the indexed axis */
+    int32_t stride; /* along that axis */
+    int32_t piece;
+} pick_params;
+
+/* A negative index counts from the end, and one that is still outside takes the nearest end. */
+static void pick_by_indices(
+    const pick_params *p, const void *input, const void *indices, void *output, void *scratch)
+{
+    const pick_params k = *p; /* a copy, which no store to the output can change */
+    walk_state row = first_row(&k.walk, scratch);
+    uint8_t *to = output;
+    do {
+        for (int32_t i = 0; i < k.walk.length; i++, to += k.piece) {
+            int32_t index = ((const int32_t *)indices)[row.offsets[1] + i * k.walk.steps[1]];
+            index += index < 0 ? k.extent : 0;
+            index = index < 0 ? 0 : index < k.extent ? index : k.extent - 1;
+            const int32_t from = row.offsets[0] + i * k.walk.steps[0] + index * k.stride;
+            copy_piece((const uint8_t *)input + from, to, k.piece);
+        }
+    } while (next_row(&k.walk, &row));
+}

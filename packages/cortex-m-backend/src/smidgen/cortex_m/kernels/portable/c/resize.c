@@ -3,12 +3,7 @@
 
 #include "codes.h"
 #include "fixed_point.h"
-
-typedef struct {
-    int32_t size;        /* of the output */
-    int32_t unit;        /* what two weights sum to */
-    const int32_t *taps; /* per output: the offsets of its two inputs, and the second's weight */
-} resize_axis;
+#include "resize_axis.h"
 
 typedef struct {
     int32_t batch, image, depth; /* image and depth count input elements */

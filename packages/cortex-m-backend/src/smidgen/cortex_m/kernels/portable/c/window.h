@@ -71,4 +71,36 @@ static inline int locate_window(const window_plan *plan, window_place *place)
     return 1;
 }
 
+/* One channel's window as runs, each of which is one dot product. Strides count elements. */
+typedef struct {
+    int32_t rows, row_stride, row_weights;
+    int32_t runs, run_stride;
+    int32_t length, step;
+    int32_t first_weight;
+} window_runs;
+
+static inline window_runs split_into_runs(
+    const window_plan *window, int32_t group_depth, const window_place *place)
+{
+    const int32_t taps = place->columns.count;
+    window_runs split;
+    split.rows = place->rows.count;
+    split.row_stride = window->rows.dilation * window->columns.extent * window->depth;
+    split.row_weights = window->columns.kernel * group_depth;
+    split.runs = taps;
+    split.run_stride = window->columns.dilation * window->depth;
+    split.length = group_depth;
+    split.step = 1;
+    split.first_weight = place->rows.first * split.row_weights + place->columns.first * group_depth;
+    if (group_depth == 1) { /* depthwise: a run goes across the taps */
+        split.runs = 1;
+        split.length = taps;
+        split.step = split.run_stride;
+    } else if (split.run_stride == group_depth) { /* the taps of a row lie side by side */
+        split.runs = 1;
+        split.length *= taps;
+    }
+    return split;
+}
+
 #endif

@@ -1,0 +1,63 @@
+/* Elementwise ops on two float tensors, whose unit axes broadcast. */
+#include <stdint.h>
+
+#include "float_bits.h"
+#include "walk.h"
+
+typedef struct {
+    walk_plan walk;
+    float alpha; /* of a scaled addition */
+} combine_params;
+
+/* The body of a kernel that stores `result` for each pair of elements `x` and `y`. */
+#define COMBINE_FLOATS(result)                                                 \
+    const int32_t a_step = p->walk.steps[0], b_step = p->walk.steps[1];        \
+    walk_state row = first_row(&p->walk, scratch);                             \
+    float *to = output;                                                        \
+    do {                                                                       \
+        const float *from_a = (const float *)a + row.offsets[0];               \
+        const float *from_b = (const float *)b + row.offsets[1];               \
+        for (int32_t left = p->walk.length; left > 0; left--) {                \
+            const float x = *from_a, y = *from_b;                              \
+            *to++ = (result);                                                  \
+            from_a += a_step;                                                  \
+            from_b += b_step;                                                  \
+        }                                                                      \
+    } while (next_row(&p->walk, &row));
+
+static void combine_add(
+    const combine_params *p, const void *a, const void *b, void *output, void *scratch)
+{
+    COMBINE_FLOATS(x + y)
+}
+
+static void combine_subtract(
+    const combine_params *p, const void *a, const void *b, void *output, void *scratch)
+{
+    COMBINE_FLOATS(x - y)
+}
+
+static void combine_add_scaled(
+    const combine_params *p, const void *a, const void *b, void *output, void *scratch)
+{
+    const float alpha = p->alpha;
+    COMBINE_FLOATS(x + alpha * y)
+}
+
+static void combine_multiply(
+    const combine_params *p, const void *a, const void *b, void *output, void *scratch)
+{
+    COMBINE_FLOATS(x * y)
+}
+
+static void combine_maximum(
+    const combine_params *p, const void *a, const void *b, void *output, void *scratch)
+{
+    COMBINE_FLOATS(float_order(x) > float_order(y) ? x : y)
+}
+
+static void combine_minimum(
+    const combine_params *p, const void *a, const void *b, void *output, void *scratch)
+{
+    COMBINE_FLOATS(float_order(-x) > float_order(-y) ? x : y)
+}

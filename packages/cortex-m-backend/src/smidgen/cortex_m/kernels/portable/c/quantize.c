@@ -1,0 +1,59 @@
+/* From floats to codes and back. Each rounds one product, so every target gives the same bits. */
+#include <stdint.h>
+
+#include "codes.h"
+#include "float_bits.h"
+
+/* The codes may share their bytes with the floats. */
+typedef float __attribute__((may_alias)) shared_float;
+
+typedef struct {
+    int32_t count;
+    float factor;
+    code_format codes;
+} conversion_params;
+
+static void quantize_floats(const conversion_params *p, const void *input, void *output)
+{
+    const conversion_params k = *p; /* a copy, which no store to the output can change */
+    const float shifter = 12582912.0f; /* floats near this are whole numbers */
+    for (int32_t i = 0; i < k.count; i++) {
+        const float steps = as_rounded(((const shared_float *)input)[i] * k.factor);
+        int32_t centered = 0;
+        if (magnitude_bits(steps) < float_bits(65536.0f)) {
+            centered = (int32_t)float_bits(steps + shifter) - (int32_t)float_bits(shifter);
+        } else if (!float_is_nan(steps)) {
+            centered = has_minus_sign(steps) ? -65536 : 65536;
+        }
+        store_centered(output, i, centered, k.codes);
+    }
+}
+
+/* The body of a kernel that turns elements of this type into floats. */
+#define DEQUANTIZE(type)                                                    \
+    const float factor = p->factor;                                         \
+    const int32_t zero_point = p->codes.zero_point;                         \
+    for (int32_t i = 0, count = p->count; i < count; i++) {                 \
+        const int32_t centered = ((const type *)input)[i] - zero_point;     \
+        ((shared_float *)output)[i] = (float)centered * factor;             \
+    }
+
+static void dequantize_int8(const conversion_params *p, const void *input, void *output)
+{
+    DEQUANTIZE(int8_t)
+}
+
+static void dequantize_uint8(const conversion_params *p, const void *input, void *output)
+{
+    DEQUANTIZE(uint8_t)
+}
+
+static void dequantize_int16(const conversion_params *p, const void *input, void *output)
+{
+    DEQUANTIZE(int16_t)
+}
+
+static void dequantize_int32(const conversion_params *p, const void *input, void *output)
+{
+    DEQUANTIZE(int32_t)
+}
