@@ -1,0 +1,50 @@
+"""TFLite and ONNX files as the ATen graph that PyTorch would have given.
+
+1. A format's `reader` checks the file and gives a `Network`, which is the same for both formats.
+2. A `Walk` takes its layers through the format's table of `operators`. Those are plain PyTorch,
+   and what both formats need is in `shared`.
+3. The `Recorder` computes the calls on constants, and makes a graph of the others.
+
+Importing this module does not import torch, so the command can ask it for `SUFFIXES`.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+__all__ = ["SUFFIXES", "load"]
+
+SUFFIXES = (".tflite", ".onnx")
+"""How the names of the files that `load` reads end."""
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+) -> GraphModule:
+    """Read a `.tflite` or `.onnx` file. Whatever is wrong with it raises a `SmidgenError`.
+
+    Args:
+        path: The file. External data of an ONNX file must be in its folder or below.
+        shapes: By an input's name, its shape, where the file leaves sizes open. An open batch axis
+            is 1 unless it is given here.
+        constants: By an input's name, a value to freeze it at. It is then no input any more.
+        outputs: The names of the tensors to return, in place of the file's outputs. Layers and
+            inputs that they do not need are left out.
+
+    Returns:
+        A module that takes and returns real values in the file's axis order: one tensor, or a
+        tuple of several. `compile` needs no example inputs for it, and no calibration if the file
+        is quantized.
+    """
+    from smidgen.importers.loading import load_file  # noqa: PLC0415 (it imports torch)
+
+    return load_file(path, shapes or {}, constants or {}, outputs)

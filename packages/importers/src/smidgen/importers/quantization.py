@@ -1,0 +1,120 @@
+"""A file's quantization as the quantize and dequantize calls that PT2E would have left."""
+
+from __future__ import annotations
+
+import torch
+import torch.ao.quantization.fx._decomposed  # defines `quantized_decomposed`
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from smidgen.aten.grid import along
+from smidgen.importers.recorder import is_known
+from smidgen.importers.refusals import damaged, unsupported
+from smidgen.ir.types import Quant, dtype_name
+
+QUANTIZE = torch.ops.quantized_decomposed.quantize_per_tensor.default
+DEQUANTIZE = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+DEQUANTIZE_CHANNELS = torch.ops.quantized_decomposed.dequantize_per_channel.default
+
+CODE_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16)
+
+_FLOAT32 = torch.finfo(torch.float32)
+_quants = WeakIdKeyDictionary()
+_scales = WeakIdKeyDictionary()
+
+
+def checked_quant(scale: float, zero_point: int, dtype: torch.dtype) -> Quant:
+    """The quantization of an activation, as a file gives it."""
+    if dtype not in CODE_TYPES:
+        raise unsupported(
+            f"an activation is quantized to {dtype_name(dtype)}",
+            "quantize activations to int8, uint8 or int16",
+        )
+    quant = Quant(scale, zero_point, dtype)
+    low, high = quant.limits
+    if not (_FLOAT32.tiny <= scale <= _FLOAT32.max / (high - low) and low <= zero_point <= high):
+        raise damaged(f"a tensor has a scale of {scale:g} and a zero point of {zero_point}")
+    return quant
+
+
+def quant_of(x: Tensor) -> Quant | None:
+    """The quantization that `x` was last `rounded` to."""
+    quant: Quant | None = _quants.get(x)
+    return quant
+
+
+def scales_of(x: Tensor) -> Tensor | None:
+    """The scales of a constant that was `dequantized`."""
+    scales: Tensor | None = _scales.get(x)
+    return scales
+
+
+def rounded(x: Tensor, quant: Quant | None) -> Tensor:
+    """The nearest real values that `quant` has codes for."""
+    if quant is None or quant == quant_of(x):
+        return x
+    parameters = quant.scale, quant.zero_point, *quant.limits, quant.dtype
+    codes = quant.quantize(x) if is_known(x) else QUANTIZE(x, *parameters)
+    result: Tensor = DEQUANTIZE(codes, *parameters)
+    _quants[result] = quant
+    return result
+
+
+def reinterpreted(x: Tensor, old: Quant, new: Quant) -> Tensor:
+    """What the codes of `x` mean in another quantization."""
+    if old == new:
+        return x
+    shift = (old.zero_point - new.zero_point) * new.scale
+    return rounded(x * (new.scale / old.scale) + shift, new)
+
+
+def as_codes(x: Tensor, quant: Quant) -> Tensor:
+    """The codes of `x` as real numbers."""
+    return reinterpreted(x, quant, Quant(1.0, 0, quant.dtype))
+
+
+def between_steps(x: Tensor, *sources: Tensor, gain: float = 1.0) -> Tensor:
+    """An intermediate value of an operator, for which a quantized file has no scale.
+
+    It is at most `gain` times the sum of the sources' magnitudes, and int16 if they are quantized.
+    """
+    bound = 0.0
+    for source in sources:
+        if quant := quant_of(source):
+            bound += quant.span * quant.scale
+        elif is_known(source):
+            bound += float(source.abs().max())
+        else:
+            return x
+    if is_known(x):
+        return x
+    return rounded(x, Quant.covering(-gain * bound, gain * bound, torch.int16))
+
+
+def dequantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
+    """A quantized constant, with one scale or one for each place along `axis`."""
+    scales, zero_points = scales.flatten().float(), zero_points.flatten().long()
+    if not bool(scales.isfinite().all()):
+        raise damaged("a constant has a scale that is not finite")
+    if len(scales) > 1 and codes.shape[axis] != len(scales):
+        raise damaged(f"a constant of shape {tuple(codes.shape)} has {len(scales)} scales")
+    zero_points = zero_points.expand(len(scales))
+    if codes.dtype not in CODE_TYPES:  # a bias, whose scale follows from those of its layer
+        offset, factor = (along(x, axis, max(codes.dim(), 1)) for x in (zero_points, scales))
+        return ((codes.long() - offset).double() * factor).float().reshape(codes.shape)
+    limits = torch.iinfo(codes.dtype).min, torch.iinfo(codes.dtype).max, codes.dtype
+    if bool((scales < 0).any()):  # a folded BatchNorm leaves these; mirror their codes instead
+        mirror = limits[0] + limits[1]
+        negative = along(scales < 0, axis, codes.dim())
+        codes = torch.where(negative, mirror - codes.long(), codes.long()).to(codes.dtype)
+        scales, zero_points = (
+            scales.abs(),
+            torch.where(scales < 0, mirror - zero_points, zero_points),
+        )
+    result: Tensor
+    if len(scales) == 1:
+        result = DEQUANTIZE(codes, float(scales), int(zero_points), *limits)
+    else:
+        result = DEQUANTIZE_CHANNELS(codes, scales, zero_points, axis % codes.dim(), *limits)
+    _scales[result] = scales
+    return result

@@ -1,0 +1,1 @@
+"""What operators of both formats are made of, in plain PyTorch."""
