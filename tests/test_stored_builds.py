@@ -17,7 +17,7 @@ from smidgen import arm, artifacts, cortex_m
 from smidgen.artifacts.manifest import FORMAT_VERSION
 
 STORED = Path(__file__).with_name("stored")
-PLACES = {"cortex-m4": "host", "ethos-u85-256": "tosa"}
+PLACES = {"cortex-m4": "host", "ethos-u85-256": "npu"}
 
 
 class Mixture(nn.Module):

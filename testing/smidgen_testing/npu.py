@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from smidgen.arm.ethos_u.configuration import read_configuration
+from smidgen.arm.ethos_u.repair import scale_both_operands
 from smidgen.arm.tosa.reference_model import run_tosa
 from smidgen.firmware import c_bytes
 from smidgen.ir import type_of
@@ -46,7 +47,10 @@ def stand_in_driver(build, spec, samples):
         used = [
             x for x, node in zip(zip(*inputs, strict=True), graph.inputs, strict=True) if node.users
         ]
-        commands, weights = raw["cmd_data"].tobytes(), raw["weight_data"].tobytes()
+        commands, weights = (
+            scale_both_operands(raw["cmd_data"].tobytes()),
+            raw["weight_data"].tobytes(),
+        )
         streams.append(
             f"{{{array(commands)}, {array(weights)}, {len(commands)}, {len(weights)}, "
             f"{raw['scratch_size']}, {raw['scratch_fast_size']}, "

@@ -72,7 +72,7 @@ def test_the_driver_gets_what_vela_made(cases, name, compiler):
     assert 0 <= run.constant_bytes - build.report.constant_bytes < 128
     assert f"#define NET_ARENA_BYTES {build.report.arena_bytes}\n".encode() in build.files["net.h"]
     assert (b"NET_FAST_SCRATCH_BYTES 0\n" in build.files["net.h"]) == (name == "u55")
-    assert set(build.files) == {"net.tosa", "net.c", "net.h", "CMakeLists.txt"}
+    assert set(build.files) == {"net.tosa", "net.c", "net_weights.c", "net.h", "CMakeLists.txt"}
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ struct ethosu_driver *ethosu_reserve_driver(void)
 {
     REQUIRE(!only.reserved, "was not released");
     only.reserved = 1;
-#ifdef NO_NPU
+#if defined(NO_NPU) || defined(ETHOSU_MULTI_VARIANT)
     return NULL;
 #else
     return &only;
@@ -57,7 +57,11 @@ static int holds_inputs(const struct stream *stream, const uint8_t *scratch, siz
 int ethosu_invoke_v3(struct ethosu_driver *drv, const void *commands, const int command_bytes,
                      uint64_t *const bases, const size_t *sizes, const int regions, void *user_arg)
 {
+#ifdef ETHOSU_MULTI_VARIANT
+    REQUIRE(drv == NULL, "picks the NPU by itself");
+#else
     REQUIRE(drv == &only && only.reserved, "was used without being reserved");
+#endif
     REQUIRE(regions == 3 && user_arg == NULL, "expects three regions");
     REQUIRE(!memcmp(commands, "COP1", 4) && command_bytes % 4 == 0, "got no command stream");
     REQUIRE((uintptr_t)commands % 32 == 0, "got a command stream that is not aligned");

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import ClassVar
 
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.arm.ethos_u.interpreter import Stream, run_stream
+from smidgen.arm.firmware.stored_streams import streams_in
 from smidgen.arm.partitions import Partition
 from smidgen.arm.tosa.reference_model import run_tosa
 from smidgen.arm.vgf import run_vgf
 from smidgen.artifacts.build import Build, Executor, Samples
+from smidgen.errors import SmidgenError
 from smidgen.firmware import Interface, lay_out
 from smidgen.ir import Op, TypedGraph, type_of
 
@@ -25,18 +28,21 @@ class Stage:
     Attributes:
         positions: Those of its nodes among the graph's ops.
         stem: The name of its files without `.tosa` or `.vgf`; None if it runs on the CPU.
+        stream: Its command stream, if it runs on an Ethos-U.
     """
 
     positions: tuple[int, ...]
     stem: str | None
+    stream: Stream | None = None
 
 
 @dataclass(kw_only=True, eq=False)
 class ArmBuild(Build):
     """A model compiled for TOSA, an Ethos-U or a VGF.
 
-    It runs on `reference` and on `tosa`, which is Arm's reference model, and a VGF on `vgf` too.
-    What `allow_cpu` left on the CPU runs on the reference in between.
+    It runs on `reference` and on `tosa`, which is Arm's reference model. An Ethos-U's command
+    stream runs on `npu`, which interprets it, and a VGF on `vgf`. What `allow_cpu` left on the CPU
+    runs on the reference in between.
 
     Attributes:
         stages: The partitions, in the order in which they run.
@@ -63,16 +69,34 @@ class ArmBuild(Build):
         places["tosa"] = partial(self._run_stages, self._on_tosa)
         if self.report.target == "vgf":
             places["vgf"] = partial(self._run_stages, self._on_vgf)
+        if self.report.target.startswith("ethos-u"):
+            places["npu"] = partial(self._run_stages, self._on_npu)
         return places
 
     def layout(self, package: str | None) -> dict[str, bytes]:
         """The generated files by their paths in the folder that `save` writes."""
-        return (
-            lay_out(self.files, self.name, package) if self.interface else super().layout(package)
-        )
+        if self.interface is None:
+            return super().layout(package)
+        return lay_out(self.files, self.name, package, npu=any(stage.stem for stage in self.stages))
 
     def _on_tosa(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
         return run_tosa(self.files[f"{stem}.tosa"], samples, [*map(type_of, graph.outputs)])
+
+    def _on_npu(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
+        return run_stream(self._streams[stem], samples, [*map(type_of, graph.outputs)])
+
+    @cached_property
+    def _streams(self) -> dict[str, Stream]:
+        stems = [stage.stem for stage in self.stages if stage.stem]
+        streams = [stage.stream for stage in self.stages if stage.stream]
+        if not streams:
+            if self.interface is None:
+                raise SmidgenError(
+                    "this build was saved without its command streams", "compile the model again"
+                )
+            source = self.files[f"{self.name}.c"].decode(errors="replace")
+            streams = streams_in(source, self.interface, self.partitions)
+        return dict(zip(stems, streams, strict=True))
 
     def _on_vgf(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
         return run_vgf(self.files[f"{stem}.vgf"], graph, samples)

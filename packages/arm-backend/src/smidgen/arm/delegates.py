@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from smidgen.arm.limits import VGF, Limits
+from smidgen.arm.ethos_u.workarounds import avoid_vela_faults
 from smidgen.arm.partitions import Partition
+from smidgen.arm.specs import CompileSpec, EthosUCompileSpec, VgfCompileSpec
 from smidgen.arm.tosa.lowering import lower
 from smidgen.arm.tosa.program import Program
 from smidgen.arm.tosa.serialization import serialize
@@ -18,17 +19,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Delegate:
-    """A partition with its TOSA program, that program's file and, for an Ethos-U, Vela's result."""
+    """A partition with its TOSA program, that program's file and, for an Ethos-U, Vela's result.
+
+    Attributes:
+        not_executed: Why the command stream could not be checked, if it could not.
+    """
 
     partition: Partition
     program: Program
     tosa: bytes
     vela: VelaResult | None = None
+    not_executed: str = ""
 
     @classmethod
-    def of(cls, partition: Partition, limits: Limits) -> Delegate:
+    def of(cls, partition: Partition, spec: CompileSpec) -> Delegate:
         """Lower a partition."""
-        program = lower(partition.graph, limits)
-        if limits == VGF:
+        program = lower(partition.graph, spec.limits)
+        if isinstance(spec, EthosUCompileSpec):
+            program = avoid_vela_faults(program, spec)
+        elif isinstance(spec, VgfCompileSpec):
             avoid_sdk_faults(program)
         return cls(partition, program, serialize(program))

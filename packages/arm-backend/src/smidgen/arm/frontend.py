@@ -76,7 +76,7 @@ def compile(
         input_range: The real numbers that the bytes 0 and 255 stand for: two numbers, or two lists
             with one for each channel.
         input_by_rows: Refused: only a Cortex-M can fetch its input row by row.
-        optimize: `speed`, `size` for the least flash, or `ram` for the least RAM.
+        optimize: `speed`, or `ram` for an Ethos-U's least RAM. Vela has no `size`.
         self_test: Add `<name>_self_test` and a built-in sample to an Ethos-U's C.
         ram_budget: The most bytes that an Ethos-U's arena may take.
         flash_budget: The most bytes that an Ethos-U's weights and commands may take.
@@ -106,13 +106,6 @@ def compile(
         remove_constant_channels=remove_constant_channels,
         dump_passes=dump_passes,
     )
-    if input_by_rows:
-        raise SmidgenError(
-            f"a build for {spec.target} reads its whole input from memory",
-            "leave input_by_rows out, or compile for a Cortex-M",
-        )
-    if optimize != "speed" or clock_mhz:
-        raise SmidgenError("optimize and clock_mhz are not supported yet")
     job = Job(spec, partitioner, allow_cpu, options)
     profiles = profiles_of(spec)
     asks_for_integers = quantizer is not None or precision in ("int16", "auto")
@@ -160,6 +153,8 @@ def compile_graph(
     partitioner: TOSAPartitioner | None = None,
     pass_manager: ArmPassManager | None = None,
     allow_cpu: bool = False,
+    check: bool = True,
+    optimize: Optimize = "speed",
     self_test: bool = False,
     ram_budget: int | None = None,
     flash_budget: int | None = None,
@@ -169,7 +164,12 @@ def compile_graph(
     """Compile a typed graph, which is not modified. The arguments are those of `compile`."""
     spec, partitioner = _resolve(target, partitioner)
     options = Options(
-        name=model_name(name), self_test=self_test, ram_budget=ram_budget, flash_budget=flash_budget
+        name=model_name(name),
+        check=check,
+        optimize=optimize,
+        self_test=self_test,
+        ram_budget=ram_budget,
+        flash_budget=flash_budget,
     )
     job = Job(spec, partitioner, allow_cpu, options)
     manager = _manager(spec, pass_manager, remove_constant_channels, dump_passes)

@@ -24,6 +24,7 @@ class Limits:
         taps: The most taps of a convolution's window.
         stride: The longest stride of a window.
         dilation: The longest dilation that needs no help from Vela.
+        padding: The most padding on one side of a window.
         extent: The longest axis that may be summed over or transposed.
         weight_sum: The largest sum of one output channel's absolute weights.
         temporary: Rows of a softmax or a norm go in groups of about so many elements, because
@@ -44,6 +45,7 @@ class Limits:
     taps: int = 2**26
     stride: int = 8192
     dilation: int = 8192
+    padding: int = 8192
     extent: int = 2**31
     weight_sum: int = 2**47
     temporary: int = 2**31
@@ -66,6 +68,7 @@ ETHOS_U85 = Limits(
     taps=4096,
     stride=3,
     dilation=2,
+    padding=127,
     extent=65536,
     weight_sum=127 * 65536,
     temporary=40_000,

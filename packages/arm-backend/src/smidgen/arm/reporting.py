@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from smidgen.arm.delegates import Delegate
 from smidgen.arm.partitioners import Partitioning
 from smidgen.arm.specs import CompileSpec, EthosUCompileSpec
 from smidgen.artifacts import CpuOperator, LayerReport, Report
-from smidgen.errors import SmidgenError
+from smidgen.errors import BudgetError
 from smidgen.ir import Op, op_of, ops, origin_of
 
 _NAMED = 5
@@ -36,16 +37,31 @@ def describe(
     }
     if isinstance(spec, EthosUCompileSpec):
         results = [delegate.vela for delegate in delegates if delegate.vela]
+        streams = [result.stream for result in results]
         facts["npu_cycles"] = sum(result.cycles for result in results)
-        facts["constant_bytes"] = sum(len(r.commands) + len(r.weights) for r in results)
-        ram = (result.scratch_bytes + result.fast_scratch_bytes for result in results)
+        facts["constant_bytes"] = sum(len(each.commands) + len(each.weights) for each in streams)
+        ram = (each.scratch_bytes + each.fast_scratch_bytes for each in streams)
         facts["arena_bytes"] = max(ram, default=0)
         facts["details"] |= {
             "sram_bytes": max((result.sram_bytes for result in results), default=0),
             "system_config": spec.system_config,
             "memory_mode": spec.memory_mode,
         }
+        facts["notes"] = (*_not_executed(delegates), *partitioning.graph.notes)
     return facts
+
+
+def _not_executed(delegates: Sequence[Delegate]) -> list[str]:
+    """Notes for the report, which are warnings on the terminal too."""
+    notes = [
+        f"The command stream was not executed, since {delegate.not_executed}. "
+        "Run the self-test on your board."
+        for delegate in delegates
+        if delegate.not_executed
+    ]
+    for note in notes:
+        logging.getLogger("smidgen").warning("%s", note)
+    return notes
 
 
 def _layers(
@@ -84,13 +100,13 @@ def check_budgets(
             ram[layer] = max(ram[layer], in_use)
             weights[layer] += _constant_bytes(op)
     if ram_budget is not None and (report.arena_bytes or 0) > ram_budget:
-        raise SmidgenError(
+        raise BudgetError(
             f"the arena takes {report.arena_bytes:,} bytes, over the RAM budget of "
             f"{ram_budget:,}; the peak is at {_largest(ram)}",
             "make those layers or the input smaller, or raise the budget",
         )
     if flash_budget is not None and (report.constant_bytes or 0) > flash_budget:
-        raise SmidgenError(
+        raise BudgetError(
             f"weights and commands take {report.constant_bytes:,} bytes, over the flash budget of "
             f"{flash_budget:,}; before compression the largest are {_largest(weights)}",
             "make those layers smaller, or raise the budget",

@@ -108,8 +108,18 @@ class EthosUCompileSpec:
         return self._npu.limits
 
     @property
+    def family(self) -> str:
+        """The target without its MACs, such as `ethos-u55`."""
+        return self.target.rpartition("-")[0]
+
+    @property
+    def macs(self) -> int:
+        """The NPU's MACs per cycle."""
+        return int(self.target.rpartition("-")[2])
+
+    @property
     def _npu(self) -> _Npu:
-        return _NPUS[self.target.rpartition("-")[0]]
+        return _NPUS[self.family]
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,13 @@ _EXTRA_FILES = {  # path: template
 PACKAGES = tuple(_EXTRA_FILES)
 
 
-def lay_out(files: Mapping[str, bytes], name: str, package: str | None) -> dict[str, bytes]:
+def lay_out(
+    files: Mapping[str, bytes], name: str, package: str | None, *, npu: bool = False
+) -> dict[str, bytes]:
     """A build's files by their paths in a package; without a package, as they are.
 
-    Both packages keep the flat folder of sources, with its CMake file, in `src`.
+    Both packages keep the flat folder of sources, with its CMake file, in `src`. With `npu`, the
+    Zephyr module brings in the Ethos-U driver.
     """
     if package is None:
         return dict(files)
@@ -39,5 +42,5 @@ def lay_out(files: Mapping[str, bytes], name: str, package: str | None) -> dict[
     moved = {*sources, "CMakeLists.txt", *(file for file in files if file.endswith(".h"))}
     laid_out = {f"src/{file}" if file in moved else file: data for file, data in files.items()}
     for path, template in _EXTRA_FILES[package].items():
-        laid_out[path] = render(template, name, sources=sources)
+        laid_out[path] = render(template, name, sources=sources, npu=npu)
     return laid_out

@@ -1,97 +1,132 @@
-"""Taking partitions through Vela, whose own failures name no layer."""
+"""Taking partitions through Vela, whose failures and wrong results name no layer."""
 
 from __future__ import annotations
 
 import bisect
-from dataclasses import replace
+import logging
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
 from smidgen.arm.delegates import Delegate
+from smidgen.arm.ethos_u.check import StreamCheck
+from smidgen.arm.ethos_u.interpreter import StreamError, UnknownModeError
 from smidgen.arm.ethos_u.vela import VelaError, VelaResult, run_vela
 from smidgen.arm.partitioners import Partitioning
 from smidgen.arm.partitions import Partition
 from smidgen.arm.specs import EthosUCompileSpec
-from smidgen.arm.tosa.lowering import lower
+from smidgen.arm.tosa.program import Program
+from smidgen.artifacts.options import Options
 from smidgen.errors import UnsupportedError
 from smidgen.ir import Builder, Quant, TensorType, TypedGraph, op_of, ops, origin_of
 
 _GAPS_WORTH_A_RUN = 1.02
+_LEAST_RAM = "--optimise=Size"
 
 
-def compile_partitions(
-    partitioning: Partitioning, spec: EthosUCompileSpec, ram_budget: int | None, allow_cpu: bool
-) -> tuple[Partitioning, list[Delegate]]:
-    """Compile each delegated partition.
+@dataclass(frozen=True)
+class NpuCompiler:
+    """Compiles the partitions of one graph. With a `check`, it also runs each command stream."""
 
-    The lowering keeps to the limits that Vela is known to have. Should Vela fail all the same, the
-    node that makes it fail is found and refused like any other.
-    """
-    delegates = []
-    for partition in partitioning.partitions:
-        if not partition.delegated:
-            continue
-        delegate = Delegate.of(partition, spec.limits)
+    spec: EthosUCompileSpec
+    options: Options
+    allow_cpu: bool
+    check: StreamCheck | None
+
+    def compile(self, partitioning: Partitioning) -> tuple[Partitioning, list[Delegate]]:
+        """Compile each delegated partition.
+
+        The lowering keeps clear of Vela's known limits and faults. Should Vela fail or be wrong
+        all the same, the node that makes it so is found and refused like any other.
+        """
+        delegates = []
+        for partition in partitioning.partitions:
+            if not partition.delegated:
+                continue
+            try:
+                delegates.append(self._delegate(partition))
+            except (VelaError, StreamError) as error:
+                node = self._culprit(partitioning.graph, partition)
+                if node is None:
+                    raise
+                refusal = UnsupportedError(_cause(error), "", origin_of(node))
+                refusals = {**partitioning.refusals, node: refusal}
+                smaller = Partitioning.of(partitioning.graph, refusals)
+                if not self.allow_cpu:
+                    smaller.require_delegated(self.spec.target)
+                return self.compile(smaller)
+        return partitioning, delegates
+
+    def _delegate(self, partition: Partition) -> Delegate:
+        delegate = Delegate.of(partition, self.spec)
+        result = self._within_budget(delegate.program)
+        if self.check:
+            logging.getLogger("smidgen").info("Running the command stream")
+            try:
+                self.check.require_exact(partition, result.stream)
+            except UnknownModeError as error:
+                # What a U85 does is known only as far as Vela's source shows it.
+                if self.spec.family != "ethos-u85":
+                    raise
+                return replace(delegate, vela=result, not_executed=error.cause)
+        return replace(delegate, vela=result)
+
+    def _within_budget(self, program: Program) -> VelaResult:
+        """The fastest schedule that fits, or else the smallest. To Vela a size is only a hint."""
+        best, budget = self._well_packed(program), self.options.ram_budget
+        if self.options.optimize == "ram":
+            return min(best, run_vela(program, self.spec, [_LEAST_RAM]), key=_ram)
+        # With a dedicated SRAM the size is that of the hardware, which a budget must not override.
+        hints = [] if best.stream.fast_scratch_bytes else [f"--arena-cache-size={budget}"]
+        for flag in (*hints, _LEAST_RAM):
+            if budget is not None and _ram(best) > budget:
+                best = min(best, run_vela(program, self.spec, [flag]), key=_ram)
+        return best
+
+    def _well_packed(self, program: Program) -> VelaResult:
+        """Vela's allocator settles for gaps between tensors unless told that less would do."""
+        first = run_vela(program, self.spec)
+        peak = max(first.node_sram.values(), default=0)
+        if first.stream.fast_scratch_bytes or not 0 < _GAPS_WORTH_A_RUN * peak < first.sram_bytes:
+            return first
+        second = run_vela(program, self.spec, [f"--arena-cache-size={peak}"])
+        return min(first, second, key=_ram) if second.cycles <= first.cycles else first
+
+    def _culprit(self, graph: TypedGraph, partition: Partition) -> Node | None:
+        """The first node that Vela cannot add to those before it; None if no node is the cause."""
+        b = Builder()
+        trivial = b.finish(b.input("x", TensorType.of((1,), Quant(1.0))))
+        if replace(self, check=None)._fails(Partition.of(trivial, (), delegated=True)):
+            return None
+        nodes = [node for node in partition.nodes if not op_of(node, ops.Constant)]
+        candidates = [index for index, node in enumerate(nodes) if not op_of(node, ops.Item)]
+        if not candidates:
+            return None
+
+        def fails_up_to(index: int) -> bool:
+            members = nodes[: index + 1]
+            items = [user for node in members for user in node.users if op_of(user, ops.Item)]
+            return self._fails(Partition.of(graph, members + items, delegated=True))
+
+        # All of them together are known to fail.
+        first = bisect.bisect_left(candidates, True, hi=len(candidates) - 1, key=fails_up_to)
+        return nodes[candidates[first]]
+
+    def _fails(self, partition: Partition) -> bool:
         try:
-            delegates.append(replace(delegate, vela=_within_budget(delegate, spec, ram_budget)))
-        except VelaError as error:
-            node = _culprit(partitioning.graph, partition, spec)
-            if node is None:
-                raise
-            refusal = UnsupportedError(error.cause, "", origin_of(node))
-            smaller = Partitioning.of(partitioning.graph, {**partitioning.refusals, node: refusal})
-            if not allow_cpu:
-                smaller.require_delegated(spec.target)
-            return compile_partitions(smaller, spec, ram_budget, allow_cpu)
-    return partitioning, delegates
+            self._delegate(partition)
+        except (VelaError, StreamError):
+            return True
+        return False
 
 
-def _within_budget(delegate: Delegate, spec: EthosUCompileSpec, budget: int | None) -> VelaResult:
-    """The fastest schedule that fits, or else the smallest. To Vela a size is only a hint."""
-    best = _well_packed(delegate, spec)
-    # With a dedicated SRAM the size is that of the hardware, which a budget must not override.
-    hints = [] if best.fast_scratch_bytes else [f"--arena-cache-size={budget}"]
-    for flag in (*hints, "--optimise=Size"):
-        if budget is not None and _ram(best) > budget:
-            best = min(best, run_vela(delegate.program, spec, [flag]), key=_ram)
-    return best
-
-
-def _well_packed(delegate: Delegate, spec: EthosUCompileSpec) -> VelaResult:
-    """Vela's allocator settles for gaps between tensors unless it is told that less would do."""
-    first = run_vela(delegate.program, spec)
-    peak = max(first.node_sram.values(), default=0)
-    if first.fast_scratch_bytes or not 0 < _GAPS_WORTH_A_RUN * peak < first.sram_bytes:
-        return first
-    second = run_vela(delegate.program, spec, [f"--arena-cache-size={peak}"])
-    return min(first, second, key=_ram) if second.cycles <= first.cycles else first
+def _cause(error: VelaError | StreamError) -> str:
+    if isinstance(error, UnknownModeError):
+        return f"its command stream cannot be checked, since {error.cause}"
+    if isinstance(error, StreamError):
+        return f"Vela compiles it wrongly: {error.cause}"
+    return error.cause
 
 
 def _ram(result: VelaResult) -> int:
-    return result.scratch_bytes + result.fast_scratch_bytes
-
-
-def _culprit(graph: TypedGraph, partition: Partition, spec: EthosUCompileSpec) -> Node | None:
-    """The first node that Vela cannot add to those before it; None if no node is the cause."""
-    b = Builder()
-    trivial = b.finish(b.input("x", TensorType.of((1,), Quant(1.0))))
-    if _fails(Partition.of(trivial, (), delegated=True), spec):
-        return None
-    nodes = [node for node in partition.nodes if not op_of(node, ops.Constant)]
-    candidates = [index for index, node in enumerate(nodes) if not op_of(node, ops.Item)]
-
-    def fails_up_to(index: int) -> bool:
-        members = nodes[: index + 1]
-        items = [user for node in members for user in node.users if op_of(user, ops.Item)]
-        return _fails(Partition.of(graph, members + items, delegated=True), spec)
-
-    first = bisect.bisect_left(candidates, True, key=fails_up_to)
-    return nodes[candidates[first]] if first < len(candidates) else None
-
-
-def _fails(partition: Partition, spec: EthosUCompileSpec) -> bool:
-    try:
-        run_vela(lower(partition.graph, spec.limits), spec)
-    except VelaError:
-        return True
-    return False
+    return result.stream.scratch_bytes + result.stream.fast_scratch_bytes

@@ -12,7 +12,7 @@ from smidgen.errors import SmidgenError
 
 def read_configuration(spec: EthosUCompileSpec) -> str:
     """The text of the spec's `vela.ini`, if Vela is installed and the file has the sections."""
-    path = _stock_file()
+    path = require_vela("compiling for an Ethos-U") / "config_files" / "Arm" / "vela.ini"
     if spec.config_ini is not None and str(spec.config_ini) != "Arm/vela.ini":  # Vela's name for it
         path = Path(spec.config_ini)
     sections = configparser.ConfigParser(interpolation=None)
@@ -37,11 +37,24 @@ def read_configuration(spec: EthosUCompileSpec) -> str:
     return text
 
 
-def _stock_file() -> Path:
+def on_second_port(spec: EthosUCompileSpec, area: str) -> bool:
+    """Whether the memory mode has the `const`, `arena` or `cache` area behind the port `Axi1`."""
+    sections = configparser.ConfigParser(interpolation=None)
+    sections.read_string(read_configuration(spec))
+    name, key = f"Memory_Mode.{spec.memory_mode}", f"{area}_mem_area"
+    for _ in sections:  # no chain of sections is longer, unless it is a loop
+        if sections.has_option(name, key):
+            return sections[name][key] == "Axi1"
+        name = sections.get(name, "inherit", fallback=name)
+    return False
+
+
+def require_vela(purpose: str) -> Path:
+    """The folder of Vela's package `ethosu`."""
     package = importlib.util.find_spec("ethosu") and importlib.util.find_spec("ethosu.vela")
     if package is None or package.origin is None:
         raise SmidgenError(
-            "compiling for an Ethos-U needs Vela, which is not installed",
-            "install the extra smidgen-arm-backend[ethos-u], or: pip install ethos-u-vela",
+            f"{purpose} needs Vela, which is not installed",
+            "install the extra smidgen-arm-backend[ethos-u]",
         )
-    return Path(package.origin).parents[1] / "config_files" / "Arm" / "vela.ini"
+    return Path(package.origin).parents[1]

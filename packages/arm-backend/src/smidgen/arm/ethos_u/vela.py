@@ -15,6 +15,8 @@ import numpy as np
 
 from smidgen.arm.ethos_u.attribution import costs_by_node
 from smidgen.arm.ethos_u.configuration import read_configuration
+from smidgen.arm.ethos_u.interpreter import Stream
+from smidgen.arm.ethos_u.repair import scale_both_operands
 from smidgen.arm.specs import EthosUCompileSpec
 from smidgen.arm.tosa.program import Program
 from smidgen.arm.tosa.serialization import serialize
@@ -29,27 +31,16 @@ class VelaError(SmidgenError):
 
 @dataclass(frozen=True)
 class VelaResult:
-    """What the Ethos-U driver needs to run one partition, and Vela's estimates.
+    """One partition's command stream, and Vela's estimates.
 
     Attributes:
-        commands: The command stream, with its `COP1` header.
-        weights: The constant region, the driver's first base.
-        scratch_bytes: The size of the second base, which holds the inputs and outputs too.
-        fast_scratch_bytes: The size of the third base; 0 if the system has no separate cache.
-        input_offsets: Each input's place in the scratch region; None for an unused one.
-        output_offsets: Each output's place there. Outputs may overwrite inputs.
         cycles: The estimate for one run.
         sram_bytes: The most SRAM in use at a time.
         node_cycles: The cycles of each op, by its position in the partition's graph.
         node_sram: The most SRAM in use during each op, likewise.
     """
 
-    commands: bytes
-    weights: bytes
-    scratch_bytes: int
-    fast_scratch_bytes: int
-    input_offsets: tuple[int | None, ...]
-    output_offsets: tuple[int, ...]
+    stream: Stream
     cycles: int
     sram_bytes: int
     node_cycles: Mapping[int, int]
@@ -100,19 +91,28 @@ def _read_result(folder: Path, program: Program) -> VelaResult:
                 "Vela put an input or output outside its scratch region",
                 "leave --separate-io-regions out of the compile spec's flags",
             )
+        commands = raw["cmd_data"].tobytes()
+        if not commands.startswith(b"COP1"):
+            raise VelaError(
+                "the Ethos-U driver takes command streams only in the format COP1",
+                "leave --cop-format out of the compile spec's flags",
+            )
         inputs, outputs = raw["input_offset"].tolist(), raw["output_offset"].tolist()
         if (len(inputs), len(outputs)) != (len(used), len(program.outputs)):
             raise VelaError("Vela dropped an input or an output that is in use")
         offsets = dict(zip(used, inputs, strict=True))
         (summary,) = _rows(next(folder.glob("model_summary_*.csv")))
         node_cycles, node_sram = costs_by_node(program, _rows(folder / "model_per-layer.csv"))
-        return VelaResult(
-            commands=raw["cmd_data"].tobytes(),
+        stream = Stream(
+            commands=scale_both_operands(commands),
             weights=raw["weight_data"].tobytes(),
             scratch_bytes=int(raw["scratch_size"]),
             fast_scratch_bytes=int(raw["scratch_fast_size"]),
             input_offsets=tuple(offsets.get(variable) for variable in program.inputs),
             output_offsets=tuple(outputs),
+        )
+        return VelaResult(
+            stream=stream,
             cycles=round(float(summary["cycles_total"])),
             sram_bytes=round(float(summary["sram_memory_used"]) * 1024),
             node_cycles=node_cycles,

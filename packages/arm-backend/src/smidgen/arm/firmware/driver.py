@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from smidgen.arm.ethos_u.vela import VelaResult
+from smidgen.arm.ethos_u.configuration import on_second_port
+from smidgen.arm.ethos_u.interpreter import Stream
+from smidgen.arm.specs import EthosUCompileSpec
+from smidgen.firmware import c_comment
 
 ALIGNMENT = 32
 """The NPU needs 16. Whole cache lines keep the driver's cache maintenance off other data."""
@@ -22,7 +25,7 @@ def aligned(size: int) -> int:
 class Memory:
     """The part of the arena that one command stream uses: its scratch, then its fast scratch."""
 
-    stream: VelaResult
+    stream: Stream
 
     @property
     def size(self) -> int:
@@ -39,18 +42,37 @@ class Memory:
         return self.stream.scratch_bytes, self.fast_offset, self.stream.fast_scratch_bytes
 
 
-def header_notes(name: str, streams: Sequence[VelaResult]) -> str:
+def bus_ports(spec: EthosUCompileSpec) -> dict[str, int]:
+    """The driver's settings for the commands and the three regions: its defaults where they do."""
+    constants, arena, cache = (on_second_port(spec, area) for area in ("const", "arena", "cache"))
+    far_arena = 2 if spec.family == "ethos-u65" else 3
+    return {
+        "NPU_QCONFIG": 2 if constants else 1,
+        "NPU_REGIONCFG_0": 3 if constants else 1,
+        "NPU_REGIONCFG_1": far_arena if arena else 0,
+        "NPU_REGIONCFG_2": 3 if cache else 1,
+    }
+
+
+def header_notes(name: str, streams: Sequence[Stream], spec: EthosUCompileSpec) -> str:
     """What the header adds to the common interface. The statuses are those of `invoke.c`."""
     if not streams:
         return ""
     prefix = name.upper()
+    ports = "\n".join(f"#define {prefix}_{key} {value}" for key, value in bus_ports(spec).items())
     return f"""\
-/* Link the Ethos-U core driver, and call ethosu_init before the first run. The NPU must be able to
- * read the model's constants, and to read and write the arena. A run's statuses: */
+/* Link the Ethos-U core driver, and call ethosu_init before the first run. Without it the
+ * driver crashes or waits for ever. The NPU must be able to read the model's constants, and to
+ * read and write the arena. A run's statuses: */
 #define {prefix}_ERROR_NPU (-2)       /* the driver or the NPU reported a failure */
-#define {prefix}_ERROR_NO_DRIVER (-3) /* no NPU could be reserved */
+#define {prefix}_ERROR_NO_DRIVER (-3) /* the driver gave no NPU */
 #define {prefix}_ERROR_ALIGNMENT (-4) /* the arena is not aligned */
 
 /* The least fast memory to give to ethosu_init. If you give none, part of the arena serves. */
 #define {prefix}_FAST_SCRATCH_BYTES {max(stream.fast_scratch_bytes for stream in streams)}
+
+/* The memory mode is {c_comment(str(spec.memory_mode))}.
+ * Build the driver with these values for its settings of the same names.
+ * 0 and 1 select the SRAM's bus port, and 2 and 3 the other one. */
+{ports}
 """

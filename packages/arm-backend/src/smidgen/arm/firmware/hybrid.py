@@ -30,11 +30,12 @@ def generate(request: Request) -> Firmware:
         _graph_with_npu_ops(request),
         target=request.spec.cpu,
         name=report.name,
+        optimize=request.options.optimize,
         self_test=request.self_test,
-        ram_budget=request.ram_budget,
-        flash_budget=request.flash_budget,
+        ram_budget=request.options.ram_budget,
+        flash_budget=request.options.flash_budget,
         label=f"{report.target} with {request.spec.cpu}",
-        notes=driver.header_notes(report.name, request.streams),
+        notes=driver.header_notes(report.name, request.streams, request.spec),
     )
     return Firmware(build.files, build.interface, _merged(request, build.report))
 

@@ -23,9 +23,14 @@ static int invoke_npu(const void *commands, int command_bytes, const void *weigh
     uint64_t bases[] = {(uintptr_t)weights, scratch, scratch + fast_offset};
     const size_t sizes[] = {weight_bytes, scratch_bytes, fast_bytes};
 
+#ifdef ETHOSU_MULTI_VARIANT
+    /* This driver reserves an NPU that suits the commands by itself. */
+    const int status = ethosu_invoke_v3(NULL, commands, command_bytes, bases, sizes, 3, NULL);
+#else
     struct ethosu_driver *driver = ethosu_reserve_driver();
     if (driver == NULL) return -3;
     const int status = ethosu_invoke_v3(driver, commands, command_bytes, bases, sizes, 3, NULL);
     ethosu_release_driver(driver);
+#endif
     return status == 0 ? 0 : -2;
 }

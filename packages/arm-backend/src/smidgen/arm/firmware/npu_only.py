@@ -36,18 +36,19 @@ def generate(request: Request) -> Firmware:
         fallible=True,
     )
     invoke = driver.INVOKE_SOURCE.read_text(encoding="utf-8")
-    definitions = (
-        re.sub(r"#include <.*\n", "", invoke).replace(
-            "\nstatic ", f"\n{interface.macro('CODE')}\nstatic "
-        ),
+    definitions = re.sub(r"#include <.*\n", "", invoke).replace(
+        "\nstatic ", f"\n{interface.macro('CODE')}\nstatic "
+    )
+    arrays = (
         _array(interface, "npu_commands", stream.commands),
         _array(interface, "npu_weights", stream.weights or b"\0"),
     )
     files = render_sources(
         interface,
-        "\n".join(definitions),
+        definitions,
         _BODY.format(len(stream.weights), *memory.arguments),
-        notes=driver.header_notes(report.name, request.streams),
+        weights="\n".join(arrays),
+        notes=driver.header_notes(report.name, request.streams, request.spec),
     )
     buffers = _arena_map(interface, memory, max(len(report.layers) - 1, 0))
     return Firmware(files, interface, replace(report, arena_bytes=arena_bytes, buffers=buffers))

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from smidgen.arm.ethos_u.vela import VelaResult
+from smidgen.arm.ethos_u.interpreter import Stream
 from smidgen.arm.partitioners import Partitioning
 from smidgen.arm.specs import EthosUCompileSpec
 from smidgen.artifacts import Report
+from smidgen.artifacts.options import Options
 from smidgen.firmware import Interface
 
 
@@ -19,18 +20,17 @@ class Request:
     """The arguments of `generate_firmware`.
 
     Attributes:
-        streams: Vela's result for each delegated partition, in order.
+        streams: The command stream of each delegated partition, in order.
         report: What is known before there is an arena.
         self_test: One sample's input buffers.
     """
 
     partitioning: Partitioning
-    streams: tuple[VelaResult, ...]
+    streams: tuple[Stream, ...]
     spec: EthosUCompileSpec
     report: Report
+    options: Options
     self_test: Sequence[Tensor] | None
-    ram_budget: int | None
-    flash_budget: int | None
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ def _layer(
 @lowers(ops.Conv2d)
 def _conv2d(p: Program, op: ops.Conv2d, x: Operand) -> Variable:
     """TOSA has no groups, so each is a convolution of its own."""
-    weights, bias = op.weights.values.detach().numpy(), op.weights.bias.detach().numpy()
+    weights, bias = _weights(op), op.weights.bias.detach().numpy()
     sweeps = Sweep.both(op.window, x.type)
     groups = 1 if op.depthwise else op.groups
     depth, width = x.type.shape[3] // groups, len(bias) // groups
@@ -162,9 +162,14 @@ def _conv2d(p: Program, op: ops.Conv2d, x: Operand) -> Variable:
 @lowers(ops.Linear)
 def _linear(p: Program, op: ops.Linear, x: Operand) -> Variable:
     source = x.rows
-    weights = op.weights.values.detach().numpy()[:, None, None]
+    weights = _weights(op)[:, None, None]
     kernel = Filter(weights, op.weights.bias.detach().numpy(), pointwise(source))
     return _layer(p, op, x, source, kernel, slice(None))
+
+
+def _weights(op: ops.Weighted) -> NDArray[Any]:
+    """A float layer may keep int8 weights, which TOSA's float convolution does not take."""
+    return (op.weights.values if op.quant else op.weights.real.float()).detach().numpy()
 
 
 def pointwise(x: Variable) -> tuple[Sweep, Sweep]:

@@ -12,6 +12,7 @@ from smidgen.arm.tosa.arithmetic import (
     bounded,
     clamp,
     extremum,
+    look_up,
     multiply,
     rescale,
     saturate,
@@ -21,7 +22,7 @@ from smidgen.arm.tosa.arithmetic import (
 from smidgen.arm.tosa.lowering.dispatch import Operand, lowers
 from smidgen.arm.tosa.program import DType, Program, Variable
 from smidgen.arm.tosa.views import check_rank
-from smidgen.ir import Rescale, ops
+from smidgen.ir import Quant, Rescale, ops
 
 
 def aligned(a: Operand, b: Operand) -> tuple[Variable, Variable]:
@@ -90,6 +91,8 @@ def _extremum(p: Program, op: ops.Extremum, a: Operand, b: Operand) -> Variable:
 
 @lowers(ops.Requantize)
 def _requantize(p: Program, op: ops.Requantize, x: Operand) -> Variable:
+    if op.q.dtype == torch.uint8:
+        return _to_uint8(p, op, x)
     codes = x.any_shape
     if x.type.quant != op.quant:
         codes = rescale(
@@ -102,6 +105,14 @@ def _requantize(p: Program, op: ops.Requantize, x: Operand) -> Variable:
             unsigned=x.type.dtype == torch.uint8,
         )
     return bounded(p, op, codes)
+
+
+def _to_uint8(p: Program, op: ops.Requantize, x: Operand) -> Variable:
+    """The int8 codes that lie 128 lower, through a table. TOSA cannot clamp unsigned codes."""
+    signed = Quant(op.q.scale, op.q.zero_point - 128, torch.int8)
+    codes = _requantize(p, ops.Requantize(quant=signed), x)
+    entries = torch.arange(256).clamp(*op.limits).to(torch.uint8)
+    return look_up(p, entries.view(torch.int8), codes)
 
 
 @lowers(ops.Clamp)

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from smidgen.arm.tosa.arithmetic import binary, clamp, look_up, multiply, select, unary
@@ -68,6 +69,11 @@ def _elu(p: Program, x: Variable, alpha: float, scale: float, input_scale: float
     return _affine(p, both, scale, 0)
 
 
+def _finite(p: Program, x: Variable) -> Variable:
+    largest = torch.finfo(torch.float32).max
+    return select(p, binary(p, "EQUAL", x, x), clamp(p, x, -largest, largest), 0)
+
+
 def _gelu(p: Program, x: Variable) -> Variable:
     return multiply(p, x, _affine(p, unary(p, "ERF", multiply(p, x, math.sqrt(0.5))), 0.5, 0.5))
 
@@ -125,6 +131,7 @@ FORMULAS: dict[str, Callable[..., Variable]] = {
     "elu": _elu,
     "expm1": lambda p, x: _affine(p, unary(p, "EXP", x), 1, -1),
     "exponential": lambda p, x, base: binary(p, "POW", base, x),
+    "finite": _finite,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "hardsigmoid": _hardsigmoid,

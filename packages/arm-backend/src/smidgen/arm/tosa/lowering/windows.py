@@ -69,14 +69,14 @@ def fit(
 ) -> tuple[Variable, list[int], list[int]]:
     """The part of NHWC `x` that the windows read, with the padding and the strides to give TOSA.
 
-    Padding that is as wide as the window becomes data, since neither pools nor NPUs take it.
+    Padding that is as wide as the window, or too wide for the target, becomes data.
     """
     parts, explicit = {}, {}
     padding: list[int] = []
     for axis, sweep in enumerate(sweeps, 1):
         parts[axis] = range(max(sweep.start, 0), min(sweep.stop, x.shape[axis]))
         amounts = max(-sweep.start, 0), max(sweep.stop - x.shape[axis], 0)
-        if max(amounts) >= sweep.reach:
+        if max(amounts) > min(sweep.reach - 1, p.limits.padding):
             explicit[axis], amounts = amounts, (0, 0)
         padding += amounts
     strides = [sweep.stride for sweep in sweeps]
@@ -90,22 +90,12 @@ def needs_patches(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep]) -> bool:
     """Whether the target cannot make these sweeps over NHWC `x`."""
     if any(sweep.stride > p.limits.stride for sweep in sweeps):
         return True
-    # Vela splits a long dilation into phases. It leaves out those that start past the input's end,
-    # and it measures them from the start of the tensor that the input was sliced from.
+    # Vela splits a long dilation into phases, and leaves out those that start past the input's end.
     return any(
         sweep.dilation > p.limits.dilation
-        and (sweep.start > 0 or x.shape[axis] < sweep.dilation * sweep.stride or _is_offset(p, x))
+        and (sweep.start > 0 or x.shape[axis] < sweep.dilation * sweep.stride)
         for axis, sweep in enumerate(sweeps, 1)
     )
-
-
-def _is_offset(p: Program, x: Variable) -> bool:
-    """Whether `x` is a slice that leaves out the start of a tensor."""
-    while (step := p.producers.get(x)) and step.operator in ("SLICE", "RESHAPE", "PAD"):
-        if step.operator == "SLICE" and np.asarray(step.inputs[1].data).any():
-            return True
-        x = step.inputs[0]
-    return False
 
 
 def patches(p: Program, x: Variable, sweeps: tuple[Sweep, Sweep], fill: float) -> Variable:

@@ -1,0 +1,77 @@
+"""A command stream with all that the driver gets beside it, and running it on samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from smidgen.arm.ethos_u.interpreter.commands import Payload
+from smidgen.arm.ethos_u.interpreter.memory import FAST_SCRATCH, INTERNAL, SCRATCH, Memory
+from smidgen.arm.ethos_u.interpreter.u55 import U55
+from smidgen.arm.ethos_u.interpreter.u85 import U85
+from smidgen.arm.ethos_u.interpreter.weights import WeightDecoder
+from smidgen.ir import TensorType
+
+_BATCH_BYTES = 1 << 19
+"""Samples run together while their scratch is about this large, so that they stay in a cache."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What the Ethos-U driver needs to run one partition.
+
+    Attributes:
+        commands: The command stream, with its `COP1` header.
+        weights: The constant region, the driver's first base.
+        scratch_bytes: The size of the second base, which holds the inputs and outputs too.
+        fast_scratch_bytes: The size of the third base; 0 if the system has no separate cache.
+        input_offsets: Each input's place in the scratch region; None for an unused one.
+        output_offsets: Each output's place there. Outputs may overwrite inputs.
+    """
+
+    commands: bytes = field(repr=False)
+    weights: bytes = field(repr=False)
+    scratch_bytes: int
+    fast_scratch_bytes: int
+    input_offsets: tuple[int | None, ...]
+    output_offsets: tuple[int, ...]
+
+
+def run_stream(
+    stream: Stream, samples: Sequence[Sequence[Tensor]], outputs: Sequence[TensorType]
+) -> list[list[Tensor]]:
+    """The output buffers, which have the types `outputs`, for each sample's input buffers."""
+    payload = Payload.parse(stream.commands)
+    hardware = payload.hardware
+    sizes = {
+        SCRATCH: stream.scratch_bytes,
+        FAST_SCRATCH: stream.fast_scratch_bytes,
+        INTERNAL: hardware.internal_bytes,
+    }
+    most = max(4, _BATCH_BYTES // (1 + stream.scratch_bytes + stream.fast_scratch_bytes))
+    results: list[list[Tensor]] = []
+    with WeightDecoder() as decoder:
+        for start in range(0, len(samples), most):
+            batch = samples[start : start + most]
+            memory = Memory(stream.weights, sizes, len(batch))
+            for offset, buffers in zip(stream.input_offsets, zip(*batch, strict=True), strict=True):
+                if offset is not None:
+                    data = torch.stack(buffers).numpy().reshape(len(batch), -1).view(np.uint8)
+                    memory.view(SCRATCH, offset, data.shape[1:])[...] = data
+            npu = U85 if hardware.family == "u85" else U55
+            npu(hardware, memory, decoder).run(payload.commands)
+            found = [
+                _tensors(memory, offset, kind)
+                for offset, kind in zip(stream.output_offsets, outputs, strict=True)
+            ]
+            results += [[tensors[index] for tensors in found] for index in range(len(batch))]
+    return results
+
+
+def _tensors(memory: Memory, offset: int, kind: TensorType) -> Tensor:
+    data = memory.view(SCRATCH, offset, (kind.nbytes,)).copy()
+    return torch.from_numpy(data).view(kind.dtype).reshape(-1, *kind.shape)

@@ -1,0 +1,56 @@
+"""Mends the one fault of Vela that is cheaper to mend in its output than to avoid in its input.
+
+A U55 or U65 can add two operands that it scales by a 16-bit multiplier each, which is what
+Smidgen's TOSA asks for. If the two differ, Vela 5.2.0 selects a mode that scales only one of them:
+
+    Vela's:  ONLY_B   OPA_SCALE = the smaller multiplier   OPB_SCALE = the larger, which is ignored
+    mended:  BOTH     OPA_SCALE = A's multiplier           OPB_SCALE = B's multiplier
+
+Keeping Vela from fusing the multipliers would take twice the cycles and three times the arena.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from smidgen.arm.ethos_u.interpreter.commands import Command, Payload
+from smidgen.arm.ethos_u.interpreter.registers import U55_REGISTERS, Operation
+from smidgen.arm.ethos_u.interpreter.u55 import SCALE_MODE_BIT, ScaleMode
+
+_CODES = {name: code for code, name in U55_REGISTERS.items()}
+_PRECISION, _SCALE_A, _SCALE_B = (_CODES[x] for x in ("IFM_PRECISION", "OPA_SCALE", "OPB_SCALE"))
+_KERNELS = (Operation.CONV, Operation.DEPTHWISE, Operation.POOL, Operation.ELEMENTWISE)
+
+
+def scale_both_operands(commands: bytes) -> bytes:
+    """The command stream with its additions and subtractions mended."""
+    payload = Payload.parse(commands)
+    if payload.hardware.family == "u85":
+        return commands
+    return replace(payload, commands=tuple(_mended(payload.commands))).to_bytes()
+
+
+def _mended(commands: Iterable[Command]) -> Iterator[Command]:
+    """Vela sets a register only when it changes, so the three are set anew for each operation."""
+    meant: dict[int, int] = {}
+    emitted: dict[int, int] = {}
+    for command in commands:
+        if command.code in (_PRECISION, _SCALE_A, _SCALE_B):
+            meant[command.code] = command.value
+            continue
+        if command.code in _KERNELS:
+            wanted = _registers_for(meant)
+            yield from (Command(*pair) for pair in wanted.items() if pair not in emitted.items())
+            emitted = wanted
+        yield command
+
+
+def _registers_for(meant: dict[int, int]) -> dict[int, int]:
+    mode = meant[_PRECISION] >> SCALE_MODE_BIT & 3
+    # A scale with a shift, or without a larger one beside it, is a true use of the other modes.
+    if mode == ScaleMode.BOTH or not meant[_SCALE_A] <= meant[_SCALE_B] < 1 << 15:
+        return dict(meant)
+    smaller, larger = meant[_SCALE_A], meant[_SCALE_B]
+    of_a, of_b = (smaller, larger) if mode == ScaleMode.ONLY_A else (larger, smaller)
+    return {_PRECISION: meant[_PRECISION] & ~(3 << SCALE_MODE_BIT), _SCALE_A: of_a, _SCALE_B: of_b}

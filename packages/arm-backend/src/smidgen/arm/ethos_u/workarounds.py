@@ -1,0 +1,157 @@
+"""Keeps a TOSA program clear of the faults of Vela 5.2.0, which give wrong results silently.
+
+Each arises where Vela merges two operators. It has one read a slice in place, write into its part
+of a concatenation or take in a rescale, and later rewrites that operator as if it had not. So each
+workaround names pairs of operators that must not meet, and a copy goes between them:
+
+    SLICE -> MATMUL        becomes        SLICE -> copy -> MATMUL
+
+The copy is a CONCAT of one tensor, which Vela keeps. `repair` mends one more fault, in its output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from smidgen.arm.ethos_u.fusion import BINARY, Fusion, is_unit_rescale, is_wide
+from smidgen.arm.specs import EthosUCompileSpec
+from smidgen.arm.tosa.program import DType, Instruction, Program, Variable
+
+_REDUCTIONS = ("REDUCE_SUM", "REDUCE_MAX", "ARGMAX")
+_CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
+_WRITTEN_IN_PARTS = ("CONCAT", "PAD", "TILE")
+
+_INPUT = Instruction("INPUT", (), (), (), 0)
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """`reader` takes `value` from `writer`. Each includes the rescales that are fused into it.
+
+    Attributes:
+        source: What gives the value: `writer`, or a rescale that is fused into it.
+    """
+
+    value: Variable
+    source: Instruction
+    writer: Instruction
+    reader: Instruction
+    spec: EthosUCompileSpec
+
+    def is_between(self, writers: Collection[str], readers: Collection[str]) -> bool:
+        return self.writer.operator in writers and self.reader.operator in readers
+
+
+def table_after_transpose(m: Meeting) -> bool:
+    """Fused, they leave no room for the table on the NPUs that keep none aside for it."""
+    if m.spec.macs > 64 or m.value.dtype is not DType.INT8:
+        return False
+    if m.is_between(["DEPTHWISE_CONV2D"], ["TABLE"]):  # it transposes several results per channel
+        return m.writer.inputs[1].shape[3] > 1
+    return m.is_between(["TRANSPOSE"], ["TABLE"])
+
+
+def rescale_of_parts(m: Meeting) -> bool:
+    """Each part gets a rescale of its own, which loses the part's place."""
+    return m.is_between(_WRITTEN_IN_PARTS, ["RESCALE"])
+
+
+def product_of_slice(m: Meeting) -> bool:
+    """Every batch reads the first batch's left matrix."""
+    return m.is_between(["SLICE"], ["MATMUL"])
+
+
+def reduction_in_place(m: Meeting) -> bool:
+    """A reduction is reshaped as if it read and wrote whole tensors."""
+    reads_part = m.is_between(["SLICE"], _REDUCTIONS)
+    return reads_part or m.is_between([*_REDUCTIONS, "MATMUL"], _WRITTEN_IN_PARTS)
+
+
+def maximum_of_column(m: Meeting) -> bool:
+    """A column that was reshaped to a row is read as a column again, but allocated as the row."""
+    is_column = m.value.viewed is not None and m.value.viewed.shape[-1] == 1
+    return is_column and m.reader.operator in ("REDUCE_MAX", "ARGMAX")
+
+
+def wide_rescale_in_place(m: Meeting) -> bool:
+    """A rescale from or to 32 bits becomes a product of whole tensors."""
+    if m.is_between(["SLICE"], ["RESCALE"]):
+        return is_wide(m.value) or is_wide(m.reader.outputs[0])
+    if m.is_between(["RESCALE"], _WRITTEN_IN_PARTS):
+        return is_wide(m.value) or is_wide(m.writer.inputs[0])
+    return False
+
+
+def rescale_of_clipped_codes(m: Meeting) -> bool:
+    """Fused into an operator without a scale, a rescale clips after scaling instead of before."""
+    if m.reader.operator != "RESCALE" or is_wide(m.value) or _input_zero_point(m.reader):
+        return False
+    if is_unit_rescale(m.reader):
+        return m.source.operator == "RESCALE" and not is_wide(m.reader.outputs[0])
+    return is_unit_rescale(m.source) or m.source.operator in ("MAX_POOL2D", "REDUCE_MAX")
+
+
+def convolution_of_widened_codes(m: Meeting) -> bool:
+    """Vela gives an int16 convolution the int8 codes, and crashes on its bias."""
+    is_pair = m.is_between(["RESCALE"], _CONVOLUTIONS) and is_unit_rescale(m.writer)
+    return is_pair and (m.writer.inputs[0].dtype, m.value.dtype) == (DType.INT8, DType.INT16)
+
+
+def split_window_on_slice(m: Meeting) -> bool:
+    """A batch or a long dilation is split by the shape of the tensor that was sliced."""
+    if not m.is_between(["SLICE"], [*_CONVOLUTIONS, "MAX_POOL2D"]):
+        return False
+    dilations = m.reader.attributes[2] if m.reader.operator in _CONVOLUTIONS else [1]
+    return m.value.shape[0] > 1 or max(dilations) > m.spec.limits.dilation
+
+
+def two_sided_broadcast(m: Meeting) -> bool:
+    """For a U55 or U65 one operand is expanded first, under any shape that its tensor ever had."""
+    if m.reader.operator not in BINARY or m.spec.family == "ethos-u85":
+        return False
+    return m.reader.outputs[0].shape not in (x.shape for x in m.reader.inputs[:2])
+
+
+def _input_zero_point(rescale: Instruction) -> int:
+    zero_point = rescale.inputs[3].data
+    assert zero_point is not None
+    return int(zero_point[0])
+
+
+WORKAROUNDS: list[Callable[[Meeting], bool]] = [
+    table_after_transpose,
+    rescale_of_parts,
+    product_of_slice,
+    reduction_in_place,
+    maximum_of_column,
+    wide_rescale_in_place,
+    rescale_of_clipped_codes,
+    convolution_of_widened_codes,
+    split_window_on_slice,
+    two_sided_broadcast,
+]
+
+
+def avoid_vela_faults(program: Program, spec: EthosUCompileSpec) -> Program:
+    """The same program with a copy between any two operators that a workaround keeps apart."""
+    fusion, p = Fusion(program), Program(program.limits)
+    p.inputs, p.outputs = program.inputs, program.outputs
+    copies: dict[Variable, Variable] = {}
+
+    def apart(x: Variable, reader: Instruction) -> Variable:
+        source = fusion.producer(x) or _INPUT
+        meeting = Meeting(x, source, fusion.host(source), fusion.host(reader), spec)
+        if x.data is not None or meeting.writer is meeting.reader:
+            return x
+        if not any(applies(meeting) for applies in WORKAROUNDS):
+            return x
+        if x not in copies:
+            copies[x] = p.emit("CONCAT", [x], x.shape, x.dtype, 0)
+        return copies[x]
+
+    for step in program.live():
+        p.owner = step.owner
+        inputs = [apart(x, step) for x in step.inputs]
+        p.emit_into(step.operator, inputs, step.outputs, *step.attributes)
+    return p
