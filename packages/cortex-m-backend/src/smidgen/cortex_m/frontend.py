@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from smidgen.artifacts.options import InputRange, Optimize, Options, Precision
 from smidgen.cortex_m.build import CortexMBuild
-from smidgen.cortex_m.compiler import Settings, build_converted
+from smidgen.cortex_m.compiler import build_converted, cycles_by_layer
 from smidgen.cortex_m.pass_manager import CortexMPassManager
 from smidgen.cortex_m.targets import DEFAULT_TARGET, find_target
 from smidgen.errors import SmidgenError
@@ -116,14 +116,12 @@ def compile(
 
 
 def _back_half(target: str, options: Options) -> BackHalf[CortexMBuild]:
-    optimize = options.optimize
-    if optimize == "ram" or options.clock_mhz or options.input_by_rows:
-        raise SmidgenError('optimize="ram", clock_mhz and input_by_rows are not supported yet')
+    if options.input_by_rows:
+        raise SmidgenError("input_by_rows is not supported yet")
     core = find_target(target)
-    settings = Settings(core, options.name, optimize, options.ram_budget, options.flash_budget)
     manager = CortexMPassManager(
         core,
-        optimize=optimize,
+        optimize=options.optimize,
         remove_constant_channels=options.remove_constant_channels,
         dump_dir=options.dump_passes,
     )
@@ -131,6 +129,10 @@ def _back_half(target: str, options: Options) -> BackHalf[CortexMBuild]:
     def build(graph: TypedGraph, sample: Sequence[Tensor]) -> CortexMBuild:
         _LOG.info("Optimizing and selecting kernels")
         converted = manager.transform(graph)
-        return build_converted(converted, settings, sample if options.self_test else None)
+        return build_converted(converted, core, options, sample if options.self_test else None)
 
-    return BackHalf(prepare=manager.transform_for_annotation, build=build)
+    def estimate(graph: TypedGraph) -> dict[str, float]:
+        quiet = CortexMPassManager(core, remove_constant_channels=options.remove_constant_channels)
+        return dict(cycles_by_layer(quiet.transform(graph), core))
+
+    return BackHalf(prepare=manager.transform_for_annotation, build=build, estimate=estimate)

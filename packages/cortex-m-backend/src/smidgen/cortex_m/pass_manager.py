@@ -8,8 +8,8 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen import passes as shared
+from smidgen.artifacts.options import Optimize
 from smidgen.aten import import_graph
-from smidgen.cortex_m.kernels.kernel import Optimize
 from smidgen.cortex_m.passes import ConvertToCortexMPass, FuseResidualAddPass
 from smidgen.cortex_m.targets import DEFAULT_TARGET, Target
 from smidgen.ir import SmidgenError, TypedGraph
@@ -24,7 +24,7 @@ class CortexMPassManager:
 
     Args:
         target: The core, such as `cortex-m4`.
-        optimize: `speed` or `size`.
+        optimize: `speed`, `size` or `ram`, which `compile_graph` then takes from the graph.
         remove_constant_channels: Whether to remove channels that no input can change.
         dump_dir: A folder that gets the graph's text after each pass that changed it.
 
@@ -60,7 +60,7 @@ class CortexMPassManager:
             shared.QuantizedClampActivationPass(),
             *([removal] if remove_constant_channels else []),
             shared.SimplifyLayoutPass(),
-            *([FuseResidualAddPass(target)] if optimize == "speed" else []),
+            FuseResidualAddPass(target),
             ConvertToCortexMPass(target, optimize),
         ]
 
@@ -71,7 +71,7 @@ class CortexMPassManager:
         return prepared
 
     def transform(self, graph_module: GraphModule) -> TypedGraph:
-        """Take a typed graph, or one that PT2E has converted, to one with a kernel per layer."""
+        """Take a typed graph, or one that PT2E has converted, to one with its kernels found."""
         converted: TypedGraph = self(graph_module).graph_module
         return converted
 

@@ -34,10 +34,17 @@ def headline_figures(report: Report) -> list[Figure]:
         figures.append(Figure("Flash", f"about {report.estimated_flash_bytes:,} bytes", "estimate"))
     elif report.constant_bytes is not None:
         figures.append(Figure("Flash", f"{report.constant_bytes:,} bytes", "constants, no code"))
+    if report.cycles is not None:
+        figures.append(Figure("Cycles", f"about {report.cycles:,}", "estimate without wait states"))
     if report.instructions is not None:
         figures.append(Figure("Instructions", f"{report.instructions:,}", "on QEMU; not cycles"))
     if report.npu_cycles is not None:
         figures.append(Figure("NPU cycles", f"{report.npu_cycles:,}", "Vela's estimate"))
+    if (time := report.milliseconds) is not None:
+        digits = f"{time:,.1f}" if time >= 10 else f"{time:.3g}"
+        figures.append(
+            Figure("Time", f"about {digits} ms", f"estimate at {report.clock_mhz:g} MHz")
+        )
     if report.cpu_operators:
         names = ", ".join(dict.fromkeys(operator.layer for operator in report.cpu_operators))
         figures.append(Figure("On the CPU", counted(len(report.cpu_operators), "operator"), names))

@@ -72,7 +72,8 @@ class LayerReport:
         placement: Where it runs, in a build with partitions.
         reason: Why it has that kernel or placement.
         instructions: Instructions counted on QEMU, once profiled.
-        cycles: Vela's estimate of NPU cycles.
+        cycles: An estimate: on a CPU without wait states, and on an NPU Vela's.
+        group: The number of the group in which it runs row by row, if it does.
     """
 
     layer: str
@@ -86,6 +87,7 @@ class LayerReport:
     reason: str = ""
     instructions: int | None = None
     cycles: int | None = None
+    group: int | None = None
 
     @classmethod
     def of(cls, node: Node, **facts: Any) -> LayerReport:
@@ -126,6 +128,14 @@ class BufferReport:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TradeOff:
+    """About what a build takes if its `ram_budget` is `arena_bytes`."""
+
+    arena_bytes: int
+    cycles: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class CpuOperator:
     """An operator that the partitioner left on the CPU, with the user's source line."""
 
@@ -153,6 +163,10 @@ class Report:
         estimated_flash_bytes: What the compiler expects of `flash_bytes` without running any tool.
         estimated_stack_bytes: The same for `stack_bytes`.
         instructions: The instructions of a run on QEMU. They are not cycles.
+        estimated_instructions: What the compiler expects of `instructions`.
+        cycles: The estimated cycles of a run on a Cortex-M, if its memory has no wait states.
+        clock_mhz: The clock at which cycles are given as milliseconds.
+        trade_offs: RAM against cycles, from the least RAM that was looked at to the default's.
         npu_cycles: Vela's estimate for one run.
         cpu_operators: What the Arm backend did not delegate.
         layers: The steps of a run, in order.
@@ -173,6 +187,10 @@ class Report:
     estimated_flash_bytes: int | None = None
     estimated_stack_bytes: int | None = None
     instructions: int | None = None
+    estimated_instructions: int | None = None
+    cycles: int | None = None
+    clock_mhz: float | None = None
+    trade_offs: tuple[TradeOff, ...] = ()
     npu_cycles: int | None = None
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     layers: tuple[LayerReport, ...] = ()
@@ -193,6 +211,13 @@ class Report:
             "notes": tuple(graph.notes),
         }
         return cls(**known | facts)
+
+    @property
+    def milliseconds(self) -> float | None:
+        """The estimated time of a run at `clock_mhz`: of the CPU's cycles and the NPU's."""
+        if self.clock_mhz is None or (self.cycles is None and self.npu_cycles is None):
+            return None
+        return ((self.cycles or 0) + (self.npu_cycles or 0)) / (1000 * self.clock_mhz)
 
     def to_json(self) -> str:
         """The text of `report.json`."""

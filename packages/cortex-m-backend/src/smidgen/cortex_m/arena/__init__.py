@@ -4,10 +4,9 @@
 lowest peak, `placement` gives the buffers addresses, and `checker` proves the result.
 """
 
-from smidgen.cortex_m.arena.planner import plan_graph, plan_like, spare_scratch
+from smidgen.cortex_m.arena.planner import ordered_program, plan_like
 from smidgen.cortex_m.arena.program import Buffer, Place, Plan, Program, Step, View
 
 __all__ = [
-    "Buffer", "Place", "Plan", "Program", "Step", "View", "plan_graph", "plan_like",
-    "spare_scratch",
+    "Buffer", "Place", "Plan", "Program", "Step", "View", "ordered_program", "plan_like",
 ]  # fmt: skip

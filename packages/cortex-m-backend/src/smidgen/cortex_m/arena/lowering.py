@@ -49,11 +49,12 @@ def lower(
         if outer and outer[index].stride % lowering.alignment:
             lowering.places[node] = (lowering.copy(node, lowering.allocate(node)),)
     for node, op in graph.ops(Op):
-        lowering.places[node] = lowering.add(node, op)
+        if node.users:  # a fused layer stands unused beside its parts
+            lowering.places[node] = lowering.add(node, op)
     return lowering.finish(inputs, [lowering.in_arena(node) for node in graph.outputs])
 
 
-def with_kernel(step: Step, kernel: Kernel, body: Plan | None) -> Step:
+def with_kernel(step: Step, kernel: Kernel, body: Plan | None = None) -> Step:
     """The step with another kernel, and scratch for it."""
     name = origin_of(step.node).layer
     scratch = Buffer(name, kernel.scratch_bytes, kernel.alignment) if kernel.scratch_bytes else None

@@ -1,8 +1,8 @@
-"""From a converted graph to a proven plan."""
+"""From a converted graph to a program, and from a program to its plans."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -22,20 +22,57 @@ from smidgen.ir import TypedGraph, UnsupportedError, ops, origin_of
 ARENA_LIMIT = 256 << 20
 """Far above any Cortex-M's memory; it keeps every offset and size well inside 32 bits."""
 
-_WORTH_MOVING = 1.3
-"""Moves cost time, so an arena gets them only if it is this much above the peak demand..."""
-
-_ROOM_TO_SINK = 1.125
-"""...and then keeps this much, so that it needs few."""
+_ROOM_TO_SINK = (1.25, 1.125, 1.06, 1.03, 1.015, 1.0)
+"""The arenas to try with moves, as multiples of the peak demand. A smaller one needs more."""
 
 
-def plan_graph(graph: TypedGraph, budget: int | None = None) -> Plan:
-    """The plan for a graph that `ConvertToCortexMPass` has converted.
+def ordered_program(graph: TypedGraph, outer: Sequence[Input | Output] | None = None) -> Program:
+    """The steps of a graph that `ConvertToCortexMPass` has converted, for the lowest peak.
 
     Args:
-        budget: The arena's size, if it is worth some speed to get below that.
+        outer: For a loop's body, where its inputs are.
     """
-    return _plan(graph, budget, None)
+    loops = {}
+    for node, scan in graph.ops(ops.Scan):
+        body = _placed(ordered_program(scan.body, body_inputs(node)))
+        loops[node] = loop_kernel(node, body), body
+    slices, concats = (
+        [True, False] if graph.ops(kind) else [True] for kind in (ops.Slice, ops.Concat)
+    )
+    programs = (lower(graph, loops, Sharing(*each), outer) for each in product(slices, concats))
+    program = min(map(reorder, programs), key=lambda each: each.peak)
+    _check_size(program)
+    return program
+
+
+def layouts(program: Program) -> Iterator[Plan]:
+    """The smallest plan without moves, and then ever smaller ones with moves."""
+    plan = _placed(program)
+    yield plan
+    slack = max((step.kernel.overread for step in program.steps), default=0)
+    for room in _ROOM_TO_SINK:
+        capacity = round(program.peak * room)
+        if capacity + slack < plan.size:
+            moving = plan_with_moves(program, capacity)
+            if moving is None:
+                return
+            if moving.size < plan.size:
+                yield (plan := moving)
+
+
+def with_body(loop: Step, body: Program) -> Step:
+    """A loop's step around another body."""
+    plan = _placed(body)
+    return with_kernel(loop, loop_kernel(loop.node, plan), plan)
+
+
+def packed(plan: Plan) -> Plan:
+    """The same plan with the constants of every kernel worked out."""
+    steps = tuple(
+        replace(step, kernel=step.kernel.packed(), body=step.body and packed(step.body))
+        for step in plan.program.steps
+    )
+    return replace(plan, program=replace(plan.program, steps=steps))
 
 
 def plan_like(plan: Plan, kernel_of: Callable[[Node], Kernel]) -> Plan:
@@ -46,56 +83,17 @@ def plan_like(plan: Plan, kernel_of: Callable[[Node], Kernel]) -> Plan:
             body = plan_like(step.body, kernel_of)
             return with_kernel(step, loop_kernel(step.node, body), body)
         if step.role == "layer":
-            return with_kernel(step, kernel_of(step.node), None)
-        return with_kernel(step, portable.copy(step.outputs[0].size), None)
+            return with_kernel(step, kernel_of(step.node))
+        return with_kernel(step, portable.copy(step.outputs[0].size))
 
     program = replace(plan.program, steps=tuple(map(swapped, plan.program.steps)))
-    return _proven(Plan(program, Packing(program).quick()))
+    like = Plan(program, Packing(program).quick())
+    check_plan(like)
+    return like
 
 
-def spare_scratch(graph: TypedGraph) -> dict[Node, int]:
-    """For layers outside loops, how much scratch each could have without raising the peak."""
-    program = _best_program(graph, None)
-    peak = program.peak
-    return {
-        step.node: peak - demand + step.kernel.scratch_bytes
-        for step, demand in zip(program.steps, program.demand, strict=True)
-        if step.role == "layer" and not step.body
-    }
-
-
-def _best_program(graph: TypedGraph, outer: Sequence[Input | Output] | None) -> Program:
-    loops = {}
-    for node, scan in graph.ops(ops.Scan):
-        body = _plan(scan.body, None, body_inputs(node))
-        loops[node] = loop_kernel(node, body), body
-    slices, concats = (
-        [True, False] if graph.ops(kind) else [True] for kind in (ops.Slice, ops.Concat)
-    )
-    programs = (lower(graph, loops, Sharing(*each), outer) for each in product(slices, concats))
-    return min(map(reorder, programs), key=lambda each: each.peak)
-
-
-def _plan(graph: TypedGraph, budget: int | None, outer: Sequence[Input | Output] | None) -> Plan:
-    program = _best_program(graph, outer)
-    _check_size(program)
-    plan = Plan(program, Packing(program).smallest())
-    roomy = round(program.peak * _ROOM_TO_SINK)
-    if budget is not None and program.peak <= budget < plan.size:
-        slack = max((step.kernel.overread for step in program.steps), default=0)
-        capacities = [min(roomy, budget), min(roomy, budget - slack)]
-    else:
-        capacities = [roomy] if plan.size > program.peak * _WORTH_MOVING else []
-    for capacity in capacities:
-        moving = plan_with_moves(program, capacity)
-        if moving and moving.size < plan.size and moving.size <= (budget or moving.size):
-            return _proven(moving)
-    return _proven(plan)
-
-
-def _proven(plan: Plan) -> Plan:
-    check_plan(plan)
-    return plan
+def _placed(program: Program) -> Plan:
+    return Plan(program, Packing(program).smallest())
 
 
 def _check_size(program: Program) -> None:

@@ -170,11 +170,39 @@ class Program:
             demand.append(live - saved[time])
         return demand
 
+    def held_around(self, start: int, stop: int) -> set[Buffer]:
+        """The buffers that are live just before the step `start` or just before `stop`."""
+        return {*self._live_before[start], *self._live_before[stop]}
+
+    @cached_property
+    def _live_before(self) -> list[list[Buffer]]:
+        live: list[list[Buffer]] = [[] for _ in range(len(self.steps) + 1)]
+        for buffer, (first, last) in self.lifetimes.items():
+            for time in range(first + 1, last + 1):
+                live[time].append(buffer)
+        return live
+
+    def demand_of(self, step: Step, start: int, stop: int) -> int:
+        """What `step` would demand in the place of the steps from `start` to before `stop`."""
+        output = step.outputs[0].buffer
+        savings = [
+            overlap.shared_bytes(output, source)
+            for source, overlap in step.overlaps.items()
+            if self.lifetimes[source][1] < stop and self.lifetimes[output][0] >= start
+        ]
+        live = self.held_around(start, stop).union(step.buffers)
+        return sum(buffer.room for buffer in live) - max(savings, default=0)
+
+    @cached_property
+    def port_bytes(self) -> int:
+        """What the inputs need before the first step, or the outputs after the last."""
+        ports = ({view.buffer for view in views} for views in (self.inputs, self.outputs))
+        return max(sum(buffer.room for buffer in group) for group in ports)
+
     @property
     def peak(self) -> int:
-        """The highest demand, counting the inputs alone and the outputs alone too."""
-        ports = ({view.buffer for view in views} for views in (self.inputs, self.outputs))
-        return max([*self.demand, *(sum(buffer.room for buffer in group) for group in ports)])
+        """The highest demand."""
+        return max([*self.demand, self.port_bytes])
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ class Timing:
     """One core's pipeline.
 
     Attributes:
+        core: The core that it describes.
         issue: The cycles of each instruction of a sequence, if no branch in it is taken.
         refill: What a taken branch adds.
         refill_from_register: What it adds instead if a register holds the target.
@@ -52,6 +53,7 @@ class Timing:
         misprediction: What a branch adds whenever it goes its less usual way.
     """
 
+    core: str
     issue: Callable[[Sequence[Decoded]], Iterator[int]]
     refill: int
     refill_from_register: int
@@ -242,18 +244,12 @@ def _issue_m55(code: Sequence[Decoded]) -> Iterator[int]:
         clock = end
 
 
-_M0PLUS = Timing(_issue_m0, 1, 1, 2)  # [M0]
-_M4 = Timing(partial(_issue_m4, table=_M4_CYCLES), 1, 2, 2, refill_straddling=1)  # [M4]
-_M55 = Timing(_issue_m55, 2, 2, 2)  # [guess] for the branches
+_M0 = Timing("cortex-m0", _issue_m0, 2, 2, 3)  # [M0]
+_M0PLUS = Timing("cortex-m0plus", _issue_m0, 1, 1, 2)  # [M0]
+_M3 = Timing("cortex-m3", partial(_issue_m4, table=_M3_CYCLES), 1, 2, 2, 1)  # [M4]
+_M4 = Timing("cortex-m4", partial(_issue_m4, table=_M4_CYCLES), 1, 2, 2, 1)  # [M4]
+_M7 = Timing("cortex-m7", _issue_m7, 0, 0, 0, misprediction=6)  # [M7], and [guess] how often
+_M55 = Timing("cortex-m55", _issue_m55, 2, 2, 2)  # [guess] for the branches
 
-TIMINGS = {
-    "cortex-m0": Timing(_issue_m0, 2, 2, 3),  # [M0]
-    "cortex-m0plus": _M0PLUS,
-    "cortex-m23": _M0PLUS,
-    "cortex-m3": Timing(partial(_issue_m4, table=_M3_CYCLES), 1, 2, 2, refill_straddling=1),  # [M4]
-    "cortex-m4": _M4,
-    "cortex-m33": _M4,
-    "cortex-m7": Timing(_issue_m7, 0, 0, 0, misprediction=6),  # [M7]
-    "cortex-m55": _M55,
-    "cortex-m85": _M55,
-}
+TIMINGS = {timing.core: timing for timing in (_M0, _M0PLUS, _M3, _M4, _M7, _M55)}
+TIMINGS |= {"cortex-m23": _M0PLUS, "cortex-m33": _M4, "cortex-m85": _M55}

@@ -26,13 +26,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 
+from smidgen.artifacts.options import Optimize
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import Op, TensorType
 from smidgen.ir.types import dtype_name
@@ -42,16 +42,6 @@ if TYPE_CHECKING:
 
 _F = TypeVar("_F")
 
-Optimize: TypeAlias = Literal["speed", "size"]
-
-
-class Thrift(IntEnum):
-    """Which constants a kernel for speed should keep in their plain, smaller form."""
-
-    NONE = 0
-    RESCALES = 1  # where that costs little
-    WEIGHTS = 2
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -60,9 +50,7 @@ class Layer:
     Attributes:
         constants: Per input, its data if it is a constant. `Input` reaches it in flash, unless
             the kernel prefers to pack it into `Data` of its own.
-        spare_bytes: Scratch that it can have without raising the model's peak. A layer is first
-            asked with 0, and again with more if its kernel took any scratch.
-        thrift: How much speed to give up, in a model that is short of flash.
+        optimize: For a `SelfCompiling` op, which has one kernel. Families offer all of theirs.
     """
 
     op: Op
@@ -71,8 +59,6 @@ class Layer:
     target: Target
     optimize: Optimize = "speed"
     constants: tuple[Tensor | None, ...] = ()
-    spare_bytes: int = 0
-    thrift: Thrift = Thrift.NONE
 
 
 @dataclass(frozen=True)
@@ -275,19 +261,21 @@ class Kernel:
         groups = (item.calls if isinstance(item, Loop) else [item] for item in self.calls)
         return [call for group in groups for call in group]
 
-    def with_arguments(self, change: Callable[[Argument], Argument]) -> Kernel:
-        """The kernel with `change` applied to every argument of every call."""
-
-        def changed(call: Call) -> Call:
-            return replace(call, arguments=tuple(map(change, call.arguments)))
-
+    def with_calls(self, change: Callable[[Call], Call]) -> Kernel:
+        """The kernel with `change` applied to every call."""
         calls = (
-            changed(item)
+            change(item)
             if isinstance(item, Call)
-            else replace(item, calls=tuple(map(changed, item.calls)))
+            else replace(item, calls=tuple(map(change, item.calls)))
             for item in self.calls
         )
         return replace(self, calls=tuple(calls))
+
+    def with_arguments(self, change: Callable[[Argument], Argument]) -> Kernel:
+        """The kernel with `change` applied to every argument of every call."""
+        return self.with_calls(
+            lambda call: replace(call, arguments=tuple(map(change, call.arguments)))
+        )
 
     def packed(self) -> Kernel:
         """The kernel with the bytes of all of its constants worked out."""

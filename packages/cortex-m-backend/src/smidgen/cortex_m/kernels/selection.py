@@ -1,65 +1,131 @@
-"""Which kernel runs a layer."""
+"""Asks the kernel families for a layer's candidates, and prices them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-from types import ModuleType
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple
 
 from torch.fx import Node
 
+from smidgen.artifacts.options import Optimize
 from smidgen.cortex_m.cost.cycles import work_of
+from smidgen.cortex_m.cost.portable import priced
 from smidgen.cortex_m.kernels import armv6m, dsp, helium, portable
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
-    Call,
+    Declined,
     Input,
     Kernel,
     Layer,
     Offer,
-    Optimize,
     Output,
     Scratch,
     SelfCompiling,
-    Thrift,
 )
 from smidgen.cortex_m.residual import ResidualConv
 from smidgen.cortex_m.targets import Isa, Target
-from smidgen.ir import Op, UnsupportedError, op_of, operands, ops, type_of, types_of
+from smidgen.ir import (
+    Op,
+    Origin,
+    TypedGraph,
+    UnsupportedError,
+    blaming,
+    op_of,
+    operands,
+    ops,
+    origin_of,
+    type_of,
+    types_of,
+)
 
 KERNEL_KEY = "smidgen_kernel"
-"""Where in `node.meta` a converted graph keeps each node's `Kernel`."""
+"""Where in `node.meta` a converted graph keeps each node's fastest `Kernel`."""
+
+_CANDIDATES_KEY = "smidgen_candidates"
 
 KERNEL_FREE = (ops.Constant, ops.Item, ops.Relabel, ops.Reshape, ops.Scan)
 """The ops that the planner lowers by itself."""
 
-_TUNED = {Isa.HELIUM: helium, Isa.DSP: dsp, Isa.ARMV6M: armv6m}
+_TUNED: dict[Isa, Callable[[Layer], Iterable[Offer]]] = {
+    Isa.HELIUM: helium.candidates,
+    Isa.DSP: dsp.candidates,
+    Isa.ARMV6M: armv6m.candidates,
+}
 
 
-def offers(family: ModuleType, layer: Layer) -> list[Offer]:
-    """A family's offers, also if it still has the interface that chooses by itself."""
-    if hasattr(family, "candidates"):
-        return [*family.candidates(layer)]
-    roomy = replace(layer, optimize="speed", spare_bytes=1 << 16)
-    variants = [replace(layer, optimize="speed"), replace(layer, optimize="size")]
-    if family is armv6m and isinstance(layer.op, ops.Weighted):
-        variants += [roomy, replace(roomy, thrift=Thrift.RESCALES)]
-    return [*dict.fromkeys(filter(None, map(family.select, variants)))]
+class Reach(IntEnum):
+    """Which families to ask. Lower ones are slower, but can need less RAM or flash."""
+
+    BEST = 0  # the first that has a kernel for the layer
+    PORTABLE_TOO = 1
+    ALL = 2
 
 
-def _select(family: ModuleType, layer: Layer) -> Kernel | None:
-    if not hasattr(family, "candidates"):
-        kernel: Kernel | None = family.select(layer)
-        return kernel and kernel.packed()
-    kernels = [offer for offer in family.candidates(layer) if isinstance(offer, Kernel)]
-    if not kernels:
-        return None
-    if layer.optimize == "size":
-        return kernels[-1].packed()
-    return min(kernels, key=lambda kernel: work_of(kernel, layer.target).cycles).packed()
+class Priced(NamedTuple):
+    kernel: Kernel
+    cycles: float
 
 
-def layer_of(node: Node, target: Target, optimize: Optimize) -> Layer:
+class Candidates:
+    """The kernels that could run one layer. Each family is asked once, and only if need be."""
+
+    def __init__(self, layer: Layer, origin: Origin | None = None) -> None:
+        self.layer = layer
+        self._origin = origin
+        self._kernels: dict[Isa, list[Priced]] = {}
+        self._reasons: list[str] = []
+        tuned = not isinstance(layer.op, SelfCompiling)
+        self._families = [isa for isa in _TUNED if tuned and isa <= layer.target.isa]
+
+    def of_family(self, family: Isa) -> list[Priced]:
+        if family is Isa.PORTABLE:
+            return [self.portable]
+        if family not in self._kernels:
+            with blaming(self._origin):
+                offers = [*_TUNED[family](self.layer)]
+            self._reasons += [each.reason for each in offers if isinstance(each, Declined)]
+            kernels = dict.fromkeys(each for each in offers if isinstance(each, Kernel))
+            self._kernels[family] = [*map(self._price, kernels)]
+        return self._kernels[family]
+
+    @cached_property
+    def portable(self) -> Priced:
+        with blaming(self._origin):
+            return self._price(portable_kernel(self.layer))
+
+    @cached_property
+    def best_family(self) -> Isa:
+        return next(filter(self.of_family, self._families), Isa.PORTABLE)
+
+    @property
+    def fastest(self) -> Priced:
+        return min(self.of_family(self.best_family), key=lambda each: each.cycles)
+
+    def within(self, reach: Reach) -> list[Priced]:
+        families = [self.best_family]
+        if reach >= Reach.ALL:
+            families += self._families
+        if reach >= Reach.PORTABLE_TOO:
+            families.append(Isa.PORTABLE)
+        return [each for family in dict.fromkeys(families) for each in self.of_family(family)]
+
+    @property
+    def why_portable(self) -> str:
+        """For the report, if the layer runs in C."""
+        if not self._families:
+            return ""
+        if self.best_family is not Isa.PORTABLE:
+            return "the tuned kernels need more flash or RAM"
+        return "no tuned kernel" + (f": {self._reasons[0]}" if self._reasons else " has this op")
+
+    def _price(self, kernel: Kernel) -> Priced:
+        return Priced(kernel, work_of(kernel, self.layer.target).cycles)
+
+
+def layer_of(node: Node, target: Target, optimize: Optimize = "speed") -> Layer:
     assert isinstance(node.target, Op)
     sources = operands(node)
     constants = (op_of(source, ops.Constant) for source in sources)
@@ -68,22 +134,29 @@ def layer_of(node: Node, target: Target, optimize: Optimize) -> Layer:
     return Layer(node.target, inputs, types_of(node)[0], target, optimize, data)
 
 
-def tuned_kernels(layer: Layer) -> Iterator[tuple[Isa, Kernel]]:
-    """What the families that the core can run have to offer, fastest first."""
-    if not isinstance(layer.op, SelfCompiling):
-        for isa, family in _TUNED.items():
-            if isa <= layer.target.isa and (kernel := _select(family, layer)):
-                yield isa, kernel
+def candidates_of(node: Node, target: Target, optimize: Optimize | None = None) -> Candidates:
+    """A node's candidates. It keeps them for as long as its layer stays the same."""
+
+    def identity(layer: Layer) -> object:
+        preset = layer.optimize if optimize and isinstance(layer.op, SelfCompiling) else None
+        return layer.op, layer.inputs, layer.target, preset, [*map(id, layer.constants)]
+
+    layer = layer_of(node, target, optimize or "speed")
+    known: Candidates | None = node.meta.get(_CANDIDATES_KEY)
+    if known is None or identity(known.layer) != identity(layer):
+        known = node.meta[_CANDIDATES_KEY] = Candidates(layer, origin_of(node))
+    return known
 
 
-def best_family(layer: Layer) -> Isa:
-    """The family that `select_kernel` would take the kernel from."""
-    return next((isa for isa, _ in tuned_kernels(layer)), Isa.PORTABLE)
+def forget_kernels(graph: TypedGraph) -> bool:
+    """Drop what a graph's nodes know of kernels, and say whether there was any."""
+    keys = KERNEL_KEY, _CANDIDATES_KEY
+    return any([node.meta.pop(key, None) for node in graph.graph.nodes for key in keys])  # noqa: C419
 
 
 def select_kernel(layer: Layer) -> Kernel:
-    """The fastest kernel for the layer's target."""
-    return next((kernel for _, kernel in tuned_kernels(layer)), None) or portable_kernel(layer)
+    """The fastest kernel for a layer by itself."""
+    return Candidates(layer).fastest.kernel.packed()
 
 
 def portable_kernel(layer: Layer) -> Kernel:
@@ -92,8 +165,8 @@ def portable_kernel(layer: Layer) -> Kernel:
         return layer.op.kernel(layer)
     if isinstance(layer.op, ResidualConv):
         return _convolve_then_add(layer, layer.op)
-    if kernel := _select(portable, layer):
-        return kernel
+    if kernel := portable.select(layer):
+        return priced(layer, kernel)
     if isinstance(layer.op, ops.Custom):
         raise UnsupportedError(
             f"Cortex-M has no kernel for the custom op {layer.op.overload}",
@@ -116,7 +189,7 @@ def _convolve_then_add(layer: Layer, op: ResidualConv) -> Kernel:
     pair = (convolved, residual) if op.conv_first else (residual, convolved)
     conv = portable_kernel(Layer(op.conv, (x,), convolved, layer.target, constants=(None,)))
     add = portable_kernel(Layer(op.add, pair, layer.output, layer.target, constants=(None, None)))
-    held = -(-convolved.nbytes // 4) * 4
+    held = round_up(convolved.nbytes, 4)
 
     def rebind(argument: Argument, kernel: Kernel) -> Argument:
         match argument:
@@ -129,14 +202,8 @@ def _convolve_then_add(layer: Layer, op: ResidualConv) -> Kernel:
                 return Scratch(offset, stride) if from_conv else Input(1, offset, stride)
         return argument
 
-    def rebound(call: Call, kernel: Kernel) -> Call:
-        return replace(call, arguments=tuple(rebind(each, kernel) for each in call.arguments))
-
-    calls = tuple(
-        rebound(item, kernel)
-        if isinstance(item, Call)
-        else replace(item, calls=tuple(rebound(call, kernel) for call in item.calls))
-        for kernel in (conv, add)
-        for item in kernel.calls
+    calls = (
+        *conv.with_arguments(lambda each: rebind(each, conv)).calls,
+        *add.with_arguments(lambda each: rebind(each, add)).calls,
     )
     return Kernel(f"{conv.name} + add", calls, held + max(conv.scratch_bytes, add.scratch_bytes))

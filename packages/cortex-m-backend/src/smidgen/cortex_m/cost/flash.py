@@ -6,16 +6,18 @@ Constants and assembly are counted. C is estimated from its length, by factors f
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from smidgen.cortex_m.arena import Step
+from smidgen.cortex_m.arena import Place, Step
 from smidgen.cortex_m.arena.program import round_up
 from smidgen.cortex_m.codegen.library import needed_by
 from smidgen.cortex_m.kernels.kernel import CFunction, Data, Field, Kernel, Loop, Struct
 from smidgen.cortex_m.targets import Target
+
+FIXED_FLASH = 16
+"""The entry and the exit of `<name>_run`."""
 
 _BYTES_PER_TOKEN = {True: 0.72, False: 0.82}
 """With and without Thumb-2."""
@@ -60,37 +62,20 @@ def _calling_bytes(kernel: Kernel) -> int:
 
 
 class Bill(NamedTuple):
-    """The flash of one kernel: what it may share with others, and the code that calls it."""
+    """The flash of one step: what it may share with others, and the code that calls it."""
 
     pieces: set[Piece]
     calling: int
 
     @property
-    def constant_bytes(self) -> int:
-        return sum(piece.size for piece in self.pieces if piece.constant)
+    def total(self) -> int:
+        return self.calling + sum(piece.size for piece in self.pieces)
 
 
-def bill_of(kernel: Kernel, target: Target) -> Bill:
-    return Bill(_pieces_of(kernel, target), _calling_bytes(kernel))
-
-
-class Tally:
-    """The flash of a changing set of kernels."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._users: Counter[Piece] = Counter()
-
-    def add(self, bill: Bill, users: int = 1) -> None:
-        self.size += users * bill.calling
-        for piece in bill.pieces:
-            was_used = self._users[piece] > 0
-            self._users[piece] += users
-            self.size += ((self._users[piece] > 0) - was_used) * piece.size
-
-    def swap(self, old: Bill, new: Bill) -> None:
-        self.add(old, -1)
-        self.add(new)
+def bill_of(kernel: Kernel, target: Target, inputs: Iterable[Place] = ()) -> Bill:
+    """The flash of a kernel, with those of its inputs that are constants."""
+    constants = {_array(place, kernel) for place in inputs if isinstance(place, Data)}
+    return Bill(_pieces_of(kernel, target) | constants, _calling_bytes(kernel))
 
 
 class Footprint(NamedTuple):
@@ -107,12 +92,17 @@ def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
     seen: set[Piece] = set()
     found = {}
     for step in (inner for outer in steps for inner in outer.with_body):
-        constants = {_array(place, step.kernel) for place in step.inputs if isinstance(place, Data)}
-        new = (_pieces_of(step.kernel, target) | constants) - seen
+        bill = bill_of(step.kernel, target, step.inputs)
+        new = bill.pieces - seen
         seen |= new
-        code = sum(piece.size for piece in new if not piece.constant) + _calling_bytes(step.kernel)
+        code = sum(piece.size for piece in new if not piece.constant) + bill.calling
         found[step] = Footprint(code, sum(piece.size for piece in new if piece.constant))
     return found
+
+
+def total_flash(steps: Iterable[Step], target: Target) -> int:
+    """All of a model's code and constants."""
+    return FIXED_FLASH + sum(each.total for each in footprints(steps, target).values())
 
 
 @cache

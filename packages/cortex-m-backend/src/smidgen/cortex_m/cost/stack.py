@@ -1,0 +1,22 @@
+"""How much stack a run takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from smidgen.cortex_m.kernels.kernel import CFunction, Kernel
+
+_RUN_FRAME = 64
+_C_KERNEL_FRAME = 192
+"""Generous sizes for the frames that GCC gives `<name>_run` and a portable kernel at `-O2`."""
+
+
+def estimate_stack(kernels: Iterable[Kernel]) -> int:
+    """The deepest stack of a run, a little too high rather than too low."""
+    frames = [
+        4 * max(len(call.arguments) - 4, 0)
+        + (_C_KERNEL_FRAME if isinstance(call.function, CFunction) else call.function.stack)
+        for kernel in kernels
+        for call in kernel.flat_calls
+    ]
+    return _RUN_FRAME + max(frames, default=0)

@@ -1,0 +1,159 @@
+"""Trades cycles for flash among the kernels of one sequence of segments.
+
+Layers share code, so the choice is not one for each layer: a general routine is dear for the first
+layer and free for the rest. This is facility location, solved by local search. At a given price of
+flash, a change is made if it lowers `cycles + price * bytes`. As the price rises, the changes lead
+from the fastest build to the smallest, and pass through the best ones in between.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from smidgen.cortex_m.cost.flash import Piece
+from smidgen.cortex_m.schedule.segments import Choice, Option
+
+_Change: TypeAlias = Mapping[int, int]
+"""Some layers, each with the index of its new option."""
+
+_PRICES = (*(2.0**power for power in range(-6, 9)), 1e9)
+"""Multiples of the usual price. At the last, only flash counts."""
+
+_NOTICEABLE = 1e-6
+
+
+class _Entry(NamedTuple):
+    """An option, with its pieces of flash by number."""
+
+    cost: float
+    calling: int
+    pieces: frozenset[int]
+
+
+class Balance:
+    """An option for each choice. It starts with the fastest.
+
+    Args:
+        cost: What an option costs apart from its flash, in cycles.
+    """
+
+    def __init__(self, choices: Sequence[Choice], cost: Callable[[Option], float]) -> None:
+        self._choices = choices
+        numbers: dict[Piece, int] = {}
+        self._entries = [
+            [
+                _Entry(
+                    cost(option),
+                    option.bill.calling,
+                    frozenset(
+                        numbers.setdefault(each, len(numbers)) for each in option.bill.pieces
+                    ),
+                )
+                for option in choice
+            ]
+            for choice in choices
+        ]
+        self._sizes = [piece.size for piece in numbers]
+        self._users = [0] * len(numbers)
+        self._chosen = [
+            entries.index(min(entries, key=lambda e: e[:2])) for entries in self._entries
+        ]
+        self._cost, self.flash = 0.0, 0
+        for entries, index in zip(self._entries, self._chosen, strict=True):
+            self._count(entries[index], 1)
+        self._open = [layer for layer, choice in enumerate(choices) if len(choice) > 1]
+        self._joint = self._joint_changes()
+
+    @property
+    def options(self) -> tuple[Option, ...]:
+        return tuple(map(tuple.__getitem__, self._choices, self._chosen))
+
+    def settle(self, price: float) -> Iterator[None]:
+        """Make the changes that pay at this price, and pause after each."""
+        changed = True
+        while changed:
+            changed = False
+            # The best bargains go first, since a budget may be met before the rest are needed.
+            for layer in sorted(self._open, key=lambda layer: self._bargain(layer, price)):
+                if self._improve([layer], price):
+                    changed = True
+                    yield
+            for change in self._joint:
+                if self._try(change, price):
+                    changed = True
+                    yield
+
+    def shrink(self, usual_price: float) -> Iterator[None]:
+        """Go to the smallest build, and pause at each on the way."""
+        yield
+        for factor in _PRICES:
+            yield from self.settle(usual_price * factor)
+
+    def _joint_changes(self) -> list[_Change]:
+        """For all the layers that could share a piece, a kind of kernel or a family."""
+        groups: dict[Hashable, dict[int, int]] = defaultdict(dict)
+        for layer in self._open:
+            by_size = sorted(enumerate(self._choices[layer]), key=lambda each: each[1].bill.total)
+            for index, option in by_size:
+                name = option.kernel.name
+                for key in (name, name.split()[0], *self._entries[layer][index].pieces):
+                    groups[key].setdefault(layer, index)
+        distinct = {tuple(group.items()) for group in groups.values() if len(group) > 1}
+        return [*map(dict, sorted(distinct, key=lambda group: (len(group), group)))]
+
+    def _try(self, change: _Change, price: float) -> bool:
+        """Make a joint change, let each of its layers reconsider, and keep that if it pays."""
+        undo = {layer: self._chosen[layer] for layer in change}
+        if undo == change:
+            return False
+        cost, flash = self._cost, self.flash
+        self._apply(change)
+        self._improve(change, price)
+        if self._cost - cost + price * (self.flash - flash) < -_NOTICEABLE * (cost + price):
+            return True
+        self._apply(undo)
+        return False
+
+    def _improve(self, layers: Iterable[int], price: float) -> bool:
+        """Give each of these layers its best option, with the others as they are."""
+        changed = False
+        for layer in layers:
+            index, cost, flash = self._best(layer, price)
+            if cost + price * flash < -_NOTICEABLE:
+                self._apply({layer: index})
+                changed = True
+        return changed
+
+    def _bargain(self, layer: int, price: float) -> float:
+        """The cycles that its best change costs for each byte that it saves."""
+        _, cost, flash = self._best(layer, price)
+        return cost / max(-flash, 1)
+
+    def _best(self, layer: int, price: float) -> tuple[int, float, int]:
+        """A layer's best option, and the cost and the flash that a change to it would add."""
+        sizes, users, old = self._sizes, self._users, self._entries[layer][self._chosen[layer]]
+        best = self._chosen[layer], 0.0, 0
+        for index, new in enumerate(self._entries[layer]):
+            flash = new.calling - old.calling
+            flash += sum(sizes[piece] for piece in new.pieces if not users[piece])
+            flash -= sum(sizes[piece] for piece in old.pieces - new.pieces if users[piece] == 1)
+            if new.cost - old.cost + price * flash < best[1] + price * best[2]:
+                best = index, new.cost - old.cost, flash
+        return best
+
+    def _apply(self, change: _Change) -> None:
+        for layer, index in change.items():
+            if index != self._chosen[layer]:
+                self._count(self._entries[layer][self._chosen[layer]], -1)
+                self._count(self._entries[layer][index], 1)
+                self._chosen[layer] = index
+
+    def _count(self, entry: _Entry, users: int) -> None:
+        self._cost += users * entry.cost
+        self.flash += users * entry.calling
+        for piece in entry.pieces:
+            was_used = self._users[piece] > 0
+            self._users[piece] += users
+            self.flash += ((self._users[piece] > 0) - was_used) * self._sizes[piece]

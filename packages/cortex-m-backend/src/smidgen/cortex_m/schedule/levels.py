@@ -1,0 +1,176 @@
+"""The cheapest sequence of segments under a cap on RAM.
+
+RAM is the most that any step needs, so under a cap the steps are independent, and the cheapest
+sequence is a shortest path. Caps come from a fixed scale, whatever the budget is. So a looser
+budget chooses among all that a tighter one could, and more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from smidgen.cortex_m.schedule.segments import Choice, Option, Segment
+
+_CAP_RATIO = 1.01
+"""From one cap to the next."""
+
+Groups = Callable[[int, Sequence[bool]], Iterable[Segment]]
+"""The row groups that fit a cap, given the steps whose best kernel does not."""
+
+
+def _cap(rung: int) -> int:
+    return math.floor(_CAP_RATIO**rung)
+
+
+def _rung(nbytes: int) -> int:
+    """That of the lowest cap which admits `nbytes`."""
+    rung = math.floor(math.log(max(nbytes, 1), _CAP_RATIO))
+    while _cap(rung) < nbytes:
+        rung += 1
+    return rung
+
+
+@dataclass(frozen=True)
+class Level:
+    """A sequence of segments, with the cost and the RAM of its cheapest options."""
+
+    segments: tuple[Segment, ...]
+    cost: float
+    ram: int
+
+    @property
+    def cap(self) -> int:
+        return _cap(_rung(self.ram))
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [choice for segment in self.segments for choice in segment.choices]
+
+
+class Levels:
+    """The levels of one program. An option costs its cycles, and its flash at `flash_price`.
+
+    Args:
+        singles: A segment for each step.
+        floor: The RAM that the model's inputs or outputs need in any case.
+    """
+
+    def __init__(
+        self,
+        singles: Sequence[Segment],
+        fused: Sequence[Segment],
+        floor: int,
+        flash_price: float,
+        groups: Groups | None = None,
+    ) -> None:
+        self._singles, self._fused, self._groups = singles, fused, groups
+        self._floor, self._flash_price = floor, flash_price
+        self._sharers = Counter(
+            piece
+            for segment in singles
+            for choice in segment.choices
+            for piece in {piece for option in choice for piece in option.bill.pieces}
+        )
+        self._costs: dict[Option, float] = {}
+        self._found: dict[int, Level | None] = {}
+
+    @cached_property
+    def top(self) -> Level:
+        """The cheapest level of all."""
+        level = self._shortest_path([*self._singles, *self._fused], math.inf)
+        assert level is not None
+        return level
+
+    @cached_property
+    def bottom(self) -> Level:
+        """The level with the least RAM."""
+        best, impossible = self.top, _rung(self._floor) - 1
+        while _rung(best.ram) - impossible > 1:
+            middle = (_rung(best.ram) + impossible) // 2
+            if level := self._at(middle):
+                best = level
+            else:
+                impossible = middle
+        return best
+
+    def under(self, nbytes: int) -> Level | None:
+        """The cheapest level under the lowest cap that admits `nbytes`."""
+        return self._at(_rung(nbytes))
+
+    def descending(self, nbytes: int | None = None) -> Iterator[Level]:
+        """Each level from `under(nbytes)` on, or from the top, to the bottom."""
+        level = self.top if nbytes is None else self.under(nbytes)
+        while level:
+            yield level
+            last, level = level, self._at(_rung(level.ram) - 1)
+            if level is None and self.bottom.ram < last.ram:
+                level = self.bottom
+
+    def ascending(self) -> Iterator[Level]:
+        """Each level from the bottom to the top."""
+        last = None
+        for rung in range(_rung(self.bottom.ram), _rung(self.top.ram) + 1):
+            level = self._at(rung) if last else self.bottom
+            if level and level != last:
+                yield (last := level)
+
+    def _at(self, rung: int) -> Level | None:
+        cap = _cap(rung)
+        if cap >= self.top.ram:
+            return self.top
+        if cap < self._floor:
+            return None
+        if rung not in self._found:
+            segments = [*self._singles, *self._fused]
+            if self._groups:
+                segments += self._groups(cap, [ram > cap for ram in self._unhindered])
+            self._found[rung] = self._shortest_path(segments, cap)
+        return self._found[rung]
+
+    @cached_property
+    def _unhindered(self) -> list[int]:
+        """The RAM of each step with its cheapest kernel."""
+        return [
+            max(min(choice, key=self._cost).ram for choice in segment.choices)
+            for segment in self._singles
+        ]
+
+    def _cost(self, option: Option) -> float:
+        """Code that several layers could use counts for each with its share."""
+        if option not in self._costs:
+            pieces = option.bill.pieces
+            shares = sum(piece.size / max(self._sharers[piece], 1) for piece in pieces)
+            self._costs[option] = option.cycles + self._flash_price * (option.bill.calling + shares)
+        return self._costs[option]
+
+    def _shortest_path(self, segments: Iterable[Segment], cap: float) -> Level | None:
+        ending: dict[int, list[Segment]] = defaultdict(list)
+        for segment in segments:
+            ending[segment.stop].append(segment)
+        # For each point of the program: the cost and the RAM up to it, and the last segment.
+        best: dict[int, tuple[float, int, Segment | None]] = {0: (0.0, self._floor, None)}
+        for stop in range(1, len(self._singles) + 1):
+            for segment in ending[stop]:
+                options = self._cheapest(segment, cap) if segment.start in best else None
+                if options:
+                    cost, ram, _ = best[segment.start]
+                    cost += sum(map(self._cost, options))
+                    ram = max(ram, *(option.ram for option in options))
+                    if stop not in best or (cost, ram) < best[stop][:2]:
+                        best[stop] = cost, ram, segment
+        if len(self._singles) not in best:
+            return None
+        cost, ram, last = best[len(self._singles)]
+        path = []
+        while last:
+            path.append(last)
+            last = best[last.start][2]
+        return Level(tuple(reversed(path)), cost, ram)
+
+    def _cheapest(self, segment: Segment, cap: float) -> list[Option] | None:
+        fitting = [[each for each in choice if each.ram <= cap] for choice in segment.choices]
+        return [min(options, key=self._cost) for options in fitting] if all(fitting) else None

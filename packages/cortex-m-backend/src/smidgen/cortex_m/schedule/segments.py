@@ -1,0 +1,128 @@
+"""The ways to run a stretch of a program's steps, and what each costs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch.fx import Node
+
+from smidgen.cortex_m.arena import Program, Step
+from smidgen.cortex_m.arena.lowering import with_kernel
+from smidgen.cortex_m.arena.planner import with_body
+from smidgen.cortex_m.cost.cycles import work_of
+from smidgen.cortex_m.cost.flash import Bill, bill_of
+from smidgen.cortex_m.kernels.kernel import Kernel
+from smidgen.cortex_m.kernels.selection import Priced, Reach, candidates_of
+from smidgen.cortex_m.residual import ResidualConv
+from smidgen.cortex_m.targets import Target
+from smidgen.ir import types_of
+
+
+@dataclass(frozen=True, eq=False)
+class Option:
+    """A kernel at one place in the model.
+
+    Attributes:
+        cycles: Of all the times that it runs there.
+        ram: The bytes that are live while it runs.
+    """
+
+    kernel: Kernel
+    cycles: float
+    bill: Bill
+    ram: int
+
+
+Choice = tuple[Option, ...]
+"""The options for one layer, of which a build takes one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One step that can stand for the program's steps from `start` to before `stop`.
+
+    Attributes:
+        choices: One for each kernel that the step is made of.
+        step: Makes the step from a kernel for each choice.
+    """
+
+    start: int
+    stop: int
+    choices: tuple[Choice, ...]
+    step: Callable[[Sequence[Kernel]], Step]
+
+
+def single_steps(program: Program, target: Target, reach: Reach) -> list[Segment]:
+    """Each step by itself."""
+    return [
+        _loop(program, time, target, reach)
+        if step.body
+        else _plain(program, time, time + 1, step, target, reach)
+        for time, step in enumerate(program.steps)
+    ]
+
+
+def fused_steps(
+    program: Program, fusions: Mapping[Node, Node], target: Target, reach: Reach
+) -> Iterator[Segment]:
+    """Each convolution with the addition that follows it, if `fusions` has a node for the two."""
+    for time, add in enumerate(program.steps[1:], 1):
+        conv, fused = program.steps[time - 1], fusions.get(add.node)
+        if fused is None or add.role != "layer" or conv.role != "layer":
+            continue
+        assert isinstance(fused.target, ResidualConv)
+        position = 0 if fused.target.conv_first else 1
+        if conv.node is add.node.args[position]:
+            inputs = conv.inputs[0], add.inputs[1 - position]
+            step = Step(fused, conv.kernel, inputs, add.outputs)
+            yield _plain(program, time - 1, time + 1, step, target, reach)
+
+
+def _plain(
+    program: Program, start: int, stop: int, step: Step, target: Target, reach: Reach
+) -> Segment:
+    def option(candidate: Priced) -> Option:
+        variant = with_kernel(step, candidate.kernel)
+        ram = program.demand_of(variant, start, stop)
+        return Option(*candidate, bill_of(candidate.kernel, target, step.inputs), ram)
+
+    if step.role == "layer":
+        candidates = candidates_of(step.node, target).within(reach)
+    else:
+        candidates = [Priced(step.kernel, work_of(step.kernel, target).cycles)]
+    choice = tuple(map(option, candidates))
+    return Segment(start, stop, (choice,), lambda kernels: with_kernel(step, kernels[0]))
+
+
+def _loop(program: Program, time: int, target: Target, reach: Reach) -> Segment:
+    """The choices of a loop are those of its body, and last its own copies."""
+    step = program.steps[time]
+    assert step.body is not None
+    body, turns = step.body.program, types_of(step.node)[0].shape[0]
+    inner = single_steps(body, target, reach)
+    outside = program.demand[time] - step.body.size
+    choices = [
+        tuple(replace(each, cycles=each.cycles * turns, ram=outside + each.ram) for each in choice)
+        for segment in inner
+        for choice in segment.choices
+    ]
+    bill = bill_of(step.kernel, target, step.inputs)
+    own = Option(step.kernel, work_of(step.kernel, target).cycles, bill, outside)
+    return Segment(time, time + 1, (*choices, (own,)), partial(_loop_step, step, body, inner))
+
+
+def _loop_step(
+    step: Step, body: Program, inner: Sequence[Segment], kernels: Sequence[Kernel]
+) -> Step:
+    return with_body(step, program_of(body, inner, kernels))
+
+
+def program_of(base: Program, segments: Sequence[Segment], kernels: Sequence[Kernel]) -> Program:
+    """The program that runs `segments`, with a kernel for each of their choices in turn."""
+    steps, first = [], 0
+    for segment in segments:
+        steps.append(segment.step(kernels[first : first + len(segment.choices)]))
+        first += len(segment.choices)
+    return replace(base, steps=tuple(steps))
