@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smidgen.cortex_m import SelfCompiling
-from smidgen.cortex_m.arena import View, plan_graph
+from smidgen.cortex_m.arena import View, ordered_program
 from smidgen.cortex_m.arena.checker import PlanError, check_plan
 from smidgen.cortex_m.arena.placement import Packing
+from smidgen.cortex_m.arena.planner import layouts
 from smidgen.cortex_m.kernels.kernel import Kernel
 from smidgen.cortex_m.passes import ConvertToCortexMPass
 from smidgen.ir import Builder, Origin, Quant, TensorType, UnsupportedError, operands, ops, type_of
@@ -49,11 +50,14 @@ class Net(Builder):
     def cut(self, x, start, size):
         return self.add(ops.Slice((start,), (size,), (1,)), x)
 
-    def plan(self, *outputs, budget=None):
+    def plan(self, *outputs):
+        """The plan without moves. `self.plans` has those with moves too."""
         self.typed = ConvertToCortexMPass("cortex-m4")(self.finish(*outputs)).graph_module
-        plan = plan_graph(self.typed, budget)
-        assert_computes(plan, self.typed)
-        return plan
+        self.plans = [*layouts(ordered_program(self.typed))]
+        for plan in self.plans:
+            check_plan(plan)
+            assert_computes(plan, self.typed)
+        return self.plans[0]
 
 
 def assert_computes(plan, graph):
@@ -141,8 +145,6 @@ def test_every_plan_computes_the_reference(network):
     net, outputs = network
     plan = net.plan(*outputs)
     assert plan.size <= sum(buffer.room + 32 for buffer in plan.program.lifetimes)
-    # The tightest budget asks for moves wherever they could help.
-    assert_computes(plan_graph(net.typed, plan.program.peak), net.typed)
 
 
 def chain(net, sizes, **contract):
@@ -169,17 +171,14 @@ def test_a_chain_starts_high_where_a_large_output_will_run_into_it():
     assert all(step.role == "layer" for step in plan.program.steps)
 
 
-def test_a_long_chain_is_lifted_by_a_few_moves():
+def test_a_long_chain_is_lifted_by_more_moves_the_less_room_it_has():
     net = Net()
-    plan = net.plan(chain(net, [4000] * 61, lead=100))
-    assert plan.size <= 4100 * 1.125
-    assert 0 < sum(step.role == "move" for step in plan.program.steps) <= 12
-
-
-def test_a_budget_buys_moves_that_would_not_pay_otherwise():
-    free, tight = Net(), Net()
-    assert free.plan(chain(free, [4000] * 7, lead=100)).size == 4600
-    assert tight.plan(chain(tight, [4000] * 7, lead=100), budget=4300).size <= 4300
+    net.plan(chain(net, [4000] * 61, lead=100))
+    moves = {plan.size: sum(s.role == "move" for s in plan.program.steps) for plan in net.plans}
+    assert [*moves] == sorted(moves, reverse=True)
+    assert [*moves.values()] == sorted(moves.values())
+    assert min(count for size, count in moves.items() if size <= 4100 * 1.125) in range(1, 13)
+    assert min(moves) == 4100
 
 
 def test_an_input_that_is_read_later_is_never_overlapped():

@@ -129,7 +129,7 @@ def test_a_ram_budget_names_the_layers_at_the_peak(build):
 
 
 def test_a_flash_budget_names_the_largest_layers(build):
-    with pytest.raises(SmidgenError, match=r"(?s)budget is 1,000.*layer 'wide'.*optimize for size"):
+    with pytest.raises(SmidgenError, match=r"(?s)budget is 1,000.*layer 'wide'.*raise the"):
         compile_graph(build.graph, target="cortex-m4", flash_budget=1000)
 
 

@@ -43,13 +43,6 @@ def test_a_custom_op_is_refused_by_layer():
         compile_graph(m.finish([m.add(custom, x)]), target="cortex-m4")
 
 
-def test_a_float_layer_is_refused_by_layer():
-    m = Maker(torch.float32)
-    m.b.origin = Origin("fc", "linear")
-    with pytest.raises(UnsupportedError, match=r"(?s)layer 'fc'.*no floating point"):
-        compile_graph(m.finish([m.linear(m.x(1, 4), 2)]), target="cortex-m55")
-
-
 @pytest.mark.parametrize("on", PLACES)
 def test_outputs_that_are_inputs_constants_or_repeats_and_unused_inputs(on):
     m = Maker(torch.int8)

@@ -171,7 +171,7 @@ _M55_LOOP_START = 2
 """[guess] The first turn of a hardware loop ends in an ordinary branch."""
 
 
-def _m55_latency(instruction: Decoded) -> int:
+def m55_latency(instruction: Decoded) -> int:
     """[M55] The cycles from its start until its result can be used."""
     if instruction.kind is Kind.VECTOR_MULTIPLY:  # a sum of all lanes needs the last beat
         return 2 if any(isinstance(r, QReg) for r in instruction.results) else 3
@@ -184,7 +184,7 @@ def _m55_latency(instruction: Decoded) -> int:
     return 2 if slow or (instruction.shifts and not instruction.lanes) else 1
 
 
-def _m55_pipe(instruction: Decoded, free: Mapping[str, int]) -> str | None:
+def m55_pipe(instruction: Decoded, free: Mapping[str, int]) -> str | None:
     """[M55] The pipe that it needs. Vector instructions in different pipes overlap."""
     if instruction.kind in LOADS or instruction.kind in STORES:
         return "memory"
@@ -225,7 +225,7 @@ def _issue_m55(code: Sequence[Decoded]) -> Iterator[int]:
         for register in each.sources:  # a stored vector and a running sum are read late
             summed = bool(each.lanes) and is_core_register(register) and register in each.results
             needed.append(ready[register] - (summed or each.kind is Kind.VECTOR_STORE))
-        pipe = _m55_pipe(each, free)
+        pipe = m55_pipe(each, free)
         earliest = max([*needed, free[pipe] if pipe else 0])
         if single and earliest < clock and _m55_dual_issue(single, each):
             start, end, single = clock - 1, clock, None
@@ -237,7 +237,7 @@ def _issue_m55(code: Sequence[Decoded]) -> Iterator[int]:
         if pipe and each.lanes:
             free[pipe] = end + 1
         for register in each.results:
-            ready[register] = start + _m55_latency(each)
+            ready[register] = start + m55_latency(each)
         if each.kind is Kind.LOOP_START:
             end, single = end + _M55_LOOP_START, None
         yield end - clock

@@ -165,20 +165,18 @@ def portable_kernel(layer: Layer) -> Kernel:
         return layer.op.kernel(layer)
     if isinstance(layer.op, ResidualConv):
         return _convolve_then_add(layer, layer.op)
-    if kernel := portable.select(layer):
-        return priced(layer, kernel)
+    for offer in portable.candidates(layer):
+        if isinstance(offer, Kernel):
+            return priced(layer, offer)
     if isinstance(layer.op, ops.Custom):
         raise UnsupportedError(
             f"Cortex-M has no kernel for the custom op {layer.op.overload}",
             "let it be decomposed into PyTorch's own operators, or rewrite it in a pass",
         )
-    floating = any(x.dtype.is_floating_point for x in (*layer.inputs, layer.output))
     raise UnsupportedError(
         f"Cortex-M has no {layer.op.__name__} kernel from "
         f"{', '.join(map(str, layer.inputs))} to {layer.output}",
-        "quantize this layer, since the generated C has no floating point"
-        if floating
-        else "write the layer with the operators in the manual's table",
+        "write the layer with the operators in the manual's table",
     )
 
 

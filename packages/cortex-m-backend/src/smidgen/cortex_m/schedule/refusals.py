@@ -17,9 +17,8 @@ def too_little_ram(least: Plan, budget: int, *, within_flash: bool) -> BudgetErr
     """Names the layers at the peak of the plan with the least RAM, and what is live there."""
     program = least.program
     condition = " within the flash budget" if within_flash else ""
-    lines = [
-        f"the arena needs at least {least.size:,} bytes{condition}, but the RAM budget is {budget:,}"
-    ]
+    need = f"the arena needs at least {least.size:,} bytes{condition}"
+    lines = [f"{need}, but the RAM budget is {budget:,}"]
     times = sorted(range(len(program.steps)), key=lambda time: -program.demand[time])
     over = [time for time in times if program.demand[time] > budget] or times[:1]
     for time in over[:_NAMED]:
