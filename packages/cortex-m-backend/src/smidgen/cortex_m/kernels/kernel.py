@@ -199,8 +199,6 @@ class Call:
         checked: The function returns an int, and a negative one ends the run with that status.
         counts: For a routine, this call's values of the counts that its loops and branches name.
         work: For a C function, whose code is not known, what this call takes on the target.
-        turns: In a `Loop`, the turns in which it runs, if not all. Strides then count its own runs.
-        note: What it does, for a comment above it.
         names: What its integer arguments are, in order, for a routine's prototype.
         without_fpu: For a routine that needs the FPU, the C function that stands in for it in a
             build with soft floats, and the parameters which that takes ahead of `arguments`.
@@ -211,8 +209,6 @@ class Call:
     checked: bool = False
     counts: Mapping[str, float] = field(default_factory=dict, compare=False)
     work: Work = field(default=Work(), compare=False)
-    turns: range | None = None
-    note: str = ""
     names: tuple[str, ...] = ()
     without_fpu: tuple[CFunction, Struct] | None = None
 
