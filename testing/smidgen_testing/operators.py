@@ -473,6 +473,93 @@ RECURRENT = {
     "gru cell": case(lambda: nn.GRUCell(4, 6), (2, 4), (2, 6)),
 }
 
+VOLUME = (1, 4, 5, 4, 6)
+
+VOLUMES = {
+    "convolution": case(
+        lambda: nn.Sequential(nn.Conv3d(4, 3, 3, padding=1), nn.BatchNorm3d(3), nn.ReLU()), VOLUME
+    ),
+    "strided convolution in groups": case(
+        lambda: nn.Conv3d(4, 6, (2, 1, 3), (2, 1, 2), (1, 0, 1), (2, 1, 1), 2), (2, 4, 6, 3, 5)
+    ),
+    "same padding in depth": case(lambda: nn.Conv3d(2, 2, (2, 3, 1), padding="same"), (2, 4, 4, 4)),
+    "transposed convolution": case(
+        lambda: nn.ConvTranspose3d(4, 2, (3, 2, 3), 2, (1, 0, 1), (1, 0, 1), 2), (1, 4, 2, 3, 2)
+    ),
+    "max pools": plain(
+        lambda x: (
+            F.max_pool3d(x, 2),
+            F.max_pool3d(x, 3, 2, 1, ceil_mode=True),
+            F.adaptive_max_pool3d(x, (2, 1, 4)),
+        ),
+        VOLUME,
+    ),
+    "average pools": plain(
+        lambda x: (
+            F.avg_pool3d(x, 3, 2, 1, count_include_pad=False),
+            F.avg_pool3d(x, (2, 1, 2), divisor_override=3),
+            F.adaptive_avg_pool3d(x, (2, 2, 3)),
+        ),
+        VOLUME,
+    ),
+}
+
+
+def sampled(m, x):
+    modes = (
+        ("bilinear", "zeros", False),
+        ("nearest", "border", True),
+        ("bicubic", "reflection", True),
+    )
+    return [F.grid_sample(x, m.c * 0.7, *mode) for mode in modes]
+
+
+def branches(m, x):
+    return torch.cond(x.sum() > 0, lambda x: m.conv(x).relu(), lambda x: x.tanh(), (x,))
+
+
+PATCHES = {
+    "running sums": plain(lambda x: (x.cumsum(1), x.cumsum(-1)), PLANE),
+    "long running sum": plain(lambda x: x.cumsum(1), (2, 150)),
+    "products of an axis": plain(lambda x: (x.prod(1), x.prod(0, True)), positive(2, 7)),
+    "unfold": plain(
+        lambda x: (F.unfold(x, (2, 3), (2, 1), 1, (1, 2)), F.unfold(x, 2, 1, 0, 2)), CUBE
+    ),
+    "frames": plain(lambda x: (x.unfold(1, 20, 3), x.unfold(1, 50, 9)), (1, 80)),
+    "fold": plain(
+        lambda x: (F.fold(x, (4, 6), 2, stride=2), F.fold(x, (3, 5), 2, (2, 1), (1, 1), (2, 2))),
+        (1, 8, 6),
+    ),
+    "fixed grid": holding(sampled, buffer(2, 3, 4, 2), (2, 3, 5, 6)),
+    "branches": holding(
+        branches, conv(4, 4, 1), lambda: torch.randn(CUBE) + torch.randn(()).sign()
+    ),
+}
+
+
+def shuffled(*shape):
+    return lambda: torch.randperm(math.prod(shape)).reshape(shape).float()
+
+
+PICKING = {
+    "top k": plain(lambda x: (*x.topk(3), *x.topk(2, 1, largest=False)), shuffled(*PLANE)),
+    "gather by an argmax": plain(
+        lambda x, y: y.gather(1, x.argmax(1, keepdim=True)), shuffled(3, 7), (4, 7)
+    ),
+    "rows of the top k": plain(
+        lambda x, y: (y[:, x.topk(2).indices], y.index_select(1, x.argmax()[None])),
+        *(shuffled(6), (2, 6, 4)),
+    ),
+    "the last step of each": plain(
+        lambda x, lengths: x[torch.arange(3), lengths - 1],
+        (3, 5, 4),
+        lambda: torch.randint(6, (3,)),
+    ),
+    "indices as an input": plain(
+        lambda x, picks: x.take_along_dim(picks, 1), (2, 5, 3), lambda: torch.randint(5, (2, 4, 1))
+    ),
+}
+
 FAMILIES = {
     "layout": LAYOUT,
     "activations": ACTIVATIONS,
@@ -483,5 +570,8 @@ FAMILIES = {
     "norms": NORMS,
     "attention": ATTENTION,
     "recurrent": RECURRENT,
+    "volumes": VOLUMES,
+    "patches": PATCHES,
+    "picking": PICKING,
 }
 CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}

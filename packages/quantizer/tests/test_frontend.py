@@ -175,7 +175,7 @@ X = torch.randn(2, 4)
         (of(lambda x: x[:, :0]), {}, "no elements"),
         (nn.Sequential(nn.Dropout()), {}, "training mode"),
         (Model(counting, count=torch.zeros(1)), {}, "keeps no state"),
-        (of(lambda x: x.sort()[0].cumsum(1)), {}, r"aten.sort.*cumsum(.|\n)*\.py:\d+"),
+        (of(lambda x: x.sort()[0].cummax(1)[0]), {}, r"aten.sort.*cummax(.|\n)*\.py:\d+"),
         (of(lambda x: x + torch.rand(4)), {}, "rand"),
         (of(lambda x: x[x > 0]), {}, "depends on the data"),
         (of(lambda x: x if x.sum() > 0 else -x), {}, "cannot trace"),

@@ -55,6 +55,8 @@ def split(inputs: Sequence[Tensor], graph: TypedGraph) -> Batch:
         raise SmidgenError("the inputs have no samples", "give at least one")
     if any(port.shape[:1] != (step,) for port in signature.outputs):
         raise _not_a_batch(inputs, signature, "an output does not start with the batch axis")
+    if signature.time_first:
+        raise _not_a_batch(inputs, signature, "the first axis is a recurrent layer's time")
     if step > 1 and _mixes_rows(graph):
         raise _not_a_batch(inputs, signature, "the first axis is no batch: its rows interact")
     picks = torch.arange(rows + -rows % step).clamp(max=rows - 1).split(step)

@@ -19,6 +19,7 @@ from smidgen.aten.toolkit import (
     shape_of,
     tensor_inputs,
 )
+from smidgen.aten.whole_numbers import WholeNumbers
 from smidgen.ir.ops import Step
 
 
@@ -31,6 +32,7 @@ class Analysis:
         absorbed: The nodes that need no quantization of their own, because their only user's
             serves: a layer before its ReLU or BatchNorm, or the inside of a chain of functions.
         indices: The whole numbers that stay int32, since they are only moved and looked up.
+        whole: The whole numbers that are computed with.
     """
 
     def __init__(self, module: GraphModule, custom: Mapping[object, Role] | None = None) -> None:
@@ -41,10 +43,13 @@ class Analysis:
             if node.op == "call_function" and node not in self.constants:
                 self.roles[node] = (custom or {}).get(node.target) or self._role(node)
         self.absorbed = self._find_absorbed()
-        self.indices = {x for x in tensor_inputs(module) if is_whole(x) and self._holds_indices(x)}
+        inputs = tensor_inputs(module)
+        self.indices = {x for x in inputs if is_whole(x) and self._holds_indices(x)}
+        numbers = [x for x in inputs if x not in self.indices]
+        self.whole = WholeNumbers(numbers, self.roles, self.constants)
         for node, role in self.roles.items():
             moved = role is Role.SHARED and self.indices.isdisjoint(node.all_input_nodes)
-            if is_whole(node) and not moved:
+            if is_whole(node) and not moved and node not in self.whole.ranges:
                 self.indices.add(node)
 
     def variables(self, node: Node) -> list[Node]:
@@ -95,7 +100,7 @@ class Analysis:
                 pending += user.users
             else:
                 ends.append(user)
-        computes = any(dtype_of(end) and not is_whole(end) and names_of(end) for end in ends)
+        computes = any(names_of(end) and not is_op(end, "smidgen::pick") for end in ends)
         ours = all(is_spelled(end) for end in ends if end.op != "output")
         return not (computes and ours) or any(is_op(end, "embedding") for end in ends)
 

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.grid import along, covering
+from smidgen.aten.grid import PARAMETERS_KEY, along, covering
 from smidgen.aten.precision import Precision, given_quant, scales_of
 from smidgen.aten.toolkit import arguments, picked_results, shape_of
+from smidgen.aten.whole_numbers import whole_quant
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
 from smidgen.ir.ops import Constant, Weights
@@ -106,6 +107,11 @@ class Call:
             return found
         if self.quantized and (quant := given_quant(arg)) and quant.dtype == dtype:
             return constant(self.b, self.constant(arg), quant)
+        if self.quantized and self.node in self.analysis.whole.exact:
+            real = torch.as_tensor(self.constant(arg)).double()
+            quant = whole_quant(float(real.min()), float(real.max()), dtype)
+            if quant and torch.equal(real, real.round()):
+                return constant(self.b, real, quant)
         return constant_for(self.b, self.constant(arg), dtype, in_codes=self.quantized)
 
     def real(self, arg: Any, dtype: torch.dtype = torch.int8) -> Node:
@@ -118,12 +124,12 @@ class Call:
             )
         return x
 
-    def operands(self, *args: Any) -> list[Node]:
-        """Typed nodes of one width and of the result's rank."""
+    def operands(self, *args: Any, rank: int | None = None) -> list[Node]:
+        """Typed nodes of one width and of one rank, by default the result's."""
         variables = [self.real(arg) for arg in args if arg not in self.analysis.constants]
         dtype = max((type_of(x).dtype for x in variables), key=lambda dtype: dtype.itemsize)
         nodes = same_width(self.b, *(self.real(arg, dtype) for arg in args))
-        return [with_rank(self.b, x, len(self.shape)) for x in nodes]
+        return [with_rank(self.b, x, rank or len(self.shape)) for x in nodes]
 
     def alike(self, *args: Any) -> list[Node]:
         """Typed nodes of one quantization, for an operator that only picks among them."""
@@ -157,9 +163,10 @@ class Call:
         `arrange` moves the weight's elements to the typed op's order, and `spread` gives a number
         per channel of the layer for each output channel of the typed op.
         """
-        source = self.constant(weight).double()
+        source, offset = self.node.meta.get(PARAMETERS_KEY) or self.constant((weight, bias))
+        source = source.double()
         real, scales = arrange(source), None
-        offset = torch.zeros(len(real)) if bias is None else spread(self.constant(bias))
+        offset = torch.zeros(len(real)) if offset is None else spread(offset)
         if (given := self.precision.weight_scales(self.node)) is not None:
             scales = _channel_scales(real, arrange(given.expand_as(source)))
         if norm := self.analysis.batch_norm_after(self.node):

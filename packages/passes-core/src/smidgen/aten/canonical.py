@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 
 import torch
@@ -19,6 +20,7 @@ from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import blaming
 
 _DEEPEST_DECOMPOSITION = 6
+_MOST_REWRITES = 24
 
 
 def canonicalize(module: GraphModule, keep: Collection[object] = ()) -> GraphModule:
@@ -26,22 +28,35 @@ def canonicalize(module: GraphModule, keep: Collection[object] = ()) -> GraphMod
     flatten_graph(module)
     remove_in_place_ops(module)
     module.graph.eliminate_dead_code()
-    editor, constants = Editor(), Constants(module)
-    node = next(iter(module.graph.nodes))
-    while node.op != "output":
-        previous = node.prev
-        rewritten = False
-        if node.op == "call_function" and node not in constants and node.target not in keep:
-            with blaming(trace_origin(node)):
-                rewritten = _decompose(node, editor, constants)
-        node = previous.next if rewritten else node.next  # new nodes get their turn too
-    recognise_softmax_masks(module, editor, constants)
+    editor = Editor()
+    _decompose_all(module, editor, keep)
+    if recognise_softmax_masks(module, editor):
+        _decompose_all(module, editor, keep)
     for node in module.graph.nodes:
         if is_op(node, "view.default", "_unsafe_view"):  # rewrites may have changed the strides
             node.target = torch.ops.aten.reshape.default
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def _decompose_all(module: GraphModule, editor: Editor, keep: Collection[object]) -> None:
+    constants = Constants(module)
+    node = next(iter(module.graph.nodes))
+    rewrites = Counter[Node]()  # how many in a row have led to each node
+    while node.op != "output":
+        previous, following = node.prev, node.next
+        parts = None
+        if node.op == "call_function" and node not in constants and node.target not in keep:
+            with blaming(trace_origin(node)):
+                if rewrites[node] > _MOST_REWRITES:
+                    raise UnsupportedError(
+                        f"its rewriting goes round in a circle, through {node.target}",
+                        "write it with the operators in the manual's table",
+                    )
+                parts = _decompose(node, editor, constants)
+                rewrites.update(dict.fromkeys(parts or (), rewrites[node] + 1))
+        node = following if parts is None else previous.next  # new nodes get their turn too
 
 
 def only_first_result() -> UnsupportedError:
@@ -51,21 +66,27 @@ def only_first_result() -> UnsupportedError:
     )
 
 
-def _decompose(node: Node, editor: Editor, constants: Constants) -> bool:
+def _decompose(node: Node, editor: Editor, constants: Constants) -> list[Node] | None:
+    """Write a call in simpler ones, and return those; None if it stays."""
     if not names_of(node):
-        return False
+        return None
     args, rule = arguments(node), lookup(DECOMPOSITIONS, node)
-    if rule and (rule.when is None or rule.when(constants, *args)):
+    while rule and rule.when and not rule.when(constants, *args):
+        rule = rule.otherwise
+    if rule:
         graph = editor.trace(rule.function, args)
     elif is_spelled(node) or (core := _core_form(node, editor, _DEEPEST_DECOMPOSITION)) is None:
-        return False
+        return None
     else:
         graph = core
-    results = inline(graph, node, args)
+    last = node.prev
+    results, parts = inline(graph, node, args), []
+    while (last := last.next) is not node:
+        parts.append(last)
     if not isinstance(results, Node) and any(results[i] is None for i in picked_results(node)):
         raise only_first_result()
     replace(node, results)
-    return True
+    return parts
 
 
 def _core_form(node: Node, editor: Editor, depth: int) -> Graph | None:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from smidgen.aten.toolkit import attribute, dtype_of, is_op, shape_of
+from smidgen.aten.toolkit import attribute, dtype_of, named_arguments, shape_of
 
 
 class Constants:
@@ -44,22 +44,35 @@ class Constants:
         if node not in self._known:
             self._known[node] = node.op == "get_attr" or (
                 node.op == "call_function"
-                and not _is_random(node)
+                and not is_random(node)
                 and all(map(self._is_constant, node.all_input_nodes))
             )
         return self._known[node]
 
-    def _compute(self, node: Node) -> Any:
-        if node not in self._values:
-            if node.op == "get_attr":
-                found = attribute(self._module, node)
-            else:
-                assert callable(node.target)
-                found = node.target(*self.value(node.args), **self.value(node.kwargs))
-            self._values[node] = found.detach() if isinstance(found, torch.Tensor) else found
-        return self._values[node]
+    def _compute(self, wanted: Node) -> Any:
+        pending = [wanted]  # a chain of constants may be longer than Python's stack
+        while pending:
+            node = pending.pop()
+            if missing := [x for x in node.all_input_nodes if x not in self._values]:
+                pending += [node, *missing]
+            elif node not in self._values:
+                self._values[node] = self._evaluate(node)
+        return self._values[wanted]
+
+    def _evaluate(self, node: Node) -> Any:
+        if node.op == "get_attr":
+            found = attribute(self._module, node)
+        else:
+            assert callable(node.target)
+            args, kwargs = map_arg((node.args, node.kwargs), self._values.__getitem__)
+            found = node.target(*args, **kwargs)
+        return found.detach() if isinstance(found, torch.Tensor) else found
 
 
-def _is_random(node: Node) -> bool:
+def is_random(node: Node) -> bool:
     seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return seeded and not (is_op(node, "dropout") and not node.args[2])
+    if not seeded:
+        return False
+    named = named_arguments(node)  # dropouts, attention and recurrent layers are so in training
+    switches = ("train", "training", "dropout_p", *(("p", "dropout") if "train" in named else ()))
+    return all(named.get(name, True) for name in switches)

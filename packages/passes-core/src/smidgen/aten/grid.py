@@ -17,6 +17,9 @@ GRID_KEY = "smidgen_grid"
 SCALES_KEY = "smidgen_scales"
 """In the `meta` of a weight or of its layer: the weight's scales, which broadcast to it."""
 
+PARAMETERS_KEY = "smidgen_parameters"
+"""In a weighted layer's `meta`: a (weight, bias) to import instead of its own, shaped alike."""
+
 FLOAT_KEY = "smidgen_float"
 """In `node.meta`: a call is computed in float, an input is stored so, or all outputs are.
 

@@ -15,7 +15,7 @@ from smidgen.aten import ports, toolkit
 from smidgen.aten.analysis import Analysis
 from smidgen.aten.call import Call, constant_for, resolvable, step_of
 from smidgen.aten.canonical import only_first_result
-from smidgen.aten.grid import grid_of, is_noted_float
+from smidgen.aten.grid import is_noted_float
 from smidgen.aten.model_file import FilePort, model_file_of
 from smidgen.aten.precision import Precision
 from smidgen.aten.registry import SPELLINGS, Role, is_spelled, lookup
@@ -23,11 +23,12 @@ from smidgen.aten.spellings.linear import map_tokens
 from smidgen.aten.spellings.unary import apply_steps
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import ORIGIN_KEY, Builder, TypedGraph, blaming, op_of, operands, type_of
+from smidgen.ir.op import Op
 from smidgen.ir.ops import Clamp, Custom, Dequantize, Item, Permute, Quantize, Reshape, Step
 from smidgen.ir.ops.custom import Operand
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.ops.reshape import reshape
-from smidgen.ir.types import Quant, TensorType
+from smidgen.ir.types import Quant, TensorType, dtype_name
 from smidgen.ir.verifier import verify
 
 _MOST_LISTED = 8
@@ -69,13 +70,20 @@ def require_supported(analysis: Analysis, options: ImportOptions) -> None:
         others = [str(toolkit.trace_origin(node)) for node in unknown[1:]]
         listed = ", ".join(others[:_MOST_LISTED]) + (", ..." if others[_MOST_LISTED:] else "")
         raise UnsupportedError(
-            f"Smidgen has no form of {unknown[0].target}"
+            f"Smidgen has no form of {_as_written(unknown[0])}"
             + (f"; nor can it compile {listed}" if others else ""),
             "write it with the operators in the manual's table, or leave it out of the model and "
             "do it in the firmware; on the Arm backend, register_custom_partition_op keeps a "
             "torch.library op for a pass of yours",
             toolkit.trace_origin(unknown[0]),
         )
+
+
+def _as_written(node: Node) -> str:
+    """The operator, and the user's own if this one is only a part of it."""
+    written = toolkit.trace_origin(node).operator
+    own = toolkit.is_op(node, written) or not toolkit.names_of(node) or not written
+    return str(node.target) if own else f"this {written}, which needs {node.target}"
 
 
 class Importer:
@@ -154,7 +162,7 @@ class Importer:
         return self._converted[node]
 
     def _quantize(self, node: Node, x: Node, quant: Quant) -> Node:
-        b, grid = self._builder(node), grid_of(node)
+        b, grid = self._builder(node), self._precision.grid(node)
         x = b.add(Quantize(quant), x)
         narrower = grid and grid.limits != quant.limits
         return b.add(Clamp(*grid.range, quant), x) if grid and narrower else x
@@ -197,20 +205,30 @@ class Importer:
         if not isinstance(result, Node) or not toolkit.dtype_of(node):
             return result
         if type_of(result).dtype != torch.int32:
-            ports.require_real_result(node, role)
+            self._require_real_result(node)
         result = reshape(call.b, result, call.shape)
         return self._on_grid(call, result)
 
+    def _require_real_result(self, node: Node) -> None:
+        """Integer arithmetic truncates and wraps, which quantized arithmetic does not."""
+        dtype, moves = toolkit.dtype_of(node), self._analysis.roles[node] is Role.SHARED
+        if dtype and not (dtype.is_floating_point or moves or node in self._analysis.whole.ranges):
+            raise UnsupportedError(
+                f"it computes in {dtype_name(dtype)}",
+                "compute in float: call .float() first, and round with torch.floor",
+            )
+
     def _on_grid(self, call: Call, x: Node) -> Node:
         """`x` rounded as the quantizer said, where computing it has not done so already."""
-        grid, quant = grid_of(call.node), type_of(x).quant
-        if grid is None or not self._precision.quantized:
+        grid, quant = self._precision.grid(call.node), type_of(x).quant
+        if grid is None:
             return x
         if quant is None:
             rounded = type_of(x).dtype == torch.float32 and not is_noted_float(call.node)
             return self._quantize(call.node, x, grid.quant) if rounded else x
         role = self._analysis.roles.get(call.node)
-        if role is Role.SHARED and {*map(grid_of, self._analysis.variables(call.node))} == {grid}:
+        sources = self._analysis.variables(call.node)
+        if role is Role.SHARED and {*map(self._precision.grid, sources)} == {grid}:
             return x
         if grid.limits != grid.quant.limits:
             return call.b.add(Clamp(*grid.range, grid.quant), x)
@@ -226,13 +244,13 @@ class Importer:
             if mapped := map_tokens(call, argument, self._analysis.steps[node]):
                 return mapped
             chain = _Chain(call.real(argument), ())
-        ports.require_real_result(node, Role.UNARY)  # also inside a chain
+        self._require_real_result(node)  # also inside a chain
         steps = (*chain.steps, self._analysis.steps[node])
         in_float = self._precision.in_float
         chained = self._analysis.continues_table(node)
         chained = chained and (node in in_float) == (self._analysis.only_user(node) in in_float)
         # Another quantizer may round between two functions, and its model then does too.
-        if chained and not (self._precision.quantized and grid_of(node)):
+        if chained and not self._precision.grid(node):
             return _Chain(chain.source, steps)
         if [step.function for step in steps] != ["clamp"]:
             return apply_steps(call.b, chain.source, steps, call.quant)
@@ -292,5 +310,10 @@ def _frozen(value: Any) -> Any:
 
 def _before_views(b: Builder, op: Clamp, x: Node) -> Node:
     """`op(x)`, put directly after the layer that `x` is a view of, where it can be fused."""
-    view = op_of(x, Permute) or op_of(x, Reshape)
-    return b.add(view, _before_views(b, op, operands(x)[0])) if view else b.add(op, x)
+    views: list[Op] = []
+    while view := op_of(x, Permute) or op_of(x, Reshape):
+        views.append(view)
+        x = operands(x)[0]
+    for each in (op, *reversed(views)):
+        x = b.add(each, x)
+    return x

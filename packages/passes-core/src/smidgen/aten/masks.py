@@ -4,12 +4,18 @@ Models hide scores from a softmax by adding or filling in minus infinity, which 
 can hold beside the scores. This separates the two again:
 
     softmax(scores + zeros.masked_fill(hidden, -inf))  ->  masked_softmax(scores, ~hidden)
+
+Finite masks have levels. In a row that they hide entirely, the softmax goes over the elements of
+the highest level, which may have lost their scores on the way there.
 """
 
 from __future__ import annotations
 
-import enum
 import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from itertools import chain, pairwise, product
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +24,21 @@ from torch.fx import GraphModule, Node
 
 from smidgen.aten.constants import Constants
 from smidgen.aten.editor import Editor, by_position, replace
-from smidgen.aten.spellings.softmax import SOFTMAX, masked_softmax
-from smidgen.aten.toolkit import arguments, dtype_of, is_op, names_of, shape_of
+from smidgen.aten.spellings.softmax import SOFTMAX, masked_softmax, zeroed
+from smidgen.aten.toolkit import (
+    arguments,
+    dtype_of,
+    is_op,
+    is_whole,
+    names_of,
+    shape_of,
+    trace_origin,
+)
+from smidgen.errors import UnsupportedError
+from smidgen.ir.graph import blaming
+
+MASK_KEY = "smidgen_mask"
+"""In the `meta` of an input of whole numbers: it was taken for a mask, so it must be 0 or 1."""
 
 HIDDEN = -1e4
 """A constant this low stands for minus infinity."""
@@ -30,60 +49,151 @@ _SWAMPING = -1e7
 _LEAST_FACTOR = 1 / 64
 """A score of `HIDDEN` times this still gets a probability of zero."""
 
+_LEAST_GAP = 100.0
+"""Of two levels so far apart, the lower gets a probability of zero."""
+
+_MOST_MASKS = 6
 _LONGEST_SEARCH = 12
-_VIEWS = ("view", "reshape", "_unsafe_view", "expand", "unsqueeze", "squeeze", "repeat", "slice")
+_VIEWS = (
+    "view",
+    "reshape",
+    "_unsafe_view",
+    "expand",
+    "unsqueeze",
+    "squeeze",
+    "repeat",
+    "slice",
+    "select",
+)
 _COPIES = ("alias", "clone", "contiguous", "to", "_to_copy")
 
 
-class _HiddenRow(enum.IntEnum):
-    """What the softmax gives for a row that is hidden entirely. Of two masks the higher decides."""
+class _Level(NamedTuple):
+    """What masks make of an element: its score plus `offset`, or `offset` alone if `flat`."""
 
-    ZEROS = 0
-    UNMASKED = 1
-    UNIFORM = 2
+    offset: float = 0.0
+    flat: bool = False
 
-    @classmethod
-    def of(cls, fill: float, *, added: bool) -> _HiddenRow:
-        if math.isinf(fill):
-            return cls.ZEROS
-        return cls.UNMASKED if added and fill > _SWAMPING else cls.UNIFORM
+
+_Choice = tuple[bool, ...]
+"""For each mask, whether it keeps an element."""
 
 
 class _Parts(NamedTuple):
-    """A tensor as `scores` where `keep` holds, and as very low elsewhere."""
+    """A tensor as `scores`, moved to the level that its masks choose for each element."""
 
     scores: Node | None  # None is zero
-    keep: Node | None = None
-    row: _HiddenRow = _HiddenRow.ZEROS
+    masks: tuple[Node, ...] = ()
+    levels: Mapping[_Choice, _Level] = MappingProxyType({(): _Level()})
 
 
-def recognise_softmax_masks(module: GraphModule, editor: Editor, constants: Constants) -> None:
+def recognise_softmax_masks(module: GraphModule, editor: Editor) -> bool:
+    """Rewrite each softmax of masked scores, and say whether the graph changed."""
+    before = list(module.graph.nodes)
+    for node in list(module.graph.nodes):  # how PyTorch's decomposition finds hidden rows
+        if is_op(node, "eq") and node.args[1] == -math.inf:
+            parts = _Splitter(node, editor, Constants(module)).split(node.args[0], _LONGEST_SEARCH)
+            if parts.masks:
+                gone = [key for key, level in parts.levels.items() if math.isinf(level.offset)]
+                replace(node, editor.call(node, _spread, parts.masks, gone, shape_of(node)))
+    constants = Constants(module)
     for node in list(module.graph.nodes):
-        if is_op(node, *SOFTMAX) and node not in constants:
-            source, axis, *_ = arguments(node)
-            scores, keep, row = _Splitter(node, editor, constants).split(source, _LONGEST_SEARCH)
-            if keep and isinstance(scores, Node) and shape_of(scores) == shape_of(node):
-                if (
-                    keep in constants
-                    and constants.value(keep).expand(shape_of(node)).any(axis).all()
-                ):
-                    row = _HiddenRow.ZEROS  # there is no such row, and this costs nothing
-                replace(node, editor.call(node, _softmax, scores, keep, axis, row))
+        if node in constants:
+            continue
+        with blaming(trace_origin(node)):
+            if is_op(node, *SOFTMAX):
+                _recognise(node, editor, constants)
+            elif is_op(node, "where"):
+                _drop_idle_choice(node, constants)
+    return before != list(module.graph.nodes)
 
 
-def _softmax(scores: Tensor, keep: Tensor, axis: int, row: _HiddenRow) -> Tensor:
-    keep = keep.reshape((1,) * (scores.dim() - keep.dim()) + keep.shape)
-    if row is _HiddenRow.UNMASKED:
-        keep = keep | ~keep.any(axis, keepdim=True)
+def _recognise(node: Node, editor: Editor, constants: Constants) -> None:
+    source, axis, *_ = arguments(node)
+    splitter = _Splitter(node, editor, constants)
+    scores, masks, levels = splitter.split(source, _LONGEST_SEARCH)
+    if not masks or not isinstance(scores, Node) or shape_of(scores) != shape_of(node):
+        return
+    offsets = sorted({level.offset for level in levels.values()} - {-math.inf}, reverse=True)
+    tiers = [[key for key, level in levels.items() if level.offset == x] for x in offsets]
+    if all(mask in constants for mask in masks):  # levels that no row gets down to cost nothing
+        values, reached = constants.value(masks), []
+        for tier in tiers:
+            reached.append(tier)
+            if _spread(values, [*chain(*reached)], shape_of(node)).any(axis).all():
+                break
+        tiers = reached
+    if any(high - low < _LEAST_GAP for high, low in pairwise(offsets[: len(tiers)])):
+        raise UnsupportedError(
+            "its masks add nearly the same low number, which no quantization can tell apart",
+            "hide with one number, or with masked_fill and minus infinity",
+        )
+    flat = [key for key in chain(*tiers) if levels[key].flat or levels[key].offset <= _SWAMPING]
+    replace(node, editor.call(node, _softmax, scores, masks, axis, tiers, flat))
+    for mask in splitter.whole_inputs:
+        mask.meta[MASK_KEY] = True
+
+
+def _drop_idle_choice(node: Node, constants: Constants) -> None:
+    condition, _, other = arguments(node)
+    alike = isinstance(other, Node) and shape_of(other) == shape_of(node)
+    alike = alike and dtype_of(other) == dtype_of(node)
+    if alike and condition in constants and not constants.value(condition).any():
+        replace(node, other)
+
+
+def _softmax(
+    scores: Tensor, masks: Sequence[Tensor], axis: int, tiers: list[list[_Choice]], flat: Any
+) -> Tensor:
+    masks = [mask.reshape((1,) * (scores.dim() - mask.dim()) + mask.shape) for mask in masks]
+    keep, reached = _where(masks, tiers[0]), list(tiers[0])
+    for tier in tiers[1:]:
+        reached += tier
+        empty = ~keep.any(axis, keepdim=True)
+        everything = len(reached) == 2 ** len(masks)
+        keep = keep | (empty if everything else _where(masks, tier) & empty)
+    if flat:
+        scores = zeroed(scores, _where(masks, [key for key in reached if key not in flat]))
     result: Tensor = masked_softmax(scores, keep, axis)
-    if row is _HiddenRow.UNIFORM:
-        return result + (1 - keep.any(axis, keepdim=True).to(scores.dtype)) / scores.shape[axis]
     return result
 
 
+def _where(masks: Sequence[Tensor], choices: Sequence[_Choice]) -> Tensor:
+    """The elements for which the masks make one of these choices."""
+    found = [
+        reduce(torch.logical_and, [x if on else ~x for x, on in zip(masks, choice, strict=True)])
+        for choice in choices
+    ]
+    return reduce(torch.logical_or, found) if found else torch.zeros_like(masks[0])
+
+
+def _spread(masks: Sequence[Tensor], choices: Sequence[_Choice], shape: Any) -> Tensor:
+    return _where(masks, choices).expand(shape)
+
+
+def _require_few(count: int) -> None:
+    if count > _MOST_MASKS:
+        raise UnsupportedError(
+            f"its scores are hidden by more than {_MOST_MASKS} masks or different low numbers",
+            "join the masks as bool tensors, and hide with one number",
+        )
+
+
+def _single(number: float) -> float:
+    """As float32 holds it, which may swallow a smaller mask or overflow."""
+    return float(torch.tensor(number, dtype=torch.float64).float())
+
+
 class _Splitter:
-    def __init__(self, softmax: Node, editor: Editor, constants: Constants) -> None:
-        self.softmax, self.editor, self.constants = softmax, editor, constants
+    """Takes a softmax's input apart.
+
+    Attributes:
+        whole_inputs: The inputs of whole numbers that it took for masks.
+    """
+
+    def __init__(self, anchor: Node, editor: Editor, constants: Constants) -> None:
+        self.anchor, self.editor, self.constants = anchor, editor, constants
+        self.whole_inputs: list[Node] = []
 
     def split(self, node: Any, depth: int) -> _Parts:
         if not depth or not isinstance(node, Node):
@@ -106,10 +216,10 @@ class _Splitter:
             parts = self.split(args[0], depth - 1)
         elif is_op(node, *_VIEWS):
             parts = self._view(node, self.split(args[0], depth - 1))
-        return parts if parts.keep is not None else _Parts(node)
+        return parts if parts.masks else _Parts(node)
 
     def _call(self, function: Any, *args: Any) -> Node:
-        result: Node = self.editor.call(self.softmax, function, *args)
+        result: Node = self.editor.call(self.anchor, function, *args)
         return result
 
     def _constant(self, node: Node) -> _Parts:
@@ -118,15 +228,27 @@ class _Splitter:
         if not hidden.any():
             return _Parts(node if value.any() else None)
         scores = self._call(torch.masked_fill, node, self._call(torch.le, node, HIDDEN), 0.0)
-        keep = self._call(torch.gt, node, HIDDEN)
-        row = _HiddenRow.of(float(value[hidden].max()), added=True)
-        return _Parts(scores if value[~hidden].any() else None, keep, row)
+        offsets = value[hidden].unique().flip(0).tolist()
+        _require_few(len(offsets))
+        # Each mask is one threshold, so a level's choice drops those that come before it.
+        masks = tuple(self._call(torch.gt, node, offset) for offset in offsets)
+        levels = {
+            (False,) * i + (True,) * (len(masks) - i): _Level(offset)
+            for i, offset in enumerate([0.0, *offsets])
+        }
+        return _Parts(scores if value[~hidden].any() else None, masks, levels)
 
     def _sum(self, a: _Parts, b: _Parts) -> _Parts:
-        if a.keep is None and b.keep is None:
+        if not a.masks and not b.masks:
             return _Parts(None)
-        scores = self._joined(torch.add, a.scores, b.scores)
-        return _Parts(scores, self._joined(torch.logical_and, a.keep, b.keep), max(a.row, b.row))
+        _require_few(len(a.masks + b.masks))
+        levels = {}
+        for (first, x), (second, y) in product(a.levels.items(), b.levels.items()):
+            offset = _single(x.offset + y.offset)
+            # A fill takes the place of its own side's scores only.
+            flat = (x.flat or a.scores is None) and (y.flat or b.scores is None)
+            levels[first + second] = _Level(offset, flat and offset < 0)
+        return _Parts(self._joined(torch.add, a.scores, b.scores), a.masks + b.masks, levels)
 
     def _choice(self, condition: Node, chosen: Any, other: Any, depth: int) -> _Parts:
         for fill, rest in ((chosen, other), (other, chosen)):
@@ -134,8 +256,10 @@ class _Splitter:
             if value is not None and value <= HIDDEN:
                 keep = self._call(torch.logical_not, condition) if fill is chosen else condition
                 shown = self.split(rest, depth)
-                row = _HiddenRow.of(value, added=shown.scores is None)
-                return self._sum(shown, _Parts(None, keep, row))
+                _require_few(len(shown.masks) + 1)
+                levels = {(*key, True): level for key, level in shown.levels.items()}
+                levels |= {(*key, False): _Level(_single(value), True) for key in shown.levels}
+                return _Parts(shown.scores, (*shown.masks, keep), levels)
         return _Parts(None)
 
     def _product(self, a: Any, b: Any, depth: int) -> _Parts:
@@ -145,30 +269,40 @@ class _Splitter:
         if factor is None:
             return _Parts(None)
         if factor <= HIDDEN and self._is_zero_or_one(x):
-            return _Parts(None, self._call(torch.lt, x, 0.5), _HiddenRow.of(factor, added=True))
-        if factor < _LEAST_FACTOR or (parts := self.split(x, depth)).keep is None:
+            levels = {(True,): _Level(), (False,): _Level(_single(factor))}
+            return _Parts(None, (self._call(torch.lt, x, 0.5),), levels)
+        if factor < _LEAST_FACTOR or not (parts := self.split(x, depth)).masks:
             return _Parts(None)
-        return parts._replace(scores=parts.scores and self._call(torch.mul, parts.scores, factor))
+        scaled = {
+            key: level._replace(offset=_single(level.offset * factor))
+            for key, level in parts.levels.items()
+        }
+        scores = parts.scores and self._call(torch.mul, parts.scores, factor)
+        return _Parts(scores, parts.masks, scaled)
 
     def _is_zero_or_one(self, node: Node) -> bool:
-        if dtype_of(node) == torch.bool:
-            return True
-        inverts = is_op(node, "rsub") and arguments(node)[1:] == [1, 1]
-        passes = inverts or is_op(node, *_VIEWS, *_COPIES)
-        return passes and self._is_zero_or_one(node.all_input_nodes[0])
+        while dtype_of(node) != torch.bool:
+            if node.op == "placeholder" and is_whole(node):
+                self.whole_inputs.append(node)
+                break
+            inverts = is_op(node, "rsub") and arguments(node)[1:] == [1, 1]
+            if not inverts and not is_op(node, *_VIEWS, *_COPIES):
+                return False
+            node = node.all_input_nodes[0]
+        return True
 
     def _view(self, node: Node, parts: _Parts) -> _Parts:
-        if parts.keep is None:
+        if not parts.masks:
             return parts
         source, *rest = arguments(node)
         view = by_position(node.target)
-        scores, keep = (
+        scores, *masks = (
             self._call(view, self._call(Tensor.expand, part, shape_of(source)), *rest)
             if isinstance(part, Node)
             else part
-            for part in parts[:2]
+            for part in (parts.scores, *parts.masks)
         )
-        return _Parts(scores, keep, parts.row)
+        return _Parts(scores, tuple(filter(None, masks)), parts.levels)
 
     def _joined(self, function: Any, a: Node | None, b: Node | None) -> Node | None:
         return self._call(function, a, b) if a is not None and b is not None else a or b

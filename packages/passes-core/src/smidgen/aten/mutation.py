@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 
-from smidgen.aten.toolkit import dtype_of, is_op, named_arguments, names_of, trace_origin
+from smidgen.aten.editor import Editor, by_position, inline, replace
+from smidgen.aten.toolkit import arguments, dtype_of, is_op, named_arguments, names_of, trace_origin
 from smidgen.errors import UnsupportedError
 
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -18,6 +20,10 @@ STATE_REMEDY = "take the state as an input of forward() and return its new value
 
 class AliasedWriteError(UnsupportedError):
     """A write is seen through another view, so the graph needs PyTorch's functionalization."""
+
+
+class BufferWriteError(UnsupportedError):
+    """The graph writes to a buffer that it also reads: state, or a cache that it fills."""
 
 
 def remove_in_place_ops(module: GraphModule) -> None:
@@ -55,8 +61,38 @@ def _aliased_write(node: Node) -> AliasedWriteError:
     )
 
 
+def expose_aliases(module: GraphModule) -> bool:
+    """Replace calls that return a view without declaring it, and say whether there were any.
+
+    PyTorch's functionalization goes by the declarations, and would miss a write through these.
+    """
+    bypassed, editor = bypass_written_dropouts(module), Editor()
+    found = [node for node in module.graph.nodes if _is_undeclared_view(node)]
+    for node in found:
+        views = editor.trace(by_position(node.target), arguments(node), to_core=True)
+        replace(node, inline(views, node, arguments(node)))
+    return bypassed or bool(found)
+
+
+def _is_undeclared_view(node: Node) -> bool:
+    if not isinstance(node.target, OpOverload) or not node.target._can_decompose():
+        return False
+    declared = any(result.alias_info for result in node.target._schema.returns)
+    return not declared and shares_memory_with_input(node)
+
+
+def shares_memory_with_input(node: Node) -> bool:
+    """Whether it did so while the graph was traced."""
+
+    def memories(nodes: list[Node]) -> set[int]:
+        values = pytree.tree_leaves([each.meta.get("val") for each in nodes])
+        return {x.untyped_storage()._cdata for x in values if isinstance(x, Tensor)}
+
+    return not memories([node]).isdisjoint(memories(node.all_input_nodes))
+
+
 def bypass_written_dropouts(module: GraphModule) -> bool:
-    """In eval mode a dropout returns its very input, although export records a copy.
+    """An idle dropout returns its very input, although export records a copy.
 
     This removes those for which a write would show the difference, and says if there was any.
     """
@@ -70,7 +106,7 @@ def bypass_written_dropouts(module: GraphModule) -> bool:
 
 
 def _is_idle_dropout(node: Node) -> bool:
-    return is_op(node, *DROPOUTS) and not node.args[2]
+    return is_op(node, *DROPOUTS) and not (node.args[1] and node.args[2])
 
 
 def require_inference(module: GraphModule) -> None:
@@ -108,7 +144,7 @@ def require_inference(module: GraphModule) -> None:
 def _check_buffer_write(node: Node, aliases: list[Node]) -> None:
     """A counter that nothing reads, such as BatchNorm's, is harmless; any other write is state."""
     if node.users or any(user is not node for alias in aliases for user in alias.users):
-        raise UnsupportedError(
+        raise BufferWriteError(
             "it changes a buffer of the model, and a compiled model keeps no state of its own",
             STATE_REMEDY,
             trace_origin(node),

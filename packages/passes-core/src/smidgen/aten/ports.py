@@ -10,8 +10,11 @@ from torch.utils import _pytree as pytree
 
 from smidgen.aten import toolkit
 from smidgen.aten.call import Call
+from smidgen.aten.grid import grid_of
+from smidgen.aten.masks import MASK_KEY
 from smidgen.aten.model_file import FilePort, model_file_of
-from smidgen.aten.registry import Role
+from smidgen.aten.time_axis import is_time_first
+from smidgen.aten.whole_numbers import SMALL_NUMBERS
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, op_of, type_of
 from smidgen.ir.op import Op
@@ -19,14 +22,10 @@ from smidgen.ir.ops import Embedding, Quantize
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute, reorder
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.signature import Port, Signature
-from smidgen.ir.types import BOOLEAN, Quant, Shape, TensorType, dtype_name
+from smidgen.ir.types import BOOLEAN, Quant, Shape, TensorType
 
 _OWN_CODES = (torch.uint8, torch.int8, torch.int16)
 """Inputs of these dtypes, such as pixels and audio samples, are stored as they are."""
-
-
-_SMALL_NUMBERS = 128
-"""Whole numbers that are computed with, such as a mask or a length, are exact int8 codes."""
 
 
 def stored_order(rank: int, channels_last: bool) -> Shape | None:
@@ -44,7 +43,8 @@ def stored_type(call: Call, given: FilePort, channels_last: bool) -> TensorType:
     if given.quant or given.in_float or not call.quantized:
         return TensorType.of(shape, given.quant)
     if toolkit.is_whole(call.node):
-        return TensorType.of(shape, Quant(1.0))
+        grid = grid_of(call.node)
+        return TensorType.of(shape, grid.quant if grid else Quant(1.0))
     if dtype in _OWN_CODES:
         return TensorType.of(shape, Quant(1.0, 0, dtype))
     return TensorType.of(shape, call.quant if call.node.users else BOOLEAN)
@@ -74,16 +74,6 @@ def _signed(quant: Quant) -> Quant:
     return Quant(quant.scale, quant.zero_point - 128) if quant.dtype == torch.uint8 else quant
 
 
-def require_real_result(node: Node, role: Role) -> None:
-    """Integer arithmetic truncates and wraps, which quantized arithmetic does not."""
-    dtype = toolkit.dtype_of(node)
-    if dtype and not (dtype.is_floating_point or dtype == torch.bool or role is Role.SHARED):
-        raise UnsupportedError(
-            f"it computes in {dtype_name(dtype)}",
-            "compute in float: call .float() first, and round with torch.floor",
-        )
-
-
 def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Signature:
     """The ports of `graph`, which was imported from `module`."""
 
@@ -108,7 +98,9 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
         )
     given = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
     numbers = tuple((i, x) for i, x in enumerate(given) if isinstance(x, int | float | str))
-    return Signature(tuple(inputs), tuple(outputs), takes, returns, fixed, numbers)
+    return Signature(
+        tuple(inputs), tuple(outputs), takes, returns, fixed, numbers, is_time_first(module)
+    )
 
 
 def structures(module: GraphModule) -> tuple[pytree.TreeSpec | None, pytree.TreeSpec | None]:
@@ -132,8 +124,10 @@ def _output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:
 
 
 def _limit(node: Node, stored: Node) -> int | None:
-    small = toolkit.is_whole(node) and type_of(stored).quant
-    return _SMALL_NUMBERS if small else _index_limit(stored)
+    if node.meta.get(MASK_KEY):
+        return 2
+    small = toolkit.is_whole(node) and type_of(stored).quant == Quant(1.0)
+    return SMALL_NUMBERS if small else _index_limit(stored)
 
 
 def _index_limit(node: Node) -> int | None:

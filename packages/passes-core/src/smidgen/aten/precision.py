@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.grid import SCALES_KEY, covering, grid_of, is_noted_float
+from smidgen.aten.grid import SCALES_KEY, Grid, covering, grid_of, is_noted_float
 from smidgen.aten.registry import SPELLINGS, Role, lookup
 from smidgen.aten.toolkit import arguments, dtype_of, is_float, is_op, picked_results, shape_of
 from smidgen.ir.types import BOOLEAN, Quant
@@ -35,6 +35,15 @@ class Precision:
             if not quantized or is_noted_float(node) or self._needs_float(node):
                 self.in_float.add(node)
 
+    def grid(self, node: Node) -> Grid | None:
+        """How a value is rounded: as noted, unless it is a whole number that must stay exact."""
+        if not self.quantized:
+            return None
+        quant = self._analysis.whole.exact.get(node)
+        if quant is None or dtype_of(node) in (None, torch.bool):
+            return grid_of(node)
+        return Grid(quant, quant.limits)
+
     def wanted(self, node: Node) -> Quant | None:
         """A value's own quantization, or that of the views and clamps that it feeds."""
         return self._wanted.get(node) if self.quantized else None
@@ -49,7 +58,7 @@ class Precision:
     def _find_wanted(self, node: Node) -> Quant | None:
         if dtype_of(node) == torch.bool:
             return BOOLEAN
-        if grid := grid_of(node):
+        if grid := self.grid(node):
             return grid.quant
         quants = []
         for user in node.users:
@@ -79,13 +88,14 @@ class Precision:
     def _stays_float(self, node: Node) -> bool:
         """Whether the value is float. A Q/DQ graph's is rounded at once, for all of its users."""
         real = node not in self._analysis.indices
-        return real and node in self.in_float and (is_noted_float(node) or not grid_of(node))
+        return real and node in self.in_float and (is_noted_float(node) or not self.grid(node))
 
     def _lacks_quant(self, node: Node) -> bool:
-        return is_float(node) and not self.wanted(node)
+        real = is_float(node) or node in self._analysis.whole.ranges
+        return real and not self.wanted(node)
 
     def _end_of_table(self, node: Node) -> Node:
-        while self._analysis.continues_table(node) and not grid_of(node):
+        while self._analysis.continues_table(node) and not self.grid(node):
             (user,) = node.users
             if is_noted_float(user):
                 break

@@ -58,10 +58,12 @@ class Decomposition:
     Attributes:
         function: Takes the arguments as tensors.
         when: Takes the graph's `Constants` and the arguments as nodes; None means always.
+        otherwise: The operator's next rule, for the calls that this one leaves.
     """
 
     function: Callable[..., Any]
     when: Callable[..., Any] | None = None
+    otherwise: Decomposition | None = None
 
 
 SPELLINGS: dict[str, Spelling] = {}
@@ -91,10 +93,11 @@ def spells(role: Role, *names: str, **details: Any) -> Callable[[Function], Func
 def decomposes(
     *names: str, when: Callable[..., Any] | None = None
 ) -> Callable[[Function], Function]:
-    """Register a `Decomposition` for these operators."""
+    """Register a `Decomposition` for these operators. It is tried before earlier ones."""
 
     def register(function: Function) -> Function:
-        DECOMPOSITIONS.update(dict.fromkeys(names, Decomposition(function, when)))
+        for name in names:
+            DECOMPOSITIONS[name] = Decomposition(function, when, DECOMPOSITIONS.get(name))
         return function
 
     return register

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,17 +18,21 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from smidgen.aten.constants import Constants
-from smidgen.aten.editor import inline, replace
+from smidgen.aten.editor import Editor, inline, replace
 from smidgen.aten.mutation import writes_first_argument
 from smidgen.aten.toolkit import (
     attribute,
+    dtype_of,
     is_dynamic,
     is_op,
     run_graph,
+    shape_of,
     tensor_inputs,
     trace_origin,
 )
 from smidgen.errors import UnsupportedError
+
+MOST_ELEMENTS = 2**26
 
 _CHECKS = (
     "_assert_async", "_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range",
@@ -43,16 +48,41 @@ def flatten_graph(module: GraphModule) -> None:
         elif is_op(node, "copy_") and "val" not in node.meta and _writes_input(node):
             replace(node, node.args[1])  # export's own write-back: our inputs are copies
         elif wrapped := _region(node):
-            body, *args = wrapped
-            region = attribute(module, body)
-            flatten_graph(region)
-            replace(node, inline(region.graph, node, args, inherit=False))
+            replace(node, _inline_region(module, node, wrapped[0], wrapped[1:]))
+        elif node.target is torch.ops.higher_order.cond:
+            _select_between_branches(module, node)
         elif node.op in ("call_module", "call_method"):
             raise UnsupportedError(
                 f"the graph calls '{node.target}', which is no ATen operator",
                 "give a graph from torch.export; after prepare_pt2e, call convert_pt2e first",
                 trace_origin(node),
             )
+
+
+def _inline_region(module: GraphModule, before: Node, body: Any, args: Any) -> Any:
+    region = copy.deepcopy(attribute(module, body))  # the user's program shares the original
+    flatten_graph(region)
+    region.graph.eliminate_dead_code()
+    return inline(region.graph, before, args, inherit=False)
+
+
+def _select_between_branches(module: GraphModule, cond: Node) -> None:
+    """`torch.cond` as both of its branches and a `where`."""
+    condition, *bodies, operands = cond.args
+    chosen, other = (_inline_region(module, cond, body, operands) for body in bodies)
+    is_tensor = isinstance(condition, Node) and dtype_of(condition)
+    if not is_tensor or [*map(shape_of, chosen)] != [*map(shape_of, other)]:
+        raise UnsupportedError(
+            "its condition is no tensor, or its branches' results differ in shape",
+            "compare tensors without .item(), and return one shape from both branches",
+            trace_origin(cond),
+        )
+    replace(cond, Editor().call(cond, _select, condition, chosen, other))
+
+
+def _select(condition: Tensor, chosen: Sequence[Tensor], other: Sequence[Tensor]) -> list[Tensor]:
+    holds = condition.reshape(()) if condition.dtype == torch.bool else condition.reshape(()) != 0
+    return [torch.where(holds, *pair) for pair in zip(chosen, other, strict=True)]
 
 
 def _region(node: Node) -> tuple[Any, ...]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import operator
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +23,8 @@ from smidgen.ir.graph import ORIGIN_KEY
 from smidgen.ir.types import Shape
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n *(.*)')
-_TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
+_NOT_THE_USERS = (str(Path(torch.__file__).parent) + os.sep, str(Path(contextlib.__file__)), "<")
+_OUR_FOLDER = re.compile(r"[/\\]smidgen[/\\](aten|quantizer)[/\\]\w+\.py$")
 
 
 def names_of(node: Node) -> tuple[str, ...]:
@@ -113,6 +116,11 @@ def modules_of(node: Node) -> list[tuple[str, str]]:
     ]
 
 
+def is_users_file(path: str) -> bool:
+    """Whether a frame of a stack trace is in the model's code, and not PyTorch's or ours."""
+    return not path.startswith(_NOT_THE_USERS) and not _OUR_FOLDER.search(path)
+
+
 def trace_origin(node: Node) -> Origin:
     """The layer and source line that a node was exported from."""
     if known := node.meta.get(ORIGIN_KEY):
@@ -122,7 +130,7 @@ def trace_origin(node: Node) -> Origin:
         return Origin(input_name(node), "input")
     modules, names = modules_of(node), names_of(node)
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith((_TORCH_FOLDER, "<"))]
+    own = [frame for frame in frames if is_users_file(frame[0])]
     return Origin(
         (modules[-1][0] if modules else "") or node.name,
         names[1].rstrip("_") if names else getattr(node.target, "__name__", str(node.target)),

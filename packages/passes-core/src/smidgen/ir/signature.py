@@ -24,6 +24,11 @@ class Port:
         dtype: The dtype in PyTorch.
         order: The stored buffer is `tensor.permute(order)`; None if it is the tensor itself.
         limit: For whole numbers, one more than the largest that the model can take.
+        byte_range: For an image, what the bytes 0 and 255 mean: one number each, or one for each
+            channel. In the second case the buffer holds the bytes themselves.
+        byte_axis: The axis of those channels, in PyTorch's order.
+        stream_axis: The axis along which each run takes or gives the next frames of a stream.
+        delay: For such an output, how many frames come before that of the sequence's start.
     """
 
     name: str
@@ -31,6 +36,10 @@ class Port:
     dtype: torch.dtype
     order: Shape | None = None
     limit: int | None = None
+    byte_range: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    byte_axis: int = 1
+    stream_axis: int | None = None
+    delay: int = 0
 
     def encode(self, tensor: Tensor, stored: TensorType) -> Tensor:
         """The contiguous buffer for a PyTorch tensor."""
@@ -45,9 +54,21 @@ class Port:
         if self.limit is not None and ((tensor < 0) | (tensor >= self.limit)).any():
             raise SmidgenError(
                 f"input '{self.name}' has a value outside 0 to {self.limit - 1}",
-                "give only indices that the embedding has, and larger numbers as a float input",
+                "give only indices that the embedding has, only 0 and 1 in a mask, and larger "
+                "numbers as a float input",
             )
         tensor = tensor.detach().cpu()
+        if self.dtype in (torch.int32, torch.int64) and stored.quant:
+            low, high = stored.quant.range
+            if ((tensor < low) | (tensor > high)).any():
+                raise SmidgenError(
+                    f"input '{self.name}' has a value outside {low:g} to {high:g}",
+                    "calibrate with such values too, or pass them as a float input",
+                )
+        if self.byte_range and len(self.byte_range[0]) > 1 and stored.dtype == torch.uint8:
+            lows, highs = torch.tensor(self.byte_range, dtype=torch.float64)
+            pixels = tensor.movedim(self.byte_axis, -1)
+            tensor = ((pixels - lows) * 255 / (highs - lows)).movedim(-1, self.byte_axis)
         tensor = tensor.permute(self.order) if self.order else tensor
         codes = stored.quant.quantize(tensor) if stored.quant else tensor.to(stored.dtype)
         return codes.reshape(stored.shape).contiguous()
@@ -62,6 +83,18 @@ class Port:
         return tensor.reshape(self.shape).to(self.dtype).contiguous()
 
 
+@dataclass(frozen=True, eq=False)
+class State:
+    """A value that survives between runs: the graph's `output` is its `input` at the next run.
+
+    Both are indices, of ports that are stored alike. `initial` is the buffer of the first run.
+    """
+
+    input: int
+    output: int
+    initial: Tensor
+
+
 @dataclass(frozen=True)
 class Signature:
     """A graph's ports in the order of `forward`, and the structure of its result."""
@@ -74,6 +107,10 @@ class Signature:
     """The leaves of the result that are no tensors, each with its place among the leaves."""
     fixed_inputs: tuple[tuple[int, bool | int | float | str | None], ...] = ()
     """Likewise for the arguments. Export has built their values into the graph."""
+    time_first: bool = False
+    """The inputs' first axis, of size 1, is a recurrent layer's time and not a batch."""
+    state: tuple[State, ...] = ()
+    """Ports that callers do not see, and that the structures leave out."""
 
     def flatten_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         """One tensor per input port, from arguments as `forward` takes them."""

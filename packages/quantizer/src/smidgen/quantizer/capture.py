@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
+import io
 import logging
 import math
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from smidgen.aten import working_copy
 from smidgen.aten.canonical import canonicalize
+from smidgen.aten.constants import is_random
 from smidgen.aten.editor import TRACING
-from smidgen.aten.mutation import AliasedWriteError, bypass_written_dropouts
+from smidgen.aten.mutation import AliasedWriteError, BufferWriteError, expose_aliases
 from smidgen.aten.ports import structures
 from smidgen.aten.qdq import is_converted
+from smidgen.aten.static import MOST_ELEMENTS
+from smidgen.aten.time_axis import note_time_axis
 from smidgen.aten.toolkit import (
+    attribute,
     dtype_of,
     input_name,
     is_dynamic,
@@ -33,11 +43,13 @@ from smidgen.aten.toolkit import (
 )
 from smidgen.errors import SmidgenError
 from smidgen.ir.signature import Port, Signature
+from smidgen.quantizer.eager import Arguments, users_line
 from smidgen.quantizer.hidden_state import require_no_hidden_state
+from smidgen.quantizer.idioms import Idioms, Question, safe_answers
+from smidgen.quantizer.preserving import preserving
 from smidgen.quantizer.settings import remember_names
 
 MOST_NODES = 50_000
-MOST_ELEMENTS = 2**26
 MOST_PARAMETERS = 2**28
 
 
@@ -65,53 +77,96 @@ class Captured:
 
 def capture(model: Any, example_inputs: Any, keep: Collection[object] = ()) -> Captured:
     """Export `model` if it is not yet. The operators in `keep` are not decomposed."""
+    return capture_call(model, _as_arguments(example_inputs), keep)
+
+
+def capture_call(model: Any, example: Arguments, keep: Collection[object]) -> Captured:
     with using_torch_tracers():
-        captured = _capture(model, example_inputs, keep)
-        if not isinstance(model, ExportedProgram | GraphModule):
-            require_no_hidden_state(model, *_as_arguments(example_inputs))
-    return captured
+        if isinstance(model, ExportedProgram):
+            if not any(example) and model.example_inputs:
+                example = Arguments(*model.example_inputs)
+            return _from_program(model, example, keep)
+        if not _is_exported(model):
+            return _from_module(model, example, keep)
+        try:
+            return _canonical(model, example, keep, exported=False)
+        except AliasedWriteError:
+            return _from_module(model, example, keep)
 
 
 @contextmanager
 def using_torch_tracers() -> Iterator[None]:
     """One thread at a time, without the warnings that PyTorch gives about its own code."""
     with TRACING, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(_flat_weights|LeafSpec)")
+        warnings.filterwarnings("ignore", ".*(_flat_weights|LeafSpec|assigned during export)")
         yield
 
 
-def _capture(model: Any, example_inputs: Any, keep: Collection[object]) -> Captured:
-    args, kwargs = _as_arguments(example_inputs)
-    if isinstance(model, ExportedProgram):
-        program: ExportedProgram | None = model
-        if example_inputs is None and model.example_inputs:
-            args, kwargs = model.example_inputs
-    else:
-        program = None if _is_exported(model) else _export(model, args, kwargs)
-    module = program.module(check_guards=False) if program else model
+def _from_module(model: Any, example: Arguments, keep: Collection[object]) -> Captured:
+    _require_exportable(model, example)
+    # One tensor passed twice would be traced as one input.
+    example = _in_order_of_forward(model, example).with_each_tensor(_fresh)
     try:
-        return _canonical(module, args, kwargs, keep, exported=program is not None)
+        with preserving(model):
+            captured = _from_program(_export(model, example), example, keep)
+    except (_ExportError, BufferWriteError) as error:
+        with preserving(model):
+            try:
+                answers = safe_answers(model, example)
+            except Exception:  # the user's forward() can raise anything
+                raise error from error.__cause__
+            captured = _from_program(_export(model, example, answers), example, keep)
+            _copy_weights(captured.module)  # a cache that is filled in place is emptied again
+    if not any(map(is_random, captured.module.graph.nodes)):  # those are refused by their line
+        require_no_hidden_state(model, example)
+    return captured
+
+
+def _from_program(
+    program: ExportedProgram, example: Arguments, keep: Collection[object]
+) -> Captured:
+    _require_plain_names(program)
+    try:
+        return _canonical(program.module(check_guards=False), example, keep, exported=True)
     except AliasedWriteError:  # rare, and PyTorch's general answer takes seconds
-        program = _functional(program or _export(model, args, kwargs), args, kwargs)
-        return _canonical(program.module(check_guards=False), args, kwargs, keep, exported=True)
+        module = program.module(check_guards=False)
+        if expose_aliases(module):
+            module.recompile()
+            program = _export(module, example.with_each_tensor(_fresh))
+        functional = program.run_decompositions({}).module(check_guards=False)
+        return _canonical(functional, example, keep, exported=True)
 
 
-def _functional(program: ExportedProgram, args: Any, kwargs: Any) -> ExportedProgram:
-    module = program.module(check_guards=False)
-    if bypass_written_dropouts(module):
-        module.recompile()
-        program = _export(module, args, kwargs)
-    functional: ExportedProgram = program.run_decompositions({})
-    return functional
+def _require_plain_names(program: ExportedProgram) -> None:
+    """PyTorch writes these names into Python code as they are."""
+    for name in (*program.state_dict, *program.constants):
+        if re.search(r'["\\\n\r\0]', name):
+            raise SmidgenError(
+                f"the name {name!r} has a double quote, a backslash or a line break, which "
+                "torch.export cannot handle",
+                "rename that layer",
+            )
 
 
-def _as_arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _copy_weights(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="get_attr"):
+        path, _, name = node.target.rpartition(".")
+        setattr(module.get_submodule(path), name, copy.deepcopy(attribute(module, node)))
+
+
+def _as_arguments(example_inputs: Any) -> Arguments:
     example_inputs = pytree.tree_map_only(np.ndarray, _from_numpy, example_inputs)
     if isinstance(example_inputs, Mapping):
-        return (), dict(example_inputs)
+        return Arguments((), dict(example_inputs))
     if isinstance(example_inputs, tuple | list):
-        return tuple(example_inputs), {}
-    return (() if example_inputs is None else (torch.as_tensor(example_inputs),)), {}
+        return Arguments(tuple(example_inputs), {})
+    return Arguments(() if example_inputs is None else (torch.as_tensor(example_inputs),), {})
+
+
+def _in_order_of_forward(model: torch.nn.Module, example: Arguments) -> Arguments:
+    """Export orders keyword inputs as they were given, but samples come in `forward`'s order."""
+    names = [name for name in inspect.signature(model.forward).parameters if name in example.kwargs]
+    return Arguments(example.args, {**dict.fromkeys(names), **example.kwargs})
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
@@ -127,29 +182,56 @@ def _is_exported(model: Any) -> bool:
     return bool(inputs) and not model.graph.find_nodes(op="call_method")
 
 
-def _export(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+def _require_exportable(model: Any, example: Arguments) -> None:
     if isinstance(model, torch.jit.ScriptModule) or not isinstance(model, torch.nn.Module):
         raise SmidgenError(
             f"the model is a {type(model).__name__}",
             "give the nn.Module itself with its weights loaded, or an ExportedProgram",
         )
-    if not args and not kwargs:
+    if not any(example):
         raise SmidgenError(
             "an nn.Module needs example inputs", "pass a tuple of tensors as forward() takes them"
         )
+    if any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise SmidgenError("the model has lazy layers without weights", "load its weights first")
     _require_few_parameters(model)
+
+
+class _ExportError(SmidgenError):
+    """`torch.export` failed."""
+
+
+def _export(
+    model: torch.nn.Module, example: Arguments, answers: Mapping[Question, Any] | None = None
+) -> ExportedProgram:
     logging.getLogger("smidgen").info("Exporting")
-    # One tensor passed twice would be traced as one input.
-    args, kwargs = pytree.tree_map_only(Tensor, _fresh, (args, kwargs))
     try:
-        return torch.export.export(model, args, kwargs, strict=False)
+        with Idioms(answers or {}).inside(model), _without_torchs_reports():
+            return torch.export.export(model, *example, strict=False)
     except Exception as error:  # the user's forward() can raise anything
-        first_line = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise SmidgenError(
-            f"torch.export cannot trace the model: {first_line}",
-            "check that model(*example_inputs) runs, and that no Python branch depends on a "
-            "tensor's values",
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        remedy = "check that model(*example_inputs) runs"
+        if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+            cause = "a branch, a size or a Python number depends on a tensor's values"
+            remedy = "use torch.where or torch.cond for a branch, and take sizes from x.shape"
+        line = users_line(error)
+        raise _ExportError(
+            f"torch.export cannot trace the model: {cause}" + (f"\n  at {line}" if line else ""),
+            remedy,
         ) from error
+
+
+@contextmanager
+def _without_torchs_reports() -> Iterator[None]:
+    """A failing export logs pages about its own state, although a second try may succeed."""
+    logger = logging.getLogger("torch")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -158,7 +240,7 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 
 def _canonical(
-    module: GraphModule, args: Any, kwargs: Any, keep: Collection[object], *, exported: bool
+    module: GraphModule, arguments: Arguments, keep: Collection[object], *, exported: bool
 ) -> Captured:
     _require_few_parameters(module)
     if len(module.graph.nodes) > MOST_NODES:
@@ -169,18 +251,19 @@ def _canonical(
     inputs, converted = tensor_inputs(module), is_converted(module)
     dynamic = any(map(is_dynamic, inputs))
     example = None
-    if args or kwargs:
+    if any(arguments):
         ports = tuple(Port(input_name(node), (), torch.float32) for node in inputs)
-        example = Signature(ports, (), structures(module)[0]).flatten_inputs(args, kwargs)
+        example = Signature(ports, (), structures(module)[0]).flatten_inputs(*arguments)
         for node, tensor in zip(inputs, example, strict=True):
             _require_fit(node.name, shape_of(node), tuple(tensor.shape))
     known = exported and not dynamic and not converted
-    copy = working_copy(module, example if dynamic else None, shapes_known=known)
-    for node in copy.graph.nodes:
+    working = working_copy(module, example if dynamic else None, shapes_known=known)
+    for node in working.graph.nodes:
         if dtype_of(node) and node.op != "get_attr":
             _require_few_elements(shape_of(node), str(trace_origin(node)))
-    remember_names(copy)
-    captured = Captured(canonicalize(copy, keep), converted, example)
+    remember_names(working)
+    note_time_axis(working)
+    captured = Captured(canonicalize(working, keep), converted, example)
     if dynamic:
         sizes = ", ".join(f"{port.name} {port.shape}" for port in captured.ports)
         captured.notes.append(f"Dynamic shapes take their sizes from the example input: {sizes}.")

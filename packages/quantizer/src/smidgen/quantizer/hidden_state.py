@@ -1,62 +1,139 @@
-"""State that a module keeps in plain attributes, which export freezes at its present value."""
+"""State and random numbers in Python, which export freezes at their present value.
+
+They are found by their effect, so it does not matter where they are kept. Caches, counters that
+nothing reads and saved activations have none.
+"""
 
 from __future__ import annotations
 
-import copy
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from smidgen.aten.mutation import STATE_REMEDY
 from smidgen.errors import Origin, UnsupportedError
+from smidgen.quantizer.eager import Arguments, call_eagerly
+from smidgen.quantizer.preserving import Holder, RandomState, preserving
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+_RANDOM_CALLS = 64
+"""So many calls show a branch that random numbers take now and then."""
+
+_MANY_CALLS = 720_720_000
+"""A counter is set to this multiple of every usual period, and to its neighbours."""
 
 
-def require_no_hidden_state(model: nn.Module, args: Any, kwargs: Any) -> None:
-    """Refuse a model whose second call differs from its first because it assigned an attribute.
+def require_no_hidden_state(model: nn.Module, example: Arguments) -> None:
+    """Refuse a model whose result depends on anything but its inputs."""
+    with preserving(model) as start:
+        expected = _try(model, example)
+        if expected is None:  # it exported, so an example that it rejects is no reason to refuse
+            return
+        first_changes = _changed(start.holders)
+        with preserving(model) as warm:
+            _try(model, _another(example))
+            changes = _changed(warm.holders)
+            varies = _differ(expected, _try(model, example))
+            varies = varies or _varies_later(model, example, expected, changes)
+        start.restore()
+        # What is kept from the very first call shows only if that call is another.
+        _try(model, _another(example))
+        if varies or _differ(expected, _try(model, example)):
+            raise _refusal(model, changes or first_changes)
 
-    A copy is called, with the model's parameters. Caches and saved activations are harmless.
-    """
-    computed = [x for x in _attributes(model).values() if getattr(x, "grad_fn", None)]
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *computed)}
-    try:
-        twin = copy.deepcopy(model, shared)
-        before = _attributes(twin)
-        first = _call(twin, args, kwargs)
-        assigned = [key for key, x in _attributes(twin).items() if x is not before.get(key)]
-        second = _call(twin, args, kwargs) if assigned else first
-    except Exception:  # it exported, so that it cannot be copied or called is no reason to refuse
-        return
-    if len(first) != len(second) or not all(map(_same, first, second)):
-        layer, attribute, _ = assigned[0]
-        raise UnsupportedError(
-            f"it assigns self.{attribute}, and a second call gives another result, but a compiled "
-            "model keeps no state of its own",
-            STATE_REMEDY,
-            Origin(layer or type(model).__name__, "module"),
+
+def _varies_later(
+    model: nn.Module, example: Arguments, expected: list[Tensor], changes: Sequence[Holder]
+) -> bool:
+    """Whether what each call changes is ever read, as at the end of a long delay line."""
+    if any(isinstance(holder, RandomState) for holder in changes):
+        return any(_differ(expected, _try(model, example)) for _ in range(_RANDOM_CALLS))
+    for count in (_MANY_CALLS - 1, _MANY_CALLS, 0) if changes else ():
+        for holder in changes:
+            holder.write(_disturbed(holder.read(), count))
+        if _differ(expected, _try(model, example)):
+            return True
+    return False
+
+
+def _disturbed(value: Any, count: int) -> Any:
+    def disturb(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
+            return leaf + 1
+        if isinstance(leaf, Tensor):
+            return _shifted(leaf) if leaf.is_floating_point() else leaf
+        return type(leaf)(count) if type(leaf) in (int, float) else leaf
+
+    return pytree.tree_map(disturb, value)
+
+
+def _another(example: Arguments) -> Arguments:
+    """Other inputs, larger so that a running peak moves, but with no new index."""
+    return example.with_each_tensor(
+        lambda x: _shifted(x) if x.is_floating_point() else x.flatten().roll(1).view_as(x)
+    )
+
+
+def _shifted(x: Tensor) -> Tensor:
+    noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+    return x.detach() + (x.detach().nan_to_num(0, 0, 0).abs() + 1) * (1 + 3 * noise)
+
+
+def _try(model: nn.Module, arguments: Arguments) -> list[Tensor] | None:
+    with suppress(Exception):  # the user's forward() can raise anything
+        return call_eagerly(model, arguments)
+    return None
+
+
+def _differ(expected: list[Tensor], found: list[Tensor] | None) -> bool:
+    return found is not None and not _same(expected, found)
+
+
+def _changed(holders: Sequence[Holder]) -> list[Holder]:
+    return [holder for holder in holders if not _same(holder.saved, holder.read())]
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equal but for rounding, as weights are that `forward` limits again on each call."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Tensor):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return False
+        if not a.is_floating_point() or torch.equal(a, b):
+            return torch.equal(a, b)
+        largest = float(a.detach().nan_to_num(0, 0, 0).abs().max())
+        return torch.allclose(a, b, rtol=0, atol=2e-6 * largest, equal_nan=True)
+    if isinstance(a, np.ndarray):
+        return a.shape == b.shape and a.tobytes() == b.tobytes()
+    if isinstance(a, dict):
+        return _same([*a.items()], [*b.items()])
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return isinstance(a, int | float | str | set) and bool(a == b)
+
+
+def _refusal(model: nn.Module, changes: Sequence[Holder]) -> UnsupportedError:
+    # An attribute's own holder names it; its module's list of attributes does not.
+    named = sorted(changes, key=lambda holder: holder.place.path == "self")
+    layer, path = named[0].place if named else ("", "self")
+    origin = Origin(layer or type(model).__name__, "module")
+    if named and isinstance(named[0], RandomState):
+        return UnsupportedError(
+            f"it draws from {path}, and a compiled model would keep one draw for ever",
+            "draw only if self.training, or take the random numbers as an input of forward()",
+            origin,
         )
-
-
-def _attributes(model: nn.Module) -> dict[tuple[str, str, int], Any]:
-    """Each leaf of a plain attribute, by its module, the attribute's name and its place."""
-    return {
-        (layer, name, place): leaf
-        for layer, module in model.named_modules()
-        for name, value in vars(module).items()
-        if name not in _BOOKKEEPING
-        for place, leaf in enumerate(pytree.tree_leaves(value))
-    }
-
-
-def _call(model: nn.Module, args: Any, kwargs: Any) -> list[Tensor]:
-    args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
-    with torch.no_grad():
-        results = pytree.tree_leaves(model(*args, **kwargs))
-    return [result.clone() for result in results if isinstance(result, Tensor)]
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a, b, equal_nan=True)
+    what = "" if path == "self" else f"it changes {path}, and "
+    return UnsupportedError(
+        f"{what}its result depends on earlier calls or on random numbers, but a compiled model "
+        "keeps no state of its own",
+        STATE_REMEDY,
+        origin,
+    )

@@ -8,14 +8,17 @@ from smidgen.aten.spellings import (
     linear,
     movement,
     normalization,
+    patches,
+    picking,
     pooling,
     recurrent,
     reduction,
     softmax,
     unary,
+    volumes,
 )
 
 __all__ = [
     "arithmetic", "attention", "convolution", "gather", "linear", "movement", "normalization",
-    "pooling", "recurrent", "reduction", "softmax", "unary",
+    "patches", "picking", "pooling", "recurrent", "reduction", "softmax", "unary", "volumes",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.aten.call import Call, step_of
+from smidgen.aten.call import Call, resolvable, step_of
 from smidgen.aten.constants import Constants
 from smidgen.aten.library import float_op
 from smidgen.aten.registry import Role, decomposes, spells
@@ -82,6 +82,8 @@ def _where(call: Call, condition: Any, chosen: Any, other: Any) -> Node:
         x = with_rank(
             call.b, call.real(choice, quant.dtype if quant else torch.int8), len(call.shape)
         )
+        if quant is None and choice not in fixed:  # zero times NaN would not be zero
+            x = table(call.b, x, [Step("finite")], None)
         parts.append(call.b.add(Mul(quant=quant), *same_width(call.b, x, mask)))
     return call.b.add(Add(quant=quant), *parts)
 
@@ -187,8 +189,22 @@ def _compares_tensors(constants: Constants, a: Any, b: Any) -> bool:
     return constants.scalar(a) is None and constants.scalar(b) is None
 
 
+@float_op
+def difference(a: Tensor, b: Tensor) -> list[Tensor]:
+    """`a - b` as its only result, of which only the sign is used."""
+    return [a.float() - b.float()]
+
+
+@spells(Role.COMPUTE, "smidgen::difference", wide=(0,))
+def _difference(call: Call, a: Any, b: Any) -> list[Node]:
+    rank = max(len(shape_of(a)), len(shape_of(b)), 1)
+    x, y = call.operands(a, b, rank=rank)
+    quant = resolvable(call.result_quant(0), max(step_of(x), step_of(y)))
+    return [call.b.add(Add(-1.0, quant=quant), x, y)]
+
+
 def _by_difference(name: str) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: getattr(torch, name)(precise(a.float() - b.float())[0], 0)
+    return lambda a, b: getattr(torch, name)(difference(a, b)[0], 0)
 
 
 for _name in ("lt", "le", "eq", "ne", "ge", "gt"):

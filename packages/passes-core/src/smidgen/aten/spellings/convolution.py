@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from smidgen.aten.call import Call, resolvable, step_of
 from smidgen.aten.registry import Role, decomposes, spells
-from smidgen.aten.spellings.planes import pair, to_nchw, to_nhwc
+from smidgen.aten.spellings.planes import pair, require_modest, slide, to_nchw, to_nhwc
 from smidgen.aten.toolkit import shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
@@ -20,7 +20,7 @@ from smidgen.ir.ops import Conv2d, Weights, Window
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute
 from smidgen.ir.ops.reshape import reshape
 from smidgen.ir.ops.slice import narrow
-from smidgen.ir.types import Quant
+from smidgen.ir.types import Pair, Quant
 
 Sizes = Sequence[int]
 
@@ -42,19 +42,23 @@ def _conv(call: Call, source: Node, weight: Node, bias: Node | None, *geometry: 
     stride, padding, dilation, groups = geometry
     axes = len(shape_of(weight)) - 2
     kernel, dilation = pair(shape_of(weight)[2:], axes, 1), pair(dilation, axes, 1)
-    if padding == "same":
-        rows, columns = (extent - 1 for extent in Window(kernel, dilation=dilation).reach)
-        sides = rows // 2, rows - rows // 2, columns // 2, columns - columns // 2
-    else:
-        rows, columns = pair(0 if padding == "valid" else padding, axes, 0)
-        sides = rows, rows, columns, columns
+    padding = padding if isinstance(padding, str) else pair(padding, axes, 0)
+    rows, columns = padded_sides(padding, kernel, dilation)
     x = to_nhwc(call.b, call.real(source), axes)
     weights = call.weights(
         x, weight, bias, lambda w: w.reshape(*w.shape[:2], *kernel).permute(0, 2, 3, 1)
     )
-    window = Window(kernel, pair(stride, axes, 1), sides, dilation)
+    window = Window(kernel, pair(stride, axes, 1), rows + columns, dilation)
     conv = Conv2d(weights, window, groups, quant=output_quant(call.quant, x, weights))
-    return to_nchw(call.b, call.b.add(conv, x))
+    return to_nchw(call.b, slide(call.b, conv, x))
+
+
+def padded_sides(padding: str | Sizes, kernel: Sizes, dilation: Sizes) -> list[Pair]:
+    """(before, after) for each axis."""
+    if not isinstance(padding, str):
+        return [(amount, amount) for amount in padding]
+    totals = [(size - 1) * step for size, step in zip(kernel, dilation, strict=True)]
+    return [(n // 2, n - n // 2) if padding == "same" else (0, 0) for n in totals]
 
 
 def output_quant(wanted: Quant | None, x: Node, weights: Weights) -> Quant | None:
@@ -111,6 +115,7 @@ def _transposed(call: Call, source: Node, weight: Node, bias: Node | None, *geom
     per_axis = pair(stride, axes, 1), pair(padding, axes, 0), pair(dilation, axes, 1)
     rows, columns = map(_Phases.of, type_of(x).shape[1:3], size, kernel, *per_axis)
     depth = shape_of(weight)[1]
+    require_modest(*shape_of(weight)[:2], rows.stride, columns.stride, rows.kernel, columns.kernel)
 
     def arrange(w: Tensor) -> Tensor:
         w = w.reshape(groups, -1, depth, *kernel).transpose(1, 2)
@@ -129,7 +134,7 @@ def _transposed(call: Call, source: Node, weight: Node, bias: Node | None, *geom
     weights = call.weights(x, weight, bias, arrange, spread)
     window = Window((rows.kernel, columns.kernel), padding=(*rows.padding, *columns.padding))
     conv = Conv2d(weights, window, groups, quant=output_quant(call.quant, x, weights))
-    x = b.add(conv, narrow(b, x, {1: rows.used, 2: columns.used}))
+    x = slide(b, conv, narrow(b, x, {1: rows.used, 2: columns.used}))
     batch, height, width, _ = type_of(x).shape
     if groups > 1:
         x = reshape(b, x, (batch * height * width, groups, rows.stride * columns.stride, depth))

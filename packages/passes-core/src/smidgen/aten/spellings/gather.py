@@ -30,8 +30,9 @@ MOST_SCATTERED = 2**18
     *("flip", "roll", "repeat", "tile", "repeat_interleave.self_int", "index_select", "gather"),
     *("index.Tensor", "reflection_pad1d", "reflection_pad2d", "replication_pad1d"),
     *("replication_pad2d", "_pad_circular", "upsample_nearest1d", "upsample_nearest2d"),
-    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "channel_shuffle", "unfold"),
-    *("unfold_copy", "im2col", "diagonal", "diagonal_copy", "tril", "triu"),
+    *("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "channel_shuffle", "diagonal"),
+    *("diagonal_copy", "tril", "triu", "reflection_pad3d", "replication_pad3d"),
+    *("upsample_nearest3d", "_upsample_nearest_exact3d"),
 )
 def _gather(call: Call, source: Node, *others: Any) -> Node:
     node, shape = call.node, shape_of(source)

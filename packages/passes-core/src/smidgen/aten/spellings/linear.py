@@ -90,17 +90,6 @@ def _embedding(call: Call, weight: Node, indices: Node, *training_options: Any) 
     return call.b.add(Embedding(Value.from_real(rows, quant).data, quant), x)
 
 
-def _looks_up_rows(constants: Constants, table: Node, indices: Any) -> bool:
-    single = len(indices) == 1 and indices[0] not in constants
-    return table in constants and single and dtype_of(indices[0]) != torch.bool
-
-
-@decomposes("index.Tensor", when=_looks_up_rows)
-def _rows(table: Tensor, indices: list[Tensor]) -> Tensor:
-    rows = F.embedding(indices[0], table.reshape(len(table), -1))
-    return rows.reshape(*indices[0].shape, *table.shape[1:])
-
-
 def _embedding_size(tokens: Node) -> int:
     """The rows of the embedding that reads `tokens`, which bound them; 0 without one."""
     tables = (user.all_input_nodes[0] for user in tokens.users if is_op(user, "embedding"))

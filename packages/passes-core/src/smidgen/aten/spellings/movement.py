@@ -41,7 +41,8 @@ def _view(call: Call, x: Node, *shape: Any) -> Node:
 @spells(Role.SHARED, "to", "_to_copy")
 def _cast(call: Call, x: Node, *options: Any) -> Node:
     old, new = dtype_of(x), dtype_of(call.node)
-    if old != new and not is_float(call.node) and not {old, new} <= {torch.int32, torch.int64}:
+    keeps_values = is_float(call.node) or call.node in call.analysis.whole.ranges
+    if old != new and not keeps_values and not {old, new} <= {torch.int32, torch.int64}:
         assert old is not None
         assert new is not None
         raise UnsupportedError(
@@ -198,6 +199,8 @@ decomposes("fill.Tensor")(lambda x, value: value.to(x.dtype).expand(x.shape))
 @decomposes("slice_scatter")
 def _slice_scatter(x: Tensor, part: Tensor, axis: int, *bounds: Any) -> Tensor:
     written = range(x.shape[axis])[slice(*bounds)]
+    if not written:
+        return x
     if written.step == 1:
         after = x.narrow(axis, written.stop, x.shape[axis] - written.stop)
         return torch.cat([x.narrow(axis, 0, written.start), part, after], axis)

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from smidgen.aten.call import Call, step_of
 from smidgen.aten.registry import Role, decomposes, spells
-from smidgen.aten.spellings.planes import pair, to_nchw, to_nhwc
+from smidgen.aten.spellings.planes import pair, slide, to_nchw, to_nhwc
 from smidgen.aten.toolkit import names_of
 from smidgen.ir.graph import type_of
 from smidgen.ir.ops import (
@@ -30,7 +30,8 @@ from smidgen.ir.ops.constant import constant, fitting_quant
 from smidgen.ir.types import Pair
 
 Sizes = Sequence[int]
-_FINEST_FRACTION = 1024
+_GREATEST_DRIFT = 1e-4
+"""How far a resize's last sample may lie from its place, in input elements."""
 
 decomposes("max_pool1d_with_indices")(lambda *args: (torch.max_pool1d(*args), None))
 decomposes("max_pool2d_with_indices")(lambda *args: (torch.max_pool2d(*args), None))
@@ -60,7 +61,7 @@ def _window(call: Call, x: Node, kernel: Sizes, stride: Sizes, pad: Sizes, dilat
 @spells(Role.SHARED, "max_pool1d", "max_pool2d")
 def _max_pool(call: Call, source: Node, *geometry: Any) -> Node:
     x = to_nhwc(call.b, call.real(source), _spatial_axes(call))
-    return to_nchw(call.b, call.b.add(MaxPool2d(_window(call, x, *geometry[:4])), x))
+    return to_nchw(call.b, slide(call.b, MaxPool2d(_window(call, x, *geometry[:4])), x))
 
 
 @spells(Role.COMPUTE, "avg_pool1d", "avg_pool2d")
@@ -77,9 +78,9 @@ def _average_pool(
     divisor, quant = int(divisors.max()), type_of(x).quant
     result = call.quant_for(step_of(x) / divisors.min().item())
     if (divisors == divisor).all():
-        return to_nchw(b, b.add(AvgPool2d(window, divisor, quant=result), x))
+        return to_nchw(b, slide(b, AvgPool2d(window, divisor, quant=result), x))
     # Windows at the edges divide by less: correct them after pooling with eight bits to spare.
-    means = b.add(AvgPool2d(window, divisor, quant=quant and quant.widened()), x)
+    means = slide(b, AvgPool2d(window, divisor, quant=quant and quant.widened()), x)
     factors = divisor / divisors
     correction = constant(b, factors, quant and fitting_quant(factors, torch.int16))
     return to_nchw(b, b.add(Mul(quant=result), means, correction))
@@ -117,8 +118,18 @@ def _sampling(extent: int, size: int, factor: float | None, align_corners: bool)
     if align_corners:
         step, offset = Fraction(extent - 1, max(size - 1, 1)), Fraction(0)
     else:
-        step = Fraction(extent, size)
-        step = Fraction(1 / factor).limit_denominator(_FINEST_FRACTION) if factor else step
+        step = _simple_fraction(1 / factor, size) if factor else Fraction(extent, size)
         offset = (step - 1) / 2
     unit = math.lcm(step.denominator, offset.denominator)
     return Sampling(size, int(step * unit), int(offset * unit), unit)
+
+
+def _simple_fraction(step: float, count: int) -> Fraction:
+    """A fraction with a small denominator that stays with `step` over `count` steps."""
+    denominator = 16
+    while (
+        abs((found := Fraction(step).limit_denominator(denominator)) - step) * count
+        > _GREATEST_DRIFT
+    ):
+        denominator *= 2
+    return found

@@ -7,19 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from smidgen.aten.call import Call, step_of
 from smidgen.aten.registry import Role, decomposes, spells
 from smidgen.aten.spellings.arithmetic import precise
-from smidgen.aten.toolkit import is_op
+from smidgen.aten.toolkit import is_op, shape_of
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
-from smidgen.ir.ops import ArgMax, Mean, ReduceMax, Relabel
+from smidgen.ir.ops import ArgMax, Linear, Mean, ReduceMax, Relabel, Weights
+from smidgen.ir.ops.permute import axis_to_end, inverse, permute
 from smidgen.ir.ops.pool import sum_fits
 from smidgen.ir.ops.reshape import reshape
 from smidgen.ir.types import Shape
+
+_LONGEST_RUNNING_SUM = 64
 
 
 def _axes(x: Node, given: Any) -> Shape:
@@ -46,6 +50,49 @@ def _mean(call: Call, source: Node, axes: Any, *options: Any) -> Node:
 
 def _count(x: Node, axes: list[int]) -> int:
     return math.prod(type_of(x).shape[axis] for axis in axes)
+
+
+@spells(Role.COMPUTE, "cumsum")
+def _running_sum(call: Call, source: Node, axis: int, dtype: Any) -> Node:
+    """A linear layer whose weights are a triangle of ones."""
+    x = call.real(source)
+    order = axis_to_end(type_of(x).rank, axis % type_of(x).rank)
+    x = permute(call.b, x, order)
+    ones, quant = torch.ones(type_of(x).shape[-1]), type_of(x).quant
+    weights = Weights.of(ones.outer(ones).tril(), None, quant, ones)
+    sums = call.b.add(Linear(weights, quant=call.quant_for(step_of(x))), x)
+    return permute(call.b, sums, inverse(order))
+
+
+def _is_long(constants: object, x: Node, axis: int, dtype: Any) -> bool:
+    return (shape_of(x) or (1,))[axis] > _LONGEST_RUNNING_SUM
+
+
+@decomposes("cumsum", when=_is_long)
+def _running_sum_in_blocks(x: Tensor, axis: int, dtype: Any) -> Tensor:
+    """Within each block, plus the sum of the blocks before: the triangles stay small."""
+    rows, length = x.movedim(axis, -1), x.shape[axis]
+    size = min(math.isqrt(length) + 1, _LONGEST_RUNNING_SUM)
+    blocks = F.pad(rows, (0, -length % size)).unflatten(-1, (-1, size))
+    earlier = F.pad(blocks.sum(-1, dtype=dtype), (1, -1)).cumsum(-1)
+    sums = blocks.cumsum(-1, dtype=dtype) + earlier.unsqueeze(-1)
+    return sums.flatten(-2)[..., :length].movedim(-1, axis)
+
+
+@decomposes("prod.dim_int")
+def _product(x: Tensor, axis: int, keepdim: bool, dtype: Any) -> Tensor:
+    """Halves times halves. The partial products span a wide range, so they are int16."""
+    x = x if dtype is None else x.to(dtype)
+    while (length := x.shape[axis]) > 1:
+        half = length // 2
+        pairs = x.narrow(axis, 0, half) * x.narrow(axis, half, half)
+        if length > 2 and pairs.is_floating_point():
+            (pairs,) = precise(pairs)
+        x = torch.cat([pairs, x.narrow(axis, length - 1, 1)], axis) if length % 2 else pairs
+    return x if keepdim else x.squeeze(axis)
+
+
+decomposes("prod.default")(lambda x, dtype: _product(x.flatten(), 0, False, dtype))
 
 
 @spells(Role.SHARED, "amax", "max.default")

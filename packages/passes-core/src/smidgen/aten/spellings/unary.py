@@ -12,7 +12,8 @@ from torch.fx import Node
 from smidgen.aten.registry import UNARY
 from smidgen.aten.toolkit import dtype_of, is_float
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.ops import Hardswish, Relabel, Step, Table
+from smidgen.ir.ops import Add, Hardswish, Relabel, Step, Table
+from smidgen.ir.ops.constant import constant
 from smidgen.ir.ops.table import clamp_step, table
 from smidgen.ir.types import Quant
 
@@ -23,6 +24,13 @@ def apply_steps(b: Builder, x: Node, steps: Sequence[Step], quant: Quant | None)
     """A chain of functions as one lookup, or as nothing if it only changes the codes' meaning."""
     source = type_of(x)
     *first, last = steps
+    if source.quant == Quant(1.0, 0, torch.int16) and steps[0].function == "step":
+        # An int16 table would blur the step. Whole numbers near it fit an exact int8 one.
+        threshold, *results = steps[0].arguments
+        near = math.floor(min(max(threshold, -32768), 32767))
+        offset = constant(b, torch.full((1,) * source.rank, near), source.quant)
+        x = b.add(Add(-1.0, quant=Quant(1.0)), x, offset)
+        return table(b, x, [Step("step", (threshold - near, *results)), *steps[1:]], quant)
     if last.function == "hardswish" and all(step == clamp_step(-3.0) for step in first):
         return b.add(Hardswish(quant), x)
     if quant and quant.dtype == source.dtype:

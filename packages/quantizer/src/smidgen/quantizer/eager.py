@@ -1,0 +1,45 @@
+"""Calling the user's own module, as the standard that everything else is held to."""
+
+from __future__ import annotations
+
+import linecache
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from smidgen.aten.toolkit import is_users_file
+
+
+class Arguments(NamedTuple):
+    """The arguments of one call of `forward`."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def with_each_tensor(self, function: Any) -> Arguments:
+        return Arguments(*pytree.tree_map_only(Tensor, function, tuple(self)))
+
+
+def call_eagerly(model: Callable[..., Any], arguments: Arguments) -> list[Tensor]:
+    """The tensors that the model returns. It may write to its inputs, so it gets copies."""
+    args, kwargs = arguments.with_each_tensor(lambda tensor: tensor.detach().clone())
+    # `torch.cond` and compiled parts would otherwise spend seconds in the compiler.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        results = pytree.tree_leaves(model(*args, **kwargs))
+    return [result.detach().clone() for result in results if isinstance(result, Tensor)]
+
+
+def users_line(error: BaseException) -> str:
+    """The last line of the user's code that led to `error`, as `file:line: text`; or nothing."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    for frame, line in reversed(frames):
+        file = frame.f_code.co_filename
+        if is_users_file(file):
+            return f"{file}:{line}: {linecache.getline(file, line).strip()}"
+    return ""
