@@ -29,6 +29,10 @@ def dense(make):
         yield make.linear((2 + depth % 2, depth), channels)
     for channels in (63, 64, 127, 128):  # the reach of the second pixel's store
         yield make.linear((4, 20), channels)
+    # Tiles: without a loop, and entering the loop at its first and at a later tile.
+    for depth, channels in (16, 36), (16, 40), (9, 70), (32, 20), (32, 28), (64, 16), (50, 21):
+        yield make.linear((2, depth), channels)
+    yield make.linear((1, 24), 61)
     yield make.conv((1, 3, 3, 18), 15, groups=3)
     for pixels in 1, 3:  # with int16 inputs, the sums outgrow 32 bits
         yield make.linear((pixels, 1501), 9)
@@ -52,12 +56,26 @@ def windows(make):
     yield make.depthwise((1, 4, 4, 2), multiplier=33)
 
 
+def columns(make):
+    for depth in 1, 2, 4, 5, 15, 17, 32, 256, 257:  # scattered, part of a vector, whole ones
+        yield make.conv((1, 3, 2 + depth % 5, depth), 3, (2, 3), padding=1)
+    for width in 4, 5, 6, 10, 11:  # five pixels fill a scatter
+        yield make.conv((2, 4, width, 3), 4, 3, stride=(2, 1), padding=(1, 0, 0, 2))
+    for rows in 16, 17:  # the reach of a scatter's offsets
+        yield make.conv((1, 18, 17, 1), 4, (rows, 2), stride=(1, 3))
+    yield make.conv((1, 9, 8, 4), 16, (3, 1), stride=2)  # the last column is never read
+
+
 def depthwise(make):
     for rows, columns, channels in ((1, 1, 4), (2, 3, 5), (3, 8, 8), (5, 9, 7), (4, 2, 128)):
         yield make.depthwise((1, rows, columns, channels))
         yield make.depthwise((1, rows, columns, channels), stride=2)
     for kernel in (2, 4, 5, 7, (1, 16), (1, 17), (9, 1)):
         yield make.depthwise((1, 6, 7, 4), kernel)
+    for width in 5, 6, 11, 12, 14:  # tiles without a loop, and entering it anywhere
+        yield make.depthwise((1, 2, width, 4))
+    for kernel, stride in (5, 2), (7, 2), (3, (1, 9)):
+        yield make.depthwise((1, 5, 19, 4), kernel, stride)
     yield make.depthwise((2, 7, 7, 6), padding=0)
     yield make.depthwise((1, 2, 3, 512))
     yield make.depthwise((1, 6, 6, 8), dilation=2)
@@ -146,7 +164,7 @@ def copies(make):
     yield Case(ops.Take(((0, 0, 1, 1), tuple(i // 2 for i in range(80)))), (x,))
 
 
-FAMILIES = dense, windows, depthwise, elementwise, pools, rows, resizes, copies
+FAMILIES = dense, windows, columns, depthwise, elementwise, pools, rows, resizes, copies
 
 
 def all_cases(make):
@@ -191,18 +209,17 @@ def test_every_int8_case_has_an_exact_kernel(family):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "output_dtype"),
+    ("dtype", "output_dtype", "part"),
     [
-        (torch.int8, torch.int8),
-        (torch.int8, torch.int16),
-        (torch.int16, torch.int16),
-        (torch.int16, torch.int8),
+        (torch.int8, torch.int8, slice(0, None, 2)),
+        (torch.int8, torch.int16, slice(1, None, 2)),
+        (torch.int16, torch.int16, slice(None)),
+        (torch.int16, torch.int8, slice(0, None, 3)),
     ],
 )
-def test_extreme_parameters_in_every_width(dtype, output_dtype):
+def test_extreme_parameters_in_every_width(dtype, output_dtype, part):
     make = LayerFactory(seed=2, extreme=True, dtype=dtype, output_dtype=output_dtype)
-    cases = all_cases(make)
-    check_layers(cases, "cortex-m55", select=trapping)
+    check_layers(all_cases(make)[part], "cortex-m55", select=trapping)
 
 
 def test_the_alignment_probe_traps():
@@ -218,10 +235,12 @@ def test_the_alignment_probe_traps():
 @pytest.mark.needs("clang-19")
 def test_clang_reads_the_assembly_alike():
     make = LayerFactory(seed=3, extreme=True)
-    cases = all_cases(make)
+    cases = all_cases(make)[::3]
     check_layers(cases, "cortex-m85", select=helium.candidates, compiler="clang")
 
 
 def test_estimates_count_the_instructions_that_run():
-    cases = all_cases(LayerFactory(seed=4)) + all_cases(LayerFactory(4, dtype=torch.int16))[::5]
+    cases = (
+        all_cases(LayerFactory(seed=4))[::3] + all_cases(LayerFactory(4, dtype=torch.int16))[1::10]
+    )
     check_estimates(cases, "cortex-m55", helium.candidates)

@@ -1,22 +1,23 @@
 """Tuned kernels for Helium (Cortex-M55 and M85), generated for each layer's shape.
 
 - **Dot products.** `vmladava` adds 16 products to a core register. Linear layers and convolutions
-  fill all eight such registers with a tile of two pixels by four channels (`dense`), after copying
-  the pixels' windows to scratch if they are not already contiguous (`windows`).
+  fill all eight such registers with a tile of two pixels by four channels (`dense`). A window must
+  be contiguous for that, so the input is staged in `columns`, or each window is copied (`windows`).
 - **Depthwise** layers transpose rows into `strips`, so that an output is one dot product.
 - **Packed weights** hold weights, biases and multipliers in the order of use. The input's
   zero point is folded into the bias, and padding is filled with it.
 - **Rescaling** is one multiply, which also rounds and adds the zero point (`rescaling`).
 - **Tails** of any length use predicates, so no shape falls back to scalar code.
 - **For size**, one `compact` routine that reads the shape from flash serves most weighted layers.
-- **Order.** Loads stand between multiplies, since different units overlap and one unit does not.
+- **Order.** Different pipes work at the same time, so `overlap` puts loads, and the rescaling of
+  one tile, between the multiplies of the next.
 
 Layers with weights take their zero points as arguments, so those of one shape share a routine. Each
 of their outputs costs about two instructions beyond its products, and a depthwise one about five in
 all, so layers with very few products per output cost the most per product.
 
 A residual add is not fused into its convolution: a tile has no registers left for the add's
-constants, and the add alone runs in place at under two instructions an element.
+constants, and the add alone runs in place at about 2.4 cycles an element.
 """
 
 from __future__ import annotations

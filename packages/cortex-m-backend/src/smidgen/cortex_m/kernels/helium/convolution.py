@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Routine
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.helium.columns import Columns
 from smidgen.cortex_m.kernels.helium.dense import INPUTS, Dense
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import ChannelRescaler, Narrowing
@@ -34,8 +38,18 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -
     (x,) = layer.inputs
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     geometry = Geometry.of(window, x, layer.output).column_as_row()
-    kind = _pointwise if geometry.pointwise else _windowed
-    yield kind(geometry, channels, groups)
+    pixels = geometry.pixels if geometry.pointwise else geometry.pixels // geometry.batch
+    columns = Columns(geometry)
+    if groups == 1 and columns.possible and channels.sums_fit:
+        by_column = replace(channels, values=channels.values.transpose(1, 2))
+        dense, packed = _dense(geometry, by_column, groups, pixels, columns.access)
+        yield _by_columns(columns, channels, dense, packed)
+    source = Access.whole(geometry.input_pixel_bytes // groups) if geometry.pointwise else WORDS
+    dense, packed = _dense(geometry, channels, groups, pixels, source)
+    kernel = _pointwise if geometry.pointwise else _windowed
+    yield kernel(geometry, channels, groups, dense, packed)
+    if isinstance(dense, Dense):
+        yield kernel(geometry, channels, groups, replace(dense, small=True), packed)
 
 
 def _dense(
@@ -60,11 +74,11 @@ def _dense(
     return dense, Data(Unpacked(groups * dense.packed_bytes, pack), "weights", stride=stride)
 
 
-def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
+def _pointwise(
+    geometry: Geometry, channels: Channels, groups: int, dense: Dense | WideDense, packed: Data
+) -> Kernel:
     """Each output pixel reads one input pixel where it lies."""
     pixel_in, pixel_out = geometry.input_pixel_bytes, geometry.output_pixel_bytes
-    access = Access.whole(pixel_in // groups)
-    dense, packed = _dense(geometry, channels, groups, geometry.pixels, access)
     routine = pointwise_routine(dense, pixel_in)
     tiling, calls = Tiling(geometry.pixels, dense.pixels), []
     group_in, group_out = (pixel_in // groups, pixel_out // groups) if groups > 1 else (0, 0)
@@ -83,6 +97,7 @@ def _pointwise(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     )
 
 
+@lru_cache
 def pointwise_routine(dense: Dense | WideDense, input_step: int) -> Routine:
     """Runs `dense` along pixels that are `input_step` bytes apart."""
     paired = dense.pixels == 2
@@ -107,11 +122,12 @@ def pointwise_routine(dense: Dense | WideDense, input_step: int) -> Routine:
     return asm.finish()
 
 
-def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
+def _windowed(
+    geometry: Geometry, channels: Channels, groups: int, dense: Dense | WideDense, packed: Data
+) -> Kernel:
     """Each output pixel's window is first copied to scratch."""
     rows, columns = geometry.rows, geometry.columns
     pixels, pixel_out = rows.size * columns.size, geometry.output_pixel_bytes
-    dense, packed = _dense(geometry, channels, groups, pixels, WORDS)
     windows = WindowCopier(geometry, geometry.input_pixel_bytes // groups, dense.pixels)
     routine = _windowed_routine(dense, windows)
     tiling = Tiling(pixels, dense.pixels)
@@ -152,6 +168,7 @@ def _windowed(geometry: Geometry, channels: Channels, groups: int) -> Kernel:
     return Kernel("helium convolution", program, scratch_bytes, (lead,), OVERREAD)
 
 
+@lru_cache
 def _windowed_routine(dense: Dense | WideDense, windows: WindowCopier) -> Routine:
     rows, columns = windows.geometry.rows, windows.geometry.columns
     asm = HeliumAssembler(
@@ -174,4 +191,55 @@ def _windowed_routine(dense: Dense | WideDense, windows: WindowCopier) -> Routin
         if dense.pixels == 2:
             asm.add_constant(INPUTS[1], INPUTS[0], windows.slot_bytes)
         dense.emit(asm, packed, zero_point)
+    return asm.finish()
+
+
+def _by_columns(
+    columns: Columns, channels: Channels, dense: Dense | WideDense, packed: Data
+) -> Kernel:
+    """The input is staged in `Columns`, where each window is read as it lies."""
+    geometry = columns.geometry
+    arguments = (
+        Input(stride=geometry.input_image_bytes),
+        Output(stride=geometry.output_image_bytes),
+        packed,
+        Scratch(),
+        channels.input_zero_point,
+        channels.zero_point,
+    )
+    routine = _column_routine(dense, columns)
+    calls = repeated(
+        geometry.batch, [Call(routine, arguments, names=("input_zero_point", "zero_point"))]
+    )
+    return Kernel("helium convolution by columns", calls, columns.nbytes, (columns.lead,), OVERREAD)
+
+
+@lru_cache
+def _column_routine(dense: Dense | WideDense, columns: Columns) -> Routine:
+    geometry, step = columns.geometry, columns.window_step
+    asm = HeliumAssembler(
+        "convolution",
+        "(image, output, weights, scratch, input zero point, output zero point): "
+        f"{geometry.rows.kernel}x{geometry.columns.kernel} windows of {dense.depth} values to "
+        f"{dense.channels} channels, row by row.",
+    )
+    packed, pairs_left = asm.local(), asm.local()
+    input_zero_point, zero_point = asm.argument(4), asm.argument(5)
+    pairs = ceil_div(geometry.columns.size, 2)
+    asm.str_(R2, packed)
+    asm.mov(OUTPUT, R1)
+    state = columns.prepare(asm)
+    dense.prepare(asm, zero_point)
+    with asm.loop(asm.local(), geometry.rows.size, spare=R0):
+        columns.stage(asm, state, input_zero_point)
+        with asm.loop(pairs_left, pairs, spare=R0):
+            if geometry.columns.size % 2:
+                asm.comment("the last pair of a row steps back")
+                asm.cmp(R0, 1)
+                with asm.skip_if("ne", taken=1 - 1 / pairs):
+                    asm.add_constant(INPUTS[0], INPUTS[0], -step)
+                    asm.add_constant(OUTPUT, OUTPUT, -geometry.output_pixel_bytes)
+            asm.add_constant(INPUTS[1], INPUTS[0], step)
+            dense.emit(asm, packed, zero_point)
+            asm.add_constant(INPUTS[0], INPUTS[1], step)
     return asm.finish()

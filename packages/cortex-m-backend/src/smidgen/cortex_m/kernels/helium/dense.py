@@ -2,11 +2,12 @@
 
 A tile is two pixels by four channels, or one pixel by eight. Each chunk of 16 input bytes then
 costs six loads for eight `vmladava`, or nine for eight. The last chunks of the input stay in
-registers for all tiles.
+registers for all tiles. A tile begins with those, and meanwhile the one before it is rescaled.
 
     r0 r2 r4 r6      sums of the first pixel        q0 q1    a chunk of each pixel, then results
-    r8 r10 r12 lr    sums of the second pixel       q2       weights, then parameters
-    r1 r3            the two pixels' inputs         q3-q7    chunks that stay
+    r8 r10 r12 lr    sums of the second pixel       q2       weights
+    r1 r3            the two pixels' inputs         q3-q6    chunks that stay
+                                                    q7       parameters
     r5               the weights                    r9       the zero point, or the chunks left
     r7               the output                     r11      the tiles left
 
@@ -18,7 +19,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -36,7 +37,6 @@ from smidgen.cortex_m.assembler import (
     R1,
     R3,
     R9,
-    R11,
     Mem,
     QReg,
     Reg,
@@ -55,23 +55,25 @@ from smidgen.cortex_m.kernels.helium.tile import (
     OUTPUT,
     SUMS,
     ZERO_POINT,
+    emit_tiles,
+    lane_order,
     multiply,
     weight_access,
 )
 from smidgen.cortex_m.kernels.weights import Channels
 
 INPUTS = R1.named("first pixel"), R3.named("second pixel")
-_TILES, _CHUNKS = R11.named("tiles"), R9.named("chunks")
+_CHUNKS = R9.named("chunks")
 _PASSING = Q0.named("input, result"), Q1.named("input, result")
-_WEIGHTS = Q2.named("weights, parameters")
-_STAYING = tuple(register.named("input") for register in (Q3, Q4, Q5, Q6, Q7))
+_WEIGHTS, _PARAMETER = Q2.named("weights"), Q7.named("parameters")
+_STAYING = tuple(register.named("input") for register in (Q3, Q4, Q5, Q6))
 _SPARE = R0
 
-_UNROLLED_PRODUCTS = 128
-"""The most `vmladava` in a tile without a loop: about 1 KB of code."""
+_UNROLLED_CHUNKS, _UNROLLED_CHUNKS_IF_SMALL = 16, 4
+"""The most passing chunks in a tile without a loop. 16 make about 1 KB of code."""
 
-_SHORT_TILE = 2
-"""Up to so many chunks, the loop over tiles is a cost worth halving."""
+_CHUNKS_PER_TURN = 8
+"""Short tiles are unrolled until a turn of their loop has so many chunks."""
 
 _CHEAP_PADDING = 256
 """Up to so many bytes, zero weights are a better way to end a row than a predicated load."""
@@ -87,6 +89,7 @@ class Dense:
         width: The bytes of an input value.
         source: How to load inputs, given how they are aligned.
         output_step: The bytes from one pixel's output to the next one's.
+        small: Whether to give up speed for less code.
         weights_zero_point: Only for weights that are packed at run time, in whole chunks.
     """
 
@@ -97,6 +100,7 @@ class Dense:
     source: Access
     output_step: int
     rescaler: ChannelRescaler
+    small: bool = False
     weights_zero_point: int | None = None
 
     @property
@@ -165,16 +169,26 @@ class Dense:
         """Compute the pixels at `INPUTS`, which stay, and move `OUTPUT` past them."""
         asm.ldr(NEXT_WEIGHTS, packed)
         starts = self._sum_inputs(asm) if self.weights_zero_point else None
+        asm.comment("load the chunks that stay, then sum tile by tile")
         self._load_staying(asm)
         tiles, rest = divmod(self.channels, self._tile_channels)
-        unroll = 2 if self._chunks <= _SHORT_TILE and tiles % 2 == 0 else 1
-        for count in asm.unrolled(tiles, unroll, _TILES):
-            for _ in range(count):
-                self._tile(asm, self._tile_channels, zero_point, starts)
-        if rest:
-            self._tile(asm, rest, zero_point, starts)
-        written = self.channels * self.rescaler.narrowing.width
-        asm.add_constant(OUTPUT, OUTPUT, self.pixels * self.output_step - written)
+        with asm.overlapped(NEXT_WEIGHTS, OUTPUT, *INPUTS):
+            if tiles:
+                size = self._tile_channels
+                emit_tiles(
+                    asm,
+                    tiles,
+                    0 if self.small else ceil_div(_CHUNKS_PER_TURN, self._chunks),
+                    begin=partial(self._accumulate_staying, asm, size, starts),
+                    carry_on=partial(self._accumulate_passing, asm, size, zero_point),
+                    finish=partial(self._finish, asm, size),
+                )
+            if rest:
+                self._accumulate_staying(asm, rest, starts)
+                self._accumulate_passing(asm, rest, zero_point)
+                self._finish(asm, rest)
+            written = self.channels * self.rescaler.narrowing.width
+            asm.add_constant(OUTPUT, OUTPUT, self.pixels * self.output_step - written)
 
     def _sum_inputs(self, asm: HeliumAssembler) -> Mem:
         """Work out what the weights' zero point takes from each pixel's sums."""
@@ -208,19 +222,17 @@ class Dense:
     @property
     def _unroll(self) -> int:
         """The passing chunks per turn of their loop."""
-        most = _UNROLLED_PRODUCTS // (len(SUMS) * QUAD)
+        most = _UNROLLED_CHUNKS_IF_SMALL if self.small else _UNROLLED_CHUNKS
         if self._passing_chunks <= most * self.pixels // 2:
             return max(1, self._passing_chunks)
-        return min(range(most // 2, 3, -1), key=lambda unroll: self._passing_chunks % unroll)
+        choices = range(most // 2, most // 4 - 1, -1)
+        return min(choices, key=lambda unroll: self._passing_chunks % unroll)
 
     @property
     def _loops_over_chunks(self) -> bool:
         return self._passing_chunks // self._unroll > 1
 
-    def _tile(
-        self, asm: HeliumAssembler, channels: int, zero_point: Mem, starts: Mem | None
-    ) -> None:
-        asm.comment(f"{channels} channels")
+    def _accumulate_staying(self, asm: HeliumAssembler, channels: int, starts: Mem | None) -> None:
         if starts:
             for first, second in zip(*SUMS, strict=True):
                 asm.ldrd(first, second, starts)
@@ -228,57 +240,68 @@ class Dense:
         for chunk in staying:
             step, fresh = self._weight_bytes(chunk), chunk == staying[0] and not starts
             self._accumulate(asm, channels, self._staying(chunk), step, first=fresh)
-        self._accumulate_passing(asm, channels)
+        if self._passing_chunks:
+            self._load_passing(asm, 0)
+
+    def _load_passing(self, asm: HeliumAssembler, pixel: int) -> None:
+        asm.load(self.source, _PASSING[pixel], INPUTS[pixel].post(VECTOR_BYTES))
+
+    def _accumulate_passing(self, asm: HeliumAssembler, channels: int, zero_point: Mem) -> None:
+        """The first pixel is loaded a chunk ahead, so that no turn starts with two loads."""
+        chunks, vectors = self._passing_chunks, _PASSING[: self.pixels]
+        turns = chunks // self._unroll if self._loops_over_chunks else 0
+        rest = chunks - turns * self._unroll
+
+        def chunk(*, load_next: bool) -> None:
+            if self.pixels == 2:
+                self._load_passing(asm, 1)
+            self._accumulate(asm, channels, vectors, self._lanes, first=False)
+            if load_next:
+                self._load_passing(asm, 0)
+
+        if turns:
+            with asm.loop(_CHUNKS, turns):
+                for _ in range(self._unroll):
+                    chunk(load_next=True)
+        for index in range(rest):
+            chunk(load_next=index < rest - 1)
+        loads = (chunks + 1 if turns and not rest else chunks), chunks
+        for pointer, count in zip(INPUTS[: self.pixels], loads, strict=False):
+            asm.add_constant(pointer, pointer, -count * VECTOR_BYTES)
         if self._loops_over_chunks:
             asm.ldr(ZERO_POINT, zero_point)
-        asm.comment("rescale and store")
-        if self.pixels == 2:
-            self._finish(asm, SUMS, channels)
-        else:
-            for sums, first in zip(SUMS, range(0, channels, QUAD), strict=False):
-                self._finish(asm, [sums], min(QUAD, channels - first))
-
-    def _accumulate_passing(self, asm: HeliumAssembler, channels: int) -> None:
-        total = self._passing_chunks * VECTOR_BYTES
-        walks = self._loops_over_chunks or not self.source.reaches(total - VECTOR_BYTES)
-        pointers, vectors = INPUTS[: self.pixels], _PASSING[: self.pixels]
-        offsets = itertools.count(0, VECTOR_BYTES)
-        for count in asm.unrolled(self._passing_chunks, self._unroll, _CHUNKS):
-            for offset in itertools.islice(offsets, count):
-                addresses = [p.post(VECTOR_BYTES) if walks else p[offset] for p in pointers]
-                self._accumulate(asm, channels, vectors, self._lanes, addresses=addresses)
-        for pointer in pointers if walks else ():
-            asm.add_constant(pointer, pointer, -total)
 
     def _accumulate(
+        self, asm: HeliumAssembler, channels: int, inputs: Sequence[QReg], step: int, *, first: bool
+    ) -> None:
+        """One chunk, whose weights for each channel are `step` bytes apart."""
+        sums = SUMS if self.pixels == 2 else [SUMS[0] + SUMS[1]]
+        for channel in lane_order(channels):
+            asm.load(weight_access(self.width), _WEIGHTS, NEXT_WEIGHTS[channel * step])
+            for pixel, vector in enumerate(inputs):
+                multiply(asm, self.width, sums[pixel][channel], vector, _WEIGHTS, first=first)
+        asm.add_constant(NEXT_WEIGHTS, NEXT_WEIGHTS, channels * step)
+
+    def _finish(self, asm: HeliumAssembler, channels: int) -> None:
+        if self.pixels == 2:
+            self._finish_quad(asm, SUMS, _PASSING, channels)
+            return
+        for sums, vector, first in zip(SUMS, _PASSING, range(0, channels, QUAD), strict=False):
+            self._finish_quad(asm, [sums], [vector], min(QUAD, channels - first))
+
+    def _finish_quad(
         self,
         asm: HeliumAssembler,
-        channels: int,
-        inputs: Sequence[QReg],
-        weight_step: int,
-        *,
-        first: bool = False,
-        addresses: Sequence[Mem] = (),
+        sums: Sequence[tuple[Reg, ...]],
+        vectors: Sequence[QReg],
+        lanes: int,
     ) -> None:
-        """One chunk. Loads stand between multiplies, with which they overlap."""
-        sums = SUMS if self.pixels == 2 else [SUMS[0] + SUMS[1]]
-        if addresses:
-            asm.load_early(self.source, inputs[0], addresses[0])
-        for channel in range(channels):
-            asm.load(weight_access(self.width), _WEIGHTS, NEXT_WEIGHTS.post(weight_step))
-            for pixel, vector in enumerate(inputs):
-                if addresses and pixel == 1 and channel == 0:
-                    asm.load(self.source, vector, addresses[1])
-                multiply(asm, self.width, sums[pixel][channel], vector, _WEIGHTS, first=first)
-
-    def _finish(self, asm: HeliumAssembler, sums: Sequence[tuple[Reg, ...]], lanes: int) -> None:
-        vectors, narrowing = _PASSING[: self.pixels], self.rescaler.narrowing
+        narrowing = self.rescaler.narrowing
         parameters = itertools.repeat(NEXT_WEIGHTS.post(VECTOR_BYTES))
-        self.rescaler.finish(asm, sums, vectors, _WEIGHTS, parameters, ZERO_POINT)
+        self.rescaler.finish(asm, sums, vectors, _PARAMETER, parameters, ZERO_POINT)
         if lanes < QUAD:
             asm.enable_lanes(4, lanes, _SPARE)
-        access = narrowing.access
         with asm.predicated(lanes < QUAD):
-            if self.pixels == 2:
-                asm.store(access, vectors[1], asm.address(access, OUTPUT, self.output_step, _SPARE))
-            asm.store(access, vectors[0], OUTPUT.post(lanes * narrowing.width))
+            for pixel, vector in enumerate(vectors):
+                asm.store(narrowing.access, vector, OUTPUT[pixel * self.output_step])
+        asm.add_constant(OUTPUT, OUTPUT, lanes * narrowing.width)

@@ -4,16 +4,17 @@ Helium has no multiply-accumulate between two vectors' lanes, so lanes of channe
 instructions for four products. Instead `Strips` lays each window out in one stretch, `vld4` turns
 that into a vector per channel, and one `vmladav` covers up to 16 taps: a chunk.
 
-A tile is two pixels by four channels. With a stride of 1 the pixels are above each other and share
-strips that are one cell higher. Otherwise they are neighbours in a row.
+A tile is two pixels by four channels. With a stride of 1 the pixels can be above each other, in
+strips that are one cell higher. Otherwise they are neighbours in a row. Either way one `vld4`
+serves both, since the second pixel's weights are the first one's, loaded from a few bytes earlier.
 
-    r0 r2 r4 r6      sums of the first pixel        q0-q3    the window, by channel; then results
-    r8 r10 r12 lr    sums of the second pixel       q4-q7    the weights, by channel
-    r1               the window in the strip
+    r0 r2 r4 r6      sums of the first pixel        q0-q3    a chunk of the windows, by channel
+    r8 r10 r12 lr    sums of the second pixel       q4       weights
+    r1               the window in the strip        q5 q6    results        q7   parameters
     r7 r3            the two pixels' outputs        r9       the zero point
     r5               the weights                    r11      the tiles left in the row
 
-The packed weights hold, quad by quad, each chunk's weights with zeros between the taps, and then
+The packed weights hold, quad by quad, each channel's weights with zeros around the taps, and then
 the parameters.
 """
 
@@ -22,7 +23,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,13 +42,13 @@ from smidgen.cortex_m.assembler import (
     R1,
     R2,
     R3,
-    R11,
     Mem,
     Routine,
 )
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
 from smidgen.cortex_m.kernels.helium.affine import affine
-from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.helium.strips import TOP, Strips
 from smidgen.cortex_m.kernels.helium.tile import (
@@ -54,6 +56,8 @@ from smidgen.cortex_m.kernels.helium.tile import (
     OUTPUT,
     SUMS,
     ZERO_POINT,
+    emit_tiles,
+    lane_order,
     multiply,
     repeated,
     weight_access,
@@ -71,12 +75,17 @@ from smidgen.cortex_m.kernels.kernel import (
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
-_WINDOW, _OUTPUT_BELOW, _TILES = R1.named("window"), R3.named("output below"), R11.named("tiles")
-_TAPS = tuple(register.named("window, result") for register in (Q0, Q1, Q2, Q3))
-_WEIGHTS = tuple(register.named("weights") for register in (Q4, Q5, Q6, Q7))
+_WINDOW, _OUTPUT_BELOW = R1.named("window"), R3.named("output below")
+_TAPS = tuple(register.named("window") for register in (Q0, Q1, Q2, Q3))
+_WEIGHTS, _PARAMETER = Q4.named("weights"), Q7.named("parameters")
+_RESULTS = Q5.named("result"), Q6.named("result")
 _SPARE = R0
-_UNROLLED_CHUNKS = 32
-"""Code grows with the chunks of a window times the outputs per input channel. Beyond this many,
+
+_CHUNKS_PER_TURN = 4
+"""Tiles are unrolled until a turn of their loop has so many chunks."""
+
+_UNROLLED_CHUNKS = 48
+"""Code grows with the chunks of a tile times the outputs per input channel. Beyond this many,
 the layer runs as a grouped convolution."""
 
 
@@ -86,25 +95,42 @@ def depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kern
     if geometry.pointwise and geometry.channels == geometry.depth and channels.sums_fit:
         yield affine(layer, channels)
         return
-    rescaler = ChannelRescaler.of(channels, geometry.output_width)
-    code = _Depthwise(geometry, rescaler, stacked=False)
-    rows = geometry.rows
+    rescaler, rows = ChannelRescaler.of(channels, geometry.output_width), geometry.rows
+    layouts = [_Depthwise(geometry, rescaler, stacked=False)]
     if rows.stride == rows.dilation == 1 and min(rows.size, rows.kernel) > 1:
-        stacked = replace(code, stacked=True)
-        code = stacked if len(stacked.chunks) == len(code.chunks) else code
-    if code.multiplier * len(code.chunks) > _UNROLLED_CHUNKS or not channels.sums_fit:
-        return
+        layouts.insert(0, _Depthwise(geometry, rescaler, stacked=True))
+    for layout in layouts:
+        if channels.sums_fit and layout.multiplier * len(layout.chunks) <= _UNROLLED_CHUNKS:
+            weights = Data(Unpacked(layout.packed_bytes, partial(layout.pack, channels)), "weights")
+            for small in False, True:
+                yield _kernel(replace(layout, small=small), channels, weights)
+
+
+def _kernel(code: _Depthwise, channels: Channels, weights: Data) -> Kernel:
+    geometry = code.geometry
     arguments = (
         Input(stride=geometry.input_image_bytes),
         Output(stride=geometry.output_image_bytes),
-        Data(Unpacked(code.packed_bytes, partial(code.pack, channels)), "weights"),
+        weights,
         Scratch(),
         channels.input_zero_point,
         channels.zero_point,
     )
-    call = Call(code.routine(), arguments, names=("input_zero_point", "zero_point"))
+    call = Call(_routine(code), arguments, names=("input_zero_point", "zero_point"))
     calls = repeated(geometry.batch, [call])
-    yield Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
+    return Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
+
+
+@lru_cache
+def _routine(code: _Depthwise) -> Routine:
+    return code.routine()
+
+
+class _Chunk(NamedTuple):
+    """The cells from `start` on that fill a vector, and the pixels that have taps among them."""
+
+    start: int
+    pixels: list[int]
 
 
 @dataclass(frozen=True)
@@ -113,11 +139,13 @@ class _Depthwise:
 
     Attributes:
         stacked: Whether a tile's pixels are above each other.
+        small: Whether to give up speed for less code.
     """
 
     geometry: Geometry
     rescaler: ChannelRescaler
     stacked: bool
+    small: bool = False
 
     @property
     def multiplier(self) -> int:
@@ -142,14 +170,43 @@ class _Depthwise:
         taps = itertools.product(range(rows.kernel), range(columns.kernel))
         return [column * columns.dilation * self.strips.height + row for row, column in taps]
 
+    @property
+    def _to_second(self) -> int:
+        """The cells from the first pixel's window to the second one's."""
+        return 1 if self.stacked else self.geometry.columns.stride * self.strips.height
+
+    @property
+    def _shifts_weights(self) -> bool:
+        """With columns of one word per channel, the weights of the pixel below are a shift away."""
+        return self.stacked and self.strips.height * self.geometry.input_width == 4
+
     @cached_property
-    def chunks(self) -> list[int]:
-        """The first cell of each vector that it takes to cover the taps."""
+    def chunks(self) -> list[_Chunk]:
+        """The vectors that it takes to cover the taps of both pixels."""
+        cells = [{cell + pixel * self._to_second for cell in self._cells} for pixel in range(2)]
         starts = [0]
-        for cell in sorted(self._cells):
+        for cell in sorted(cells[0] | cells[1]):
             if cell >= starts[-1] + self._lanes:
                 starts.append(cell)
-        return starts
+        spans = (range(start, start + self._lanes) for start in starts)
+        return [
+            _Chunk(span.start, [pixel for pixel in range(2) if cells[pixel].intersection(span)])
+            for span in spans
+        ]
+
+    def _first_weight(self, chunk: _Chunk, pixel: int) -> int:
+        """The cell of its own window that a pixel sees at the start of a chunk."""
+        return chunk.start - (0 if self._shifts_weights else pixel * self._to_second)
+
+    @cached_property
+    def _weight_places(self) -> dict[int, int]:
+        """Each cell that some load of weights covers, and its place among a channel's weights."""
+        firsts = [
+            self._first_weight(chunk, pixel) for chunk in self.chunks for pixel in chunk.pixels
+        ]
+        words = {cell // 4 for first in firsts for cell in range(first, first + self._lanes)}
+        cells = (4 * word + byte for word in sorted(words) for byte in range(4))
+        return {cell: place for place, cell in enumerate(cells)}
 
     @property
     def lead(self) -> int:
@@ -162,19 +219,16 @@ class _Depthwise:
 
     @property
     def packed_bytes(self) -> int:
-        quad_bytes = self._weight_bytes + self.rescaler.vectors * VECTOR_BYTES
-        return self.strips.count * self.multiplier * quad_bytes
+        return self.strips.count * self.multiplier * self._quad_bytes
 
     def pack(self, channels: Channels) -> Tensor:
         quads = self.strips.count * self.multiplier
-        weights = torch.zeros(quads * QUAD, len(self.chunks), self._lanes, dtype=torch.int8)
-        for cell, tap in zip(self._cells, channels.values.flatten(1).T, strict=True):
-            chunk = sum(start <= cell for start in self.chunks) - 1
-            weights[: len(channels), chunk, cell - self.chunks[chunk]] = tap
+        weights = torch.zeros(quads * QUAD, len(self._weight_places), dtype=torch.int8)
+        places = [self._weight_places[cell] for cell in self._cells]
+        weights[: len(channels), places] = channels.values.flatten(1)
         parameters = self.rescaler.parameters(channels)
         parameters = torch.nn.functional.pad(parameters, (0, 0, 0, quads - len(parameters)))
-        by_quad = weights.unflatten(0, (quads, QUAD)).transpose(1, 2).flatten(1)
-        return torch.cat([by_quad, parameters], 1).flatten()
+        return torch.cat([weights.view(quads, -1), parameters], 1).flatten()
 
     def routine(self) -> Routine:
         geometry, rows = self.geometry, self.geometry.rows
@@ -254,68 +308,65 @@ class _Depthwise:
         return self.geometry.depth % QUAD > 0
 
     @property
-    def _weights_stay(self) -> bool:
-        return len(self.chunks) == 1
+    def _weight_bytes(self) -> int:
+        return QUAD * len(self._weight_places)
+
+    @property
+    def _quad_bytes(self) -> int:
+        return self._weight_bytes + self.rescaler.vectors * VECTOR_BYTES
 
     def _row(self, asm: HeliumAssembler, quad: int) -> None:
         """One quad of output channels, for every column."""
-        if self._weights_stay:
-            self._load_weights(asm)
         columns = self.geometry.columns.size
         tiles, single = (columns, 0) if self.stacked else divmod(columns, 2)
-        lean = not self._weights_stay or self.multiplier > 1
-        for count in asm.unrolled(tiles, 1 if lean else 3 if tiles % 3 == 0 else 2, _TILES):
-            for _ in range(count):
-                self._tile(asm, quad, 2)
-        if single:
-            self._tile(asm, quad, 1)
-        unread = 0 if self._weights_stay else self._weight_bytes
-        asm.add_constant(NEXT_WEIGHTS, NEXT_WEIGHTS, unread + self.rescaler.vectors * VECTOR_BYTES)
+        unroll = ceil_div(_CHUNKS_PER_TURN, len(self.chunks) * self.multiplier)
+        asm.comment("sum four channels, tile by tile along the row")
+        with asm.overlapped(NEXT_WEIGHTS, OUTPUT, _OUTPUT_BELOW):
+            if tiles:
+                emit_tiles(
+                    asm,
+                    tiles,
+                    0 if self.small else unroll,
+                    begin=partial(self._accumulate, asm, quad, 2, slice(1)),
+                    carry_on=partial(self._accumulate, asm, quad, 2, slice(1, None)),
+                    finish=partial(self._finish, asm, 2),
+                )
+            if single:
+                self._accumulate(asm, quad, 1, slice(None))
+                self._finish(asm, 1)
+            asm.add_constant(NEXT_WEIGHTS, NEXT_WEIGHTS, self._quad_bytes)
 
-    @property
-    def _weight_bytes(self) -> int:
-        return len(self.chunks) * QUAD * self._lanes
+    def _accumulate(self, asm: HeliumAssembler, quad: int, pixels: int, part: slice) -> None:
+        """Sum some of a tile's chunks. After the last, `_WINDOW` is at the next tile."""
+        strips, width = self.strips, self.geometry.input_width
+        chunks = [chunk for chunk in self.chunks if chunk.pixels[0] < pixels]
+        columns = self.geometry.columns.stride * (1 if self.stacked else pixels)
+        ends = [*(chunk.start for chunk in chunks[1:]), columns * strips.height]
+        for chunk, end in [*zip(chunks, ends, strict=True)][part]:
+            asm.load_split(width, _TAPS, _WINDOW, (end - chunk.start) * strips.cell_bytes)
+            for lane, pixel in itertools.product(lane_order(QUAD), chunk.pixels[:pixels]):
+                self._load_weights(asm, chunk, lane, pixel)
+                taps = _TAPS[(quad * QUAD + lane) // self.multiplier]
+                first = chunk is next(each for each in chunks if pixel in each.pixels)
+                multiply(asm, width, SUMS[pixel][lane], taps, _WEIGHTS, first=first)
 
-    def _load_weights(self, asm: HeliumAssembler) -> None:
-        for vector in _WEIGHTS:
-            asm.load(
-                weight_access(self.geometry.input_width), vector, NEXT_WEIGHTS.post(self._lanes)
-            )
+    def _load_weights(self, asm: HeliumAssembler, chunk: _Chunk, lane: int, pixel: int) -> None:
+        width, places = self.geometry.input_width, self._weight_places
+        if pixel and self._shifts_weights:
+            asm.lanewise("vshl.i", 4, _WEIGHTS, _WEIGHTS, 8 * width)
+            return
+        offset = lane * len(places) + places[self._first_weight(chunk, pixel)]
+        access = Access.whole(offset) if width == 1 else weight_access(width)
+        asm.load(access, _WEIGHTS, NEXT_WEIGHTS[offset])
 
-    def _tile(self, asm: HeliumAssembler, quad: int, pixels: int) -> None:
-        asm.comment("a tile")
-        self._accumulate(asm, quad, pixels)
-        results, narrowing = _TAPS[:pixels], self.rescaler.narrowing
-        parameters = (NEXT_WEIGHTS[offset] for offset in itertools.count(0, VECTOR_BYTES))
-        self.rescaler.finish(asm, SUMS[:pixels], results, _TAPS[2], parameters, ZERO_POINT)
-        if not self._weights_stay:
-            asm.add_constant(NEXT_WEIGHTS, NEXT_WEIGHTS, -self._weight_bytes)
+    def _finish(self, asm: HeliumAssembler, pixels: int) -> None:
+        results, narrowing = _RESULTS[:pixels], self.rescaler.narrowing
+        offsets = itertools.count(self._weight_bytes, VECTOR_BYTES)
+        parameters = (NEXT_WEIGHTS[offset] for offset in offsets)
+        self.rescaler.finish(asm, SUMS[:pixels], results, _PARAMETER, parameters, ZERO_POINT)
         stores = [(result, OUTPUT) for result in results]
         if self.stacked:
             stores = [(results[1], _OUTPUT_BELOW), stores[0]]
         with asm.predicated(self._ragged):
             for result, pointer in stores:
-                asm.store_next(narrowing.access, result, pointer, self.geometry.output_pixel_bytes)
-
-    def _accumulate(self, asm: HeliumAssembler, quad: int, pixels: int) -> None:
-        """Sum a tile, and move `_WINDOW` to the next one."""
-        strips, width = self.strips, self.geometry.input_width
-        column_step = self.geometry.columns.stride * strips.column_bytes
-        to_second = strips.cell_bytes if self.stacked else column_step
-        # With columns of one word per channel, the pixel below is a shift away.
-        shifts = self.stacked and strips.height * width == 4
-        loaded = range(1 if shifts else pixels)
-        offsets = [cell * strips.cell_bytes + p * to_second for cell in self.chunks for p in loaded]
-        end = column_step * (1 if self.stacked else pixels)
-        steps = (after - offset for offset, after in itertools.pairwise([*offsets, end]))
-        sources = [_TAPS[(quad * QUAD + lane) // self.multiplier] for lane in range(QUAD)]
-        for chunk in range(len(self.chunks)):
-            for pixel in range(pixels):
-                if pixel in loaded:
-                    asm.load_split(width, _TAPS, _WINDOW, next(steps))
-                for lane, (taps, weights) in enumerate(zip(sources, _WEIGHTS, strict=True)):
-                    if pixel == 0 and not self._weights_stay:
-                        asm.load(weight_access(width), weights, NEXT_WEIGHTS.post(self._lanes))
-                    multiply(asm, width, SUMS[pixel][lane], taps, weights, first=chunk == 0)
-                    if shifts and pixel == 0 and taps not in sources[lane + 1 :]:
-                        asm.vshr_u32(taps, taps, 8 * width)
+                asm.store(narrowing.access, result, pointer.post(self.geometry.output_pixel_bytes))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from dataclasses import dataclass
 
 from smidgen.cortex_m.assembler import (
     LR,
@@ -20,15 +20,13 @@ from smidgen.cortex_m.assembler import (
 from smidgen.cortex_m.assembler.operands import Lane
 from smidgen.cortex_m.assembler.program import Instruction
 from smidgen.cortex_m.kernels.counts import ceil_div
-
-T = TypeVar("T")
+from smidgen.cortex_m.kernels.helium.overlap import overlap
 
 VECTOR_BYTES = 16
 OVERREAD = VECTOR_BYTES - 1
 """How far a whole-vector load of a tensor's last byte reaches past it."""
 
 _SIZE_LETTERS = {1: "b", 2: "h", 4: "w"}
-_MULTIPLIES = ("vmul", "vmla", "vqdmul", "vqrdm")
 _PREDICATED_BLOCK = 4
 
 
@@ -37,6 +35,7 @@ def vectors_for(elements: int, lane: int = 1) -> int:
     return ceil_div(elements * lane, VECTOR_BYTES)
 
 
+@dataclass(frozen=True)
 class Access:
     """A contiguous load or store of elements that are `size` bytes in memory.
 
@@ -44,11 +43,21 @@ class Access:
     address must be a multiple of `size`, and an offset or a step can span 127 elements.
     """
 
-    def __init__(self, size: int, lane: int | None = None, *, signed: bool = True) -> None:
-        self.size = size
-        letter, bits = _SIZE_LETTERS[size], 8 * (lane or size)
-        self.load = f"vldr{letter}.{'s' if signed else 'u'}{bits}"
-        self.store = f"vstr{letter}.{bits}"
+    size: int
+    lane: int | None = None
+    signed: bool = True
+
+    @property
+    def load(self) -> str:
+        return f"vldr{_SIZE_LETTERS[self.size]}.{'s' if self.signed else 'u'}{self._lane_bits}"
+
+    @property
+    def store(self) -> str:
+        return f"vstr{_SIZE_LETTERS[self.size]}.{self._lane_bits}"
+
+    @property
+    def _lane_bits(self) -> int:
+        return 8 * (self.lane or self.size)
 
     @classmethod
     def whole(cls, *distances: int) -> Access:
@@ -114,17 +123,6 @@ class HeliumAssembler(Thumb2Assembler):
 
     def store(self, access: Access, source: QReg, address: Mem) -> None:
         self.emit(access.store, source, address)
-
-    def load_early(self, access: Access, target: QReg, address: Mem) -> None:
-        """Load ahead of the last instruction, if that is a multiply that `target` is free in."""
-        last = self._lines[-1]
-        self.load(access, target, address)
-        if (
-            isinstance(last, Instruction)
-            and _unit(last) == "multiply"
-            and target not in last.operands
-        ):
-            self._lines[-2:] = self._lines[-1], last
 
     def load_next(self, access: Access, target: QReg, pointer: Reg, step: int) -> None:
         """Load at `pointer`, and move it by any `step`."""
@@ -218,26 +216,18 @@ class HeliumAssembler(Thumb2Assembler):
             recorded.append(line)
         del self._lines[start:]
 
-    def interleave(self, items: Iterable[T], strand: Callable[[T], None]) -> None:
-        """Emit `strand` for each item, merged so that neighbours use different units if possible.
+    @contextmanager
+    def overlapped(self, *pointers: Reg) -> Iterator[None]:
+        """Reorder the block for speed. `overlap` says what it may do, and what `pointers` can."""
 
-        The load-store, multiply and add units overlap with each other, but not with themselves.
-        Strands must not share the registers that they write, apart from a pointer that each
-        steps once: no strand overtakes the one before it.
-        """
-        strands: list[list[Instruction]] = []
-        for item in items:
+        def advance(pointer: Reg, step: int) -> list[Instruction]:
             with self.recording() as recorded:
-                strand(item)
-            strands.append(recorded)
-        last = None
-        while any(strands):
-            ready = [
-                s for i, s in enumerate(strands) if s and (not i or len(strands[i - 1]) < len(s))
-            ]
-            instruction = next((s for s in ready if _unit(s[0]) != last), ready[0]).pop(0)
-            self.emit(instruction.mnemonic, *instruction.operands)
-            last = _unit(instruction)
+                self.add_constant(pointer, pointer, step)
+            return recorded
+
+        start = len(self._lines)
+        yield
+        self._lines[start:] = [*overlap(self._lines[start:], pointers, advance)]
 
     @contextmanager
     def hardware_loop(self, count: int | Reg, turns: Count | None = None) -> Iterator[None]:
@@ -278,9 +268,3 @@ class HeliumAssembler(Thumb2Assembler):
                 yield unroll
         if rest:
             yield rest
-
-
-def _unit(instruction: Instruction) -> str:
-    if instruction.mnemonic.startswith(("vld", "vst")):
-        return "memory"
-    return "multiply" if instruction.mnemonic.startswith(_MULTIPLIES) else "add"

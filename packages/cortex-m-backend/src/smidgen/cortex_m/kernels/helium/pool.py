@@ -170,13 +170,11 @@ class _Average:
         if self.lane == 2:
             asm.vmovlt_s16(_ODD, _RESULT)
             asm.vmovlb_s16(_RESULT, _RESULT)
-
-        def rescale(half: QReg) -> None:
-            asm.vadd_i32(half, half, _START)
-            self.rescaler.apply(asm, half)
-            self.narrowing.saturate(asm, half)
-
-        asm.interleave(halves, rescale)
+        with asm.overlapped():
+            for half in halves:
+                asm.vadd_i32(half, half, _START)
+                self.rescaler.apply(asm, half)
+                self.narrowing.saturate(asm, half)
         if self.lane == 2:
             asm.vmovnt_i32(_RESULT, _ODD)
         self.narrowing.clamp(asm, [_RESULT], _ODD, _SPARE)

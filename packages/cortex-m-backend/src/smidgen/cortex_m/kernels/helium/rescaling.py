@@ -135,7 +135,7 @@ class ChannelRescaler:
             if index == 0:
                 asm.load(WORDS, parameter, next(addresses))
             asm.vadd_i32(vector, vector, parameter)
-        self.rescale(asm, vectors, parameter, addresses, zero_point, sums[0][0])
+        self.rescale(asm, vectors, parameter, addresses, zero_point, sums[-1][-1])
 
     def rescale(
         self,

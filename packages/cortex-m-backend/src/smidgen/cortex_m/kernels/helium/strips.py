@@ -33,7 +33,6 @@ from smidgen.cortex_m.assembler import (
     Mem,
     QReg,
 )
-from smidgen.cortex_m.kernels.borders import mean_taps
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, HeliumAssembler
@@ -159,7 +158,7 @@ class Strips:
         asm.add_constant(_START, _START, self._first_cell(rows.start))
         with asm.loop(_ROWS, len(rows)):
             asm.compare(_ROW, geometry.rows.extent, _SPARE)
-            with asm.skip_if("hs", taken=1 - mean_taps(geometry.rows) / geometry.rows.kernel):
+            with asm.skip_if("hs", taken=self._padding_share(rows)):
                 asm.ldr(_SOURCE, image)
                 asm.add_product(_SOURCE, _SOURCE, _ROW, geometry.input_row_bytes, _SPARE)
                 asm.mov(_TARGET, _START)
@@ -175,6 +174,13 @@ class Strips:
                     )
             asm.add_constant(_ROW, _ROW, geometry.rows.dilation)
             asm.add_constant(_START, _START, self.cell_bytes)
+
+    def _padding_share(self, rows: range) -> float:
+        """How often one of these rows of the strips lies outside the input."""
+        axis = self.geometry.rows
+        outputs = range(0, axis.size, self.height - axis.kernel + 1)
+        positions = [axis.position(output, row) for output in outputs for row in rows]
+        return sum(not 0 <= position < axis.extent for position in positions) / len(positions)
 
     def _copy_cell(self, asm: HeliumAssembler) -> None:
         for offset in range(4, self.cell_bytes, 4):

@@ -6,7 +6,10 @@ sums, so the odd ones are all that a kernel has for pointers and counters.
 
 from __future__ import annotations
 
-from smidgen.cortex_m.assembler import LR, R0, R2, R4, R5, R6, R7, R8, R9, R10, R12, QReg, Reg
+from collections.abc import Callable
+
+from smidgen.cortex_m.assembler import LR, R0, R2, R4, R5, R6, R7, R8, R9, R10, R11, R12, QReg, Reg
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.helium.isa import WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.kernel import Call, Loop
 
@@ -19,6 +22,59 @@ SUMS = tuple(
 NEXT_WEIGHTS = R5.named("weights and parameters")
 OUTPUT = R7.named("output")
 ZERO_POINT = R9.named("output zero point")
+
+_TILES = R11.named("tiles")
+
+
+def lane_order(channels: int) -> list[int]:
+    """The order in which to sum a tile's channels. A `vmov` takes lanes 0 and 2, or 1 and 3."""
+    return sorted(range(channels), key=lambda channel: (channel // 4, channel % 2))
+
+
+def emit_tiles(
+    asm: HeliumAssembler,
+    count: int,
+    unroll: int,
+    *,
+    begin: Callable[[], None],
+    carry_on: Callable[[], None],
+    finish: Callable[[], None],
+) -> None:
+    """Emit `count` tiles, each in three stages, inside an `overlapped` block.
+
+    Rescaling needs the multiplier little, and summing needs little else. So the loop turns between
+    the first two stages, where one tile's `finish` can overlap the next one's `begin`:
+
+        begin | carry_on  finish begin  carry_on  finish begin ... carry_on | finish
+
+    Args:
+        unroll: The tiles in a turn of the loop. 0 gives the least code, and no overlap.
+    """
+    if unroll == 0 or count <= unroll + 1:
+        with asm.loop(_TILES, 1 if unroll else count):
+            for _ in range(count if unroll else 1):
+                begin()
+                carry_on()
+                finish()
+        return
+    turns = ceil_div(count, unroll)
+    unroll = ceil_div(count, turns)
+    skipped, entry = turns * unroll - count, asm.label("first_tile")
+    asm.constant(_TILES, turns)
+    begin()
+    asm.branch(entry)
+    top = asm.place("tiles")
+    asm.comment("rescale and store a tile, among the products of the next")
+    for index in range(unroll):
+        finish()
+        begin()
+        if index == skipped:
+            asm.place(entry)
+        carry_on()
+    asm.subs(_TILES, _TILES, 1)
+    asm.branch(top, "ne", turns=turns)
+    asm.comment("rescale and store the last tile")
+    finish()
 
 
 def weight_access(width: int) -> Access:
