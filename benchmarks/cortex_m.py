@@ -17,7 +17,9 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from benchmarks import mlperf_tiny, recorded
 from benchmarks.checks import accuracy_row, require_same_bits
@@ -25,9 +27,9 @@ from benchmarks.cycle_tool import FLASH_MODEL, CycleTool
 from benchmarks.mlperf_tiny import Benchmark
 from benchmarks.tables import print_table
 from smidgen.artifacts import Report
-from smidgen.cortex_m import CortexMBuild, CortexMPassManager, CortexMQuantizer
-from smidgen.cortex_m.compiler import Settings, build_converted
-from smidgen.cortex_m.targets import find_target
+from smidgen.artifacts.options import Optimize
+from smidgen.cortex_m import CortexMBuild, CortexMPassManager, CortexMQuantizer, compile_graph
+from smidgen.errors import SmidgenError
 from smidgen.ir import TypedGraph
 from smidgen.quantizer import import_model
 
@@ -84,11 +86,20 @@ def imported_graph(benchmark: Benchmark) -> TypedGraph:
     ).graph
 
 
-def build_for(graph: TypedGraph, core: str, optimize: str, *, removal: bool) -> CortexMBuild:
-    """The second half of `cortex_m.compile`."""
-    settings = Settings(find_target(core), "tiny", optimize)
+def build_for(
+    graph: TypedGraph, core: str, optimize: Optimize, *, removal: bool, flash: int | None = None
+) -> CortexMBuild:
+    """The second half of `cortex_m.compile`, within `flash` bytes if that can be done."""
     manager = CortexMPassManager(core, optimize=optimize, remove_constant_channels=removal)
-    return build_converted(manager.transform(graph.copy()), settings, None)
+    transformed = manager.transform(graph.copy())
+    build = partial(compile_graph, transformed, target=core, name="tiny", optimize=optimize)
+    try:
+        return build(flash_budget=flash)
+    except SmidgenError as error:
+        if flash is None:
+            raise
+        print(f"Built for {core} without CMSIS-NN's flash as the budget: {error.cause}.")
+        return build()
 
 
 def measure(build: CortexMBuild, benchmark: Benchmark, *, profile: bool) -> Report:
@@ -156,7 +167,7 @@ def print_cycles(title: str, measurements: Sequence[Measurement]) -> None:
     """Smidgen's own estimate beside the tool's."""
     rows = []
     for each in sorted(measurements, key=lambda each: each.core):
-        own = getattr(each.report, "cycles", None)
+        own = each.report.cycles
         error = 100 * (own / each.cycles - 1) if own and each.cycles else None
         rows.append([each.core, each.model, each.cycles, each.flash_waits, own, error])
     header = "Core", "Model", "The tool's", f"{FLASH_MODEL} waits", "report.cycles", "Off by, %"
@@ -208,12 +219,20 @@ def check_record(measurements: Sequence[Measurement], *, rewrite: bool) -> None:
 
 
 def builds(
-    graph: TypedGraph, options: argparse.Namespace
+    benchmark: Benchmark, options: argparse.Namespace, baselines: Baselines
 ) -> Iterator[tuple[str, bool, CortexMBuild]]:
+    """Where CMSIS-NN's flash is known, that is the budget."""
+    graph = imported_graph(benchmark)
     # Random weights leave no channel constant, so they have nothing to compare.
     for removal in (True, False) if options.data and not options.quick else (True,):
         for core in options.core or (PRICED_CORES if options.cycles else CORES):
-            yield core, removal, build_for(graph, core, options.optimize, removal=removal)
+            theirs = baselines.get(core, {}).get(benchmark.name, {})
+            flash = theirs.get("flash_bytes") if options.data else None
+            yield (
+                core,
+                removal,
+                build_for(graph, core, options.optimize, removal=removal, flash=flash),
+            )
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -228,7 +247,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--cycles", type=Path, help="a folder with the tool cycles.py, to price each run")
     add("--model", action="append", choices=mlperf_tiny.NAMES, help="only this one; may repeat")
     add("--core", action="append", help="only this one; may repeat")
-    add("--optimize", choices=("speed", "size"), default="speed")
+    add("--optimize", choices=get_args(Optimize), default="speed")
     add("--profile", action="store_true", help="print each layer's instructions too")
     add("--quick", action="store_true", help="skip accuracy and the runs without channel removal")
     add("--record", action="store_true", help="record the counts for random weights")
@@ -254,7 +273,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     measurements, accuracies = [], []
     for name in options.model or mlperf_tiny.NAMES:
         benchmark = mlperf_tiny.load(name, options.data)
-        for index, (core, removal, build) in enumerate(builds(imported_graph(benchmark), options)):
+        for index, (core, removal, build) in enumerate(builds(benchmark, options, baselines)):
             report = measure(build, benchmark, profile=options.profile)
             measurement = Measurement(name, core, removal, report)
             if tool and tool.knows(core):

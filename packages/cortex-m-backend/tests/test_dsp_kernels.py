@@ -76,7 +76,7 @@ def test_adding_a_convolution_to_its_own_input_needs_about_one_tensor():
     op = conv.op
     graph = b.finish(b.add(ops.Add(quant=Quant(2 * op.q.scale)), x, b.add(op, x)))
     build = compile_graph(graph, target="cortex-m4", name="skip")
-    assert [layer.kernel for layer in build.report.layers] == ["dsp convolution + add"]
+    assert [layer.kernel for layer in build.report.layers] == ["dsp convolution 2x4 + add"]
     assert build.report.arena_bytes < 1.2 * conv.output.nbytes
     samples = [conv.sample(0)]
     assert torch.equal(build.execute(samples, "qemu")[0][0], graph.execute(samples[0])[0])

@@ -53,6 +53,11 @@ class Axis:
         """Whether any tap falls outside the input."""
         return self.before > 0 or self.after > 0
 
+    @property
+    def single(self) -> bool:
+        """Whether it has just one position, which the window neither pads nor spans."""
+        return (self.extent, self.size, self.kernel, self.before) == (1, 1, 1, 0)
+
     def position(self, output: int, tap: int = 0) -> int:
         """The input position of one tap; it may lie in the padding."""
         return output * self.stride + tap * self.dilation - self.before
@@ -138,15 +143,13 @@ class Geometry:
         height = self.pixels // width
         return replace(self, batch=1, rows=Axis(height, height), columns=Axis(width, width))
 
-    def lying(self) -> Geometry:
-        return self.column_as_row()
+    def row_as_column(self) -> Geometry:
+        """An image of a single row as one of a single column, for a kernel that works in bands."""
+        return replace(self, rows=self.columns, columns=Axis(1, 1)) if self.rows.single else self
 
     def column_as_row(self) -> Geometry:
         """An image of a single column as one of a single row, which is the same bytes."""
-        columns = self.columns
-        if (columns.extent, columns.size, columns.kernel, columns.before) == (1, 1, 1, 0):
-            return replace(self, rows=Axis(1, 1), columns=self.rows)
-        return self
+        return replace(self, rows=Axis(1, 1), columns=self.rows) if self.columns.single else self
 
     @property
     def taps(self) -> int:

@@ -2,13 +2,16 @@
 
 They need no FPU, and rely on unaligned word access. The techniques:
 
-- **Convolutions** widen three windows to int16 once (`patch`) and multiply them by two output
-  channels at a time with `smlad` (`tile`). Biases, weights and multipliers are one stream in the
-  order of use. Two channels share each weight word so that one `sxtb16` unpacks both (`pairs`).
-- **Linear** layers on one row stream their weights the same way, without scratch.
-- **Depthwise** windows slide along a line with one channel's weights in registers (`block`); a
-  cost model picks the block of pixels (`blocking`).
+- **Convolutions** widen a few windows to int16 once (`widening`) and multiply them by a few output
+  channels at a time with `smlad` (`tile`). Biases, weights and multipliers are packed in the order
+  of use. Two channels share each weight word so that one `sxtb16` unpacks both (`pairs`).
+- **Linear** layers on one row read their weights the same way, without scratch.
+- **Depthwise** layers widen one channel at a time into a `plane`, and slide the window along its
+  `lines`, two taps to an `smlad` (`sliding`).
 - **Borders** are copied into scratch with their padding (`staging`), so inner loops have none.
+- **Each core has its own order.** Inner loops are written once, as straight code on named values.
+  For the M4 their loads are then gathered into bursts (`allocation`), and for the M7 instructions
+  are paired (`dual_issue`). The M4's loops stay within a 1 KB flash cache.
 - **Tails** overlap the step before them instead of having code of their own.
 - **Rescaling** is `smmlar` and `ssat` (`scaling`). Bounds that are narrower than the output's type
   are a pass of their own, a word at a time, which costs less than comparing each code.
@@ -48,10 +51,10 @@ def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
     window, groups = (op.window, op.groups) if isinstance(op, ops.Conv2d) else (None, 1)
     shape, channels = Geometry.of(window, x, layer.output), fold_channels(op, x)
     if 1 < groups == shape.depth and shape.channels <= _MAX_DEPTHWISE_MULTIPLIER * groups:
-        return depthwise(shape, channels)
+        return depthwise(shape, channels, layer.target)
     if shape.pointwise and shape.pixels == groups == 1:
-        return linear(shape, channels)
-    return convolution(shape, channels, groups)
+        return linear(shape, channels, layer.target)
+    return convolution(shape, channels, groups, layer.target)
 
 
 def _residual_convolution(layer: Layer, op: ResidualConv) -> Iterator[Offer]:
@@ -61,7 +64,7 @@ def _residual_convolution(layer: Layer, op: ResidualConv) -> Iterator[Offer]:
         return
     if found := elementwise.adding(op.plan(x, residual), convolved.q, residual.q, op.add.q):
         shape = Geometry.of(conv.window, x, convolved)
-        yield from convolution(shape, fold_channels(conv, x), 1, Residual(*found))
+        yield from convolution(shape, fold_channels(conv, x), 1, layer.target, Residual(*found))
 
 
 _KERNELS: dict[type[Op], Callable[[Layer, Any], Iterator[Offer]]] = {

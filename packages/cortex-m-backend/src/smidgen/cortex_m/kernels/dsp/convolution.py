@@ -12,15 +12,22 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.dsp import tile as tiles
-from smidgen.cortex_m.kernels.dsp.instructions import MAX_OFFSET, DspAssembler, words_of
+from smidgen.cortex_m.kernels.dsp.instructions import (
+    FLASH_CACHE_BYTES,
+    MAX_OFFSET,
+    DspAssembler,
+    issues_two,
+    words_of,
+)
 from smidgen.cortex_m.kernels.dsp.lanes import Add
 from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
-from smidgen.cortex_m.kernels.dsp.patch import SLOT, Patch
 from smidgen.cortex_m.kernels.dsp.residual import Residual, TileAdder
-from smidgen.cortex_m.kernels.dsp.tile import MAX_PIXELS, Tile, TileFrame
+from smidgen.cortex_m.kernels.dsp.tile import Tile, TileFrame
 from smidgen.cortex_m.kernels.dsp.walk import SOURCE, StagedWindows, Walk
+from smidgen.cortex_m.kernels.dsp.widening import SLOT, Widening
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
@@ -35,24 +42,32 @@ from smidgen.cortex_m.kernels.kernel import (
 )
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels
+from smidgen.cortex_m.targets import Target
 
-_VARIANTS = (3, 18, 12), (2, 16, 12), (3, 3, 3), (3, 1, 1)
-"""The pixels of a tile, and the words in one turn of multiplying and of widening."""
+_WIDENED_WORDS = 12
+"""In one turn of widening."""
+
+_DUAL_ISSUE_STEPS, _LEAST_FAST_STEPS, _SHORT_STEPS, _COMPACT_STEPS = 36, 8, 5, 2
+"""The steps of multiplying that are written out."""
+
+_LARGE_WINDOW_WORDS = 64
+"""From here on, a tile of one pixel saves scratch that is worth having."""
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Convolution:
     """All that the routine depends on. It computes one group of one image."""
 
     windows: StagedWindows
-    patch: Patch
+    widening: Widening
     tile: Tile
+    target: Target
     addition: Add | None = None
 
     @property
     def tile_offset(self) -> int:
-        """Where in scratch a tile waits for its residual: after the patch and the staging."""
-        return self.patch.nbytes + self.windows.scratch_bytes
+        """Where in scratch a tile waits for its residual: after the windows and the staging."""
+        return self.widening.nbytes + self.windows.scratch_bytes
 
     @property
     def scratch_bytes(self) -> int:
@@ -70,11 +85,15 @@ class _Plan:
     @property
     def abreast(self) -> bool:
         shape = self.windows.geometry
-        return shape.pointwise and MAX_PIXELS * shape.input_pixel_bytes <= MAX_OFFSET
+        return shape.pointwise and self.tile.pixels * shape.input_pixel_bytes <= MAX_OFFSET
 
 
 def convolution(
-    shape: Geometry, channels: Channels, groups: int, residual: Residual | None = None
+    shape: Geometry,
+    channels: Channels,
+    groups: int,
+    target: Target,
+    residual: Residual | None = None,
 ) -> Iterator[Offer]:
     """With `residual`, which is then the second input, there must be one group."""
     pairing = Pairing.of(channels, shape.output_width)
@@ -82,28 +101,59 @@ def convolution(
         yield OVERFLOW
         return
     shape = shape.flattened()
-    for variant in _VARIANTS:
-        plan = _plan(replace(shape, batch=1), groups, pairing, *variant)
-        yield _kernel(shape, channels, groups, plan, residual)
+    windows = StagedWindows(replace(shape, batch=1), shape.input_pixel_bytes // groups)
+
+    def plan(pixels: int, pairs: int, steps: int, widened: int) -> _Convolution:
+        widening = Widening.of(windows, min(pixels, shape.pixels), widened)
+        sizes = widening.words, len(channels) // groups, shape.output_pixel_bytes
+        tile = Tile(widening.pixels, pairs, *sizes, pairing, steps).with_steps(steps)
+        return _Convolution(windows, widening, tile, target, residual.step if residual else None)
+
+    pairs = 2 if len(channels) // groups >= 4 else 1
+    tiles = _fast_tiles(windows.geometry.pixels, pairs, pairing)
+    plans = [_unrolled(plan(*tile, _SHORT_STEPS, _WIDENED_WORDS)) for tile in tiles]
+    if plans[0].widening.words >= _LARGE_WINDOW_WORDS:
+        plans.append(plan(1, pairs, _LEAST_FAST_STEPS, _WIDENED_WORDS))
+    plans.append(plan(*tiles[0], _SHORT_STEPS, _WIDENED_WORDS))
+    plans.append(plan(2, 1, _COMPACT_STEPS, 1))
+    for each in dict.fromkeys(plans):
+        yield _kernel(shape, channels, groups, each, residual)
+
+
+def _fast_tiles(pixels: int, pairs: int, pairing: Pairing) -> list[tuple[int, int]]:
+    """The pixels and the pairs of channels of the tiles that could be the fastest."""
+    wide = min((3, 4), key=lambda size: round_up(pixels, size)), 1
+    if pixels <= 2:
+        return [(pixels, pairs)]
+    return [wide, (2, pairs)] if pairing.mixed and pairs > 1 else [wide]
+
+
+def _unrolled(plan: _Convolution) -> _Convolution:
+    """With as many steps written out as leave the whole routine in the core's cache."""
+    steps = _DUAL_ISSUE_STEPS
+    if not issues_two(plan.target):
+        room = FLASH_CACHE_BYTES - _routine(plan).size
+        steps = max(plan.tile.unroll + room // plan.tile.step_bytes, _LEAST_FAST_STEPS)
+    return replace(plan, tile=plan.tile.with_steps(steps))
 
 
 def _kernel(
-    shape: Geometry, channels: Channels, groups: int, plan: _Plan, residual: Residual | None
+    shape: Geometry, channels: Channels, groups: int, plan: _Convolution, residual: Residual | None
 ) -> Kernel:
-    rest: tuple[Argument, ...] = _streams(channels, groups, plan), Scratch()
+    rest: tuple[Argument, ...] = _packed_weights(channels, groups, plan), Scratch()
     padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
     lead = plan.tiling.lead(shape.first_reads(), shape.output_pixel_bytes, buffered=True)
     leads: tuple[int, ...] = (lead,) if groups == 1 else ()
     overread = plan.windows.overread
     if residual:
-        plan = replace(plan, addition=residual.step)
         added = Input(1, stride=shape.output_image_bytes)
         rest += padding if shape.padded else 0, added, words_of(residual.constants)
         leads, overread = (*leads, 0), max(overread, -shape.output_pixel_bytes % 4)
     elif shape.padded:
         rest += (padding,)
     routine = _routine(plan)
-    name = kernel_name(routine.name + (" + add" if residual else ""), compact=plan.tile.unroll == 1)
+    kind = f"{routine.name} {plan.tile.pixels}x{plan.tile.group}{' + add' if residual else ''}"
+    name = kernel_name(kind, compact=plan.widening.unroll == 1)
     return Kernel(name, _calls(shape, groups, routine, rest), plan.scratch_bytes, leads, overread)
 
 
@@ -123,45 +173,36 @@ def _calls(
     return (Loop(groups, tuple(calls)),)
 
 
-def _streams(channels: Channels, groups: int, plan: _Plan) -> Data:
-    """Each group's stream in turn, with the stride of a loop over the groups."""
-    pairing, order, size = plan.tile.pairing, plan.patch.order(), plan.tile.channels
+def _packed_weights(channels: Channels, groups: int, plan: _Convolution) -> Data:
+    """Each group's weights in turn, with the stride of a loop over the groups."""
+    pairing, order, size = plan.tile.pairing, plan.widening.order(), plan.tile.channels
     each = [channels.pick(slice(first, first + size)) for first in range(0, len(channels), size)]
-    content = pairing.unpacked(each, order, 2)
+    content = pairing.unpacked(each, order, plan.tile.group)
     return Data(content, "weights", element="int32_t", stride=len(content) // groups * (groups > 1))
 
 
-def _plan(
-    shape: Geometry, groups: int, pairing: Pairing, pixels: int, multiplied: int, widened: int
-) -> _Plan:
-    windows = StagedWindows(shape, shape.input_pixel_bytes // groups)
-    patch = Patch.of(windows, min(pixels, shape.pixels), widened)
-    per_group = shape.channels // groups
-    tile = Tile(patch.pixels, patch.words, per_group, shape.output_pixel_bytes, pairing, multiplied)
-    return _Plan(windows, patch, tile)
-
-
 @lru_cache(maxsize=256)
-def _routine(plan: _Plan) -> Routine:
-    """`(input, output, stream, scratch[, padding[, residual, constants]])`.
+def _routine(plan: _Convolution) -> Routine:
+    """`(input, output, weights, scratch[, padding[, residual, constants]])`.
 
-    The stream starts with the addends.
+    The weights start with the addends.
     """
     shape, tile = plan.windows.geometry, plan.tile
     asm = DspAssembler(
         "pointwise" if shape.taps == 1 else "convolution",
         f"{shape.rows.kernel}x{shape.columns.kernel} convolution from {shape.depth} to "
         f"{shape.channels} channels over {plan.pixels} pixels, {tile.pixels} at a time",
+        plan.target,
     )
     frame = TileFrame(asm)
-    output, stream, counted, tiles_left = (asm.local() for _ in range(4))
+    output, weights, counted, tiles_left = (asm.local() for _ in range(4))
     source = _Abreast(asm, plan) if plan.abreast else _Windowed(asm, plan)
     adder = plan.addition and TileAdder(asm, plan.addition, shape.channels)
 
     asm.read(R2, [R4, R5])
     asm.strd(R4, R5, frame.addends)
     asm.strd(R1, R2, output)
-    tile.prepare(asm, frame, R3, R4)
+    tile.prepare(asm, frame, R2, R3)
     if adder:
         asm.add_constant(R4, R3, plan.tile_offset)
         asm.str_(R4, adder.tile)
@@ -170,14 +211,14 @@ def _routine(plan: _Plan) -> Routine:
     asm.set_local(counted, plan.tiling.short_tile, R4)
     with asm.loop(tiles_left, plan.tiling.tiles, spare=R4):
         asm.comment("widen the tile's inputs")
-        asm.ldr(SLOT, frame.patch)
+        asm.ldr(SLOT, frame.widened)
         source.widen(counted)
-        asm.comment("multiply them by two channels at a time")
-        asm.ldr(tiles.PATCH, frame.patch)
-        asm.ldr(tiles.STREAM, stream)
-        asm.ldr(tiles.OUTPUT, adder.tile if adder else output)
+        asm.comment(f"multiply them by {tile.group} channels at a time")
+        asm.ldr(tiles.WIDENED, frame.widened)
+        asm.ldr(tiles.WEIGHTS, weights)
+        asm.ldr(R2, adder.tile if adder else output)
         if not adder:
-            _advance(asm, plan, output, tiles.OUTPUT, counted, shape.output_pixel_bytes)
+            _advance(asm, plan, output, R2, counted, shape.output_pixel_bytes)
         tile.emit(asm, frame)
         if adder:
             adder.add(output, counted, plan.pixels / plan.tiling.tiles)
@@ -187,7 +228,7 @@ def _routine(plan: _Plan) -> Routine:
 
 
 def _advance(
-    asm: DspAssembler, plan: _Plan, local: Mem, current: Reg, counted: Mem, pixel_bytes: int
+    asm: DspAssembler, plan: _Convolution, local: Mem, current: Reg, counted: Mem, pixel_bytes: int
 ) -> None:
     """Store in `local` the address that is one tile on from `current`."""
     if plan.tiling.short_tile == plan.tile.pixels:
@@ -202,7 +243,7 @@ def _advance(
 class _Abreast:
     """The input of a pointwise layer, whose pixels are evenly spaced."""
 
-    def __init__(self, asm: DspAssembler, plan: _Plan) -> None:
+    def __init__(self, asm: DspAssembler, plan: _Convolution) -> None:
         self._asm, self._plan, self._next = asm, plan, asm.local()
 
     def start(self) -> None:
@@ -212,18 +253,18 @@ class _Abreast:
         pixel_bytes = self._plan.windows.geometry.input_pixel_bytes
         self._asm.ldr(SOURCE, self._next)
         _advance(self._asm, self._plan, self._next, SOURCE, counted, pixel_bytes)
-        self._plan.patch.widen_abreast(self._asm, pixel_bytes)
+        self._plan.widening.widen_abreast(self._asm, pixel_bytes)
 
 
 class _Windowed:
     """The input of any other layer, one window at a time."""
 
-    def __init__(self, asm: DspAssembler, plan: _Plan) -> None:
-        self._asm, self._patch, self._walk = asm, plan.patch, Walk(asm, plan.windows)
+    def __init__(self, asm: DspAssembler, plan: _Convolution) -> None:
+        self._asm, self._widening, self._walk = asm, plan.widening, Walk(asm, plan.windows)
         self._tiling = plan.tiling
 
     def start(self) -> None:
-        self._asm.add_constant(R3, R3, self._patch.nbytes)
+        self._asm.add_constant(R3, R3, self._widening.nbytes)
         self._walk.start(R0, R3)
         self._walk.suspend()
 
@@ -233,6 +274,6 @@ class _Windowed:
         self._asm.ldr(pixels_left, counted)
         with self._asm.loop(pixels_left, turns=self._tiling.count / self._tiling.tiles):
             self._walk.locate()
-            self._patch.widen_window(self._asm)
+            self._widening.widen_window(self._asm)
             self._walk.advance()
         self._walk.suspend()

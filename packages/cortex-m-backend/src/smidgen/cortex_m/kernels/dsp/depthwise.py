@@ -1,173 +1,284 @@
 """Depthwise convolutions of any geometry.
 
-The output is covered with blocks of pixels. For each block and each chunk of channels, the input
-is staged with its padding, and then `block.py` computes one channel after another.
+The output is computed in bands of rows, and each band one channel at a time: the channel's weights
+and inputs are widened to int16 in scratch (`plane`), and then multiplied two at a time (`lines`).
+Taller bands copy fewer rows twice. A band that is the whole image can run in place.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Mem, Routine
-from smidgen.cortex_m.kernels.dsp import block, staging
-from smidgen.cortex_m.kernels.dsp.blocking import Blocking, Span, best_blocking
-from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, in_each_lane
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, Routine
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
+from smidgen.cortex_m.kernels.dsp.instructions import (
+    FLASH_CACHE_BYTES,
+    FREE_REGISTERS,
+    DspAssembler,
+    in_each_lane,
+    issues_two,
+)
+from smidgen.cortex_m.kernels.dsp.lines import PLANE, WEIGHTS, ChannelFrame, Lines, LineWriter
 from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
+from smidgen.cortex_m.kernels.dsp.plane import SOURCE, Plane, PlaneWriter
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
-    Argument,
     Call,
     Data,
+    Declined,
     Input,
     Kernel,
     Loop,
     Offer,
     Output,
     Scratch,
+    Unpacked,
 )
 from smidgen.cortex_m.kernels.weights import Channels, wrap32
+from smidgen.cortex_m.targets import Target
+
+_LONGEST_BLOCK, _SHORTEST_BLOCK = 8, 2
+_COPIED_AT_ONCE = 12
+_UNROLLED_TAPS = 9
+_TALL_BAND_PIXELS, _SHORT_BAND_PIXELS = 192, 48
+"""About the outputs of a channel in a band, over which the cost of starting it is spread."""
+
+_LARGEST_PLANE = 1 << 14
+_CACHED_PIXELS = 512
+"""A channel touches a 32-byte line of each pixel, and the Cortex-M7's cache commonly has 16 KB."""
 
 
-def depthwise(shape: Geometry, channels: Channels) -> Iterator[Offer]:
-    for most in 18, 1:
-        yield _kernel(shape, channels, most) or OVERFLOW
+@dataclass(frozen=True)
+class _Depthwise:
+    """All that the routine depends on. A `compact` one has no loop unrolled."""
+
+    lines: Lines
+    scaling: Scaling
+    target: Target
+    compact: bool = False
 
 
-def _kernel(shape: Geometry, channels: Channels, most: int) -> Kernel | None:
-    """With a channel multiplier, each call computes one output channel of every input channel."""
+def depthwise(shape: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
     scaling = Scaling.of(channels.rescales, int(channels.peaks.max()), shape.output_width)
-    blocking = best_blocking(shape, most)
-    if scaling is None or blocking is None:
-        return None
-    multiplier = shape.channels // shape.depth
-    padding = blocking.rectangle.padding(channels.input_zero_point, shape.input_width)
-    routine = _routine(replace(blocking, shape=replace(shape, batch=1)), scaling)
+    if scaling is None:
+        yield OVERFLOW
+        return
+    shape = shape.row_as_column()
+    options = _lines_by_band(replace(shape, batch=1), target)
+    if not options:
+        yield Declined("its window is too wide")
+        return
+    for lines in options:
+        yield _kernel(shape, channels, _fastest(_Depthwise(lines, scaling, target)))
+    smallest = replace(options[0], longest=_SHORTEST_BLOCK)
+    yield _kernel(shape, channels, _Depthwise(smallest, scaling, target, compact=True))
+
+
+def _lines_by_band(shape: Geometry, target: Target) -> list[Lines]:
+    """The tallest band that is sensible, and then shorter ones as long as they need less RAM."""
+    rows, width = shape.rows, shape.columns.size
+    shared = ceil_div(max(rows.reach - rows.stride, 0), rows.stride)  # with the next band
+    tall = max(3 * shared, ceil_div(_TALL_BAND_PIXELS, width))
+    short = max(min(shared, 2), ceil_div(_SHORT_BAND_PIXELS, width))
+    least = 1 if width > 1 else _LONGEST_BLOCK
+    options: list[Lines] = []
+    for most in rows.size, tall, short, least:
+        lines = _best_direction(shape, _band_up_to(most, rows.size, shared))
+        if lines is None or (most > least and _too_large(lines.plane, target)):
+            continue
+        if not options or _ram(lines.plane) < _ram(options[-1].plane):
+            options.append(lines)
+    return options
+
+
+def _band_up_to(most: int, rows: int, shared: int) -> int:
+    """The last band overlaps the one before, so a lower one may waste less."""
+    heights = range(min(most, rows), min(most, rows) // 2, -1)
+    return min(heights, key=lambda band: ceil_div(rows, band) * (band + (shared + 1) / 4))
+
+
+def _best_direction(shape: Geometry, band: int) -> Lines | None:
+    both = (Lines(Plane(shape, band, upright), _LONGEST_BLOCK, False) for upright in (False, True))
+    usable = [lines for lines in both if lines.reachable and lines.blocks]
+    return min(usable, key=lambda lines: lines.rough_cost, default=None)
+
+
+def _too_large(plane: Plane, target: Target) -> bool:
+    pixels = max(plane.rows_inside) * plane.columns_inside
+    cached = pixels * min(plane.shape.input_pixel_bytes, 32) <= 32 * _CACHED_PIXELS
+    return plane.nbytes > _LARGEST_PLANE or (issues_two(target) and not cached)
+
+
+def _ram(plane: Plane) -> int:
+    return plane.nbytes + (0 if _runs_in_place(plane.shape, plane) else _lead(plane.shape, plane))
+
+
+def _runs_in_place(shape: Geometry, plane: Plane) -> bool:
+    """Whether each channel overwrites only itself, once it has been copied whole."""
+    same_pixels = shape.output_pixel_bytes == shape.input_pixel_bytes
+    spares_next_image = shape.batch == 1 or shape.output_image_bytes <= shape.input_image_bytes
+    same_channels = shape.channels == shape.depth and same_pixels
+    return plane.bands.tiles == 1 and same_channels and spares_next_image
+
+
+def _lead(shape: Geometry, plane: Plane) -> int:
+    images = torch.arange(shape.batch)[:, None] * shape.input_image_bytes
+    first_reads = (images + shape.rows.first_reads() * shape.input_row_bytes).flatten()
+    return plane.bands.lead(first_reads, shape.output_row_bytes, buffered=False)
+
+
+def _fastest(plan: _Depthwise) -> _Depthwise:
+    """With the window's rows written out, if the routine then stays in the core's cache."""
+    lines = replace(plan.lines, unrolled=True)
+    unrolled = replace(plan, lines=lines)
+    if lines.across.kernel == 1:
+        return unrolled
+    room = FLASH_CACHE_BYTES * (2 if issues_two(plan.target) else 1)
+    least_bytes = 3 * lines.across.kernel * sum(block.instructions for block, _ in lines.blocks)
+    fits = lines.reachable and least_bytes < room and _routine(unrolled).size <= room
+    return unrolled if fits else plan
+
+
+def _kernel(shape: Geometry, channels: Channels, plan: _Depthwise) -> Kernel:
+    """With a channel multiplier, each call computes one output channel of every input channel."""
+    plane, multiplier = plan.lines.plane, shape.channels // shape.depth
     calls = []
     for index in range(multiplier):
-        arguments: tuple[Argument, ...] = (
+        arguments = (
             Input(stride=shape.input_image_bytes),
             Output(index * shape.output_width, shape.output_image_bytes),
-            _stream(channels.pick(slice(index, None, multiplier)), blocking, scaling),
+            _packed_weights(channels, slice(index, None, multiplier), plan),
             Scratch(),
-            *([padding] if blocking.rectangle.padded else []),
         )
-        calls.append(Call(routine, arguments))
+        calls.append(Call(_routine(plan), arguments))
+    bands = "" if plane.bands.tiles == 1 else f" in bands of {plane.band}"
     return Kernel(
-        kernel_name("depthwise", compact=most == 1),
+        kernel_name(f"depthwise{bands}", compact=plan.compact),
         (Loop(shape.batch, tuple(calls)),),
-        blocking.rectangle.nbytes,
-        (blocking.lead() if multiplier == 1 else None,),
-        blocking.overread,
+        plan.lines.weight_bytes + plane.nbytes,
+        (_lead(shape, plane) if multiplier == 1 else None,),
+        in_place=_runs_in_place(shape, plane),
     )
 
 
-def _stream(channels: Channels, blocking: Blocking, scaling: Scaling) -> Data:
-    """The addend, the input's zero point in both halfwords, and then channel by channel."""
-    header = [scaling.addend(channels.zero_point), in_each_lane(channels.input_zero_point, 2)]
-    weights = channels.values[..., 0]
-    multipliers = torch.tensor([scaling.multiplier(rescale) for rescale in channels.rescales])
-    packed = blocking.block.pack(
-        weights.mT if blocking.upright else weights, wrap32(channels.bias), multipliers.int()
-    )
-    return Data.of(torch.cat([wrap32(torch.tensor(header)), packed.flatten()]), "weights")
+def _packed_weights(channels: Channels, picks: slice, plan: _Depthwise) -> Data:
+    """The addend and the padding, then each channel's bias, multiplier and weights, row by row."""
+    scaling, shape = plan.scaling, plan.lines.plane.shape
+
+    def pack() -> Tensor:
+        picked = channels.pick(picks)
+        header = [scaling.addend(picked.zero_point), in_each_lane(picked.input_zero_point, 2)]
+        multipliers = torch.tensor([scaling.multiplier(rescale) for rescale in picked.rescales])
+        windows = picked.values.reshape(-1, shape.rows.kernel, shape.columns.kernel)
+        taps = (windows.mT if plan.lines.plane.upright else windows).flatten(1)
+        words = torch.nn.functional.pad(taps, (0, -shape.taps % 4)).contiguous().view(torch.int32)
+        records = torch.cat([wrap32(torch.stack([picked.bias, multipliers], 1)), words], 1)
+        return torch.cat([wrap32(torch.tensor(header)), records.flatten()])
+
+    nbytes = 8 + shape.depth * (8 + round_up(shape.taps, 4))
+    return Data(Unpacked(nbytes, pack), "weights", element="int32_t")
 
 
 @lru_cache(maxsize=256)
-def _routine(blocking: Blocking, scaling: Scaling) -> Routine:
-    """`(input, output, stream, scratch[, padding])`, for one image."""
-    return _Writer(blocking, scaling).routine()
+def _routine(plan: _Depthwise) -> Routine:
+    """`(input, output, weights, scratch)`, for one image."""
+    return _Writer(plan).routine()
 
 
 class _Writer:
-    """Emits the loops around a block: rows, columns, chunks and channels."""
+    """Emits the loops over bands and channels."""
 
-    def __init__(self, blocking: Blocking, scaling: Scaling) -> None:
-        shape = blocking.shape
-        self._blocking, self._shape, self._scaling = blocking, shape, scaling
-        self._asm = asm = DspAssembler(
-            "depthwise",
+    def __init__(self, plan: _Depthwise) -> None:
+        lines, shape = plan.lines, plan.lines.plane.shape
+        self._plan, self._plane, self._shape = plan, lines.plane, shape
+        summary = (
             f"{shape.rows.kernel}x{shape.columns.kernel} depthwise convolution of {shape.depth} "
-            f"channels, in blocks of {blocking.rows.outputs}x{blocking.columns.outputs} pixels",
+            f"channels, in bands of {lines.plane.band}x{shape.columns.size} pixels"
         )
-        self._frame, self._corner = block.BlockFrame(asm), staging.Corner(asm)
-        self._output, self._first_stream, self._scratch = asm.local(), asm.local(), asm.local()
-        self._channel_step = shape.channels // shape.depth * shape.output_width
+        self._asm = asm = DspAssembler("depthwise", summary, plan.target)
+        self._frame = ChannelFrame(asm)
+        unroll = 1 if plan.compact else _COPIED_AT_ONCE
+        self._copier = PlaneWriter(asm, lines.plane, lines.weight_bytes, unroll)
+        self._output, self._first_weights, self._weights, self._top = (
+            asm.local() for _ in range(4)
+        )
 
     def routine(self) -> Routine:
-        asm, shape, blocking, corner = self._asm, self._shape, self._blocking, self._corner
+        asm, shape, plane, copier = self._asm, self._shape, self._plane, self._copier
         asm.read(R2, [R4, R5])
-        asm.strd(R4, R5, self._frame.addend)
-        asm.str_(R0, corner.image)
-        asm.str_(R1, self._output)
-        asm.strd(R2, R3, self._first_stream)
-        row, pixel = shape.input_row_bytes, shape.input_pixel_bytes
-        with self._blocks(blocking.rows, corner.row, row, shape.output_row_bytes):
-            with self._blocks(blocking.columns, corner.column, pixel, shape.output_pixel_bytes):
-                self._chunks()
-            if blocking.columns.blocks > 1:
-                asm.add_to_local(self._output, -shape.output_row_bytes, R0)
+        asm.str_(R4, self._frame.addend)
+        asm.str_(R5, copier.padding)
+        asm.strd(R0, R3, copier.image)
+        asm.strd(R1, R2, self._output)
+        if shape.padded and not plane.clipped_by_band:
+            copier.fill()
+        if plane.bands.tiles == 1:
+            self._band()
+            return asm.finish()
+
+        def advance(rows: int, written: int = 0) -> None:
+            asm.add_to(self._top, rows * shape.rows.stride, R0)
+            asm.add_to(self._output, rows * shape.output_row_bytes - written, R0)
+
+        counter, saved = R1.named("rows left"), asm.local()
+        asm.set_local(self._top, shape.rows.position(0), R0)
+        with asm.covering(counter, shape.rows.size, plane.band, lambda rows: advance(-rows)):
+            asm.str_(counter, saved)
+            self._band()
+            advance(plane.band, shape.output_pixel_bytes)
+            asm.ldr(counter, saved)
         return asm.finish()
 
-    @contextmanager
-    def _blocks(self, span: Span, position: Mem, unit: int, output_unit: int) -> Iterator[None]:
-        """Loop over the blocks along one axis. With several, the output ends up past them all."""
-        asm = self._asm
-        asm.set_local(position, span.first * unit, R0)
-        if span.blocks == 1:
-            yield
-            return
-        counter, saved = R1.named("outputs left"), asm.local()
+    def _band(self) -> None:
+        """Compute all channels of a band, which moves the output on by one pixel."""
+        asm, shape, copier = self._asm, self._shape, self._copier
+        if self._plane.clipped_by_band:
+            copier.fill()
+        copier.locate(self._top)
+        asm.ldr(R0, self._first_weights)
+        asm.str_(R0, self._weights)
+        with asm.loop(asm.local(), shape.depth, spare=R0):
+            self._widen_weights()
+            asm.ldr(SOURCE, copier.source)
+            asm.adds(R2, SOURCE, shape.input_width)
+            asm.str_(R2, copier.source)
+            copier.copy_channel()
+            asm.comment("slide the window over the plane")
+            asm.ldr(WEIGHTS, copier.scratch)
+            asm.ldr(R2, self._output)
+            asm.add_constant(PLANE, WEIGHTS, self._plan.lines.weight_bytes)
+            asm.add_constant(R3, R2, shape.output_pixel_bytes // shape.depth)
+            asm.str_(R3, self._output)
+            LineWriter(asm, self._plan.lines, self._frame, self._plan.scaling).emit()
 
-        def advance(outputs: int) -> None:
-            asm.add_to_local(position, outputs * span.axis.stride * unit, R0)
-            asm.add_to_local(self._output, outputs * output_unit, R0)
+    def _widen_weights(self) -> None:
+        asm, lines, taps = self._asm, self._plan.lines, self._shape.taps
+        packed, row = R0.named("weights"), lines.row
+        asm.comment("widen the channel's weights")
+        asm.ldr(packed, self._weights)
+        asm.ldr(WEIGHTS, self._copier.scratch)
+        asm.read(packed, [R2, R3])
+        asm.str_(R2, self._frame.bias)
+        asm.str_(R3, self._frame.multiplier)
 
-        with asm.covering(counter, span.axis.size, span.outputs, lambda count: advance(-count)):
-            asm.str_(counter, saved)
-            yield
-            advance(span.outputs)
-            asm.ldr(counter, saved)
+        def widen(rows: int) -> None:
+            with asm.straight(FREE_REGISTERS[:-1]):
+                for index in range(rows * row.taps):
+                    weight = asm.value("weight")
+                    asm.ldrsb(weight, packed[index])
+                    start = index // row.taps * lines.row_bytes
+                    for half in row.places(index % row.taps):
+                        asm.strh(weight, WEIGHTS[start + 2 * half])
+                asm.add_constant(packed, packed, rows * row.taps)
+                asm.add_constant(WEIGHTS, WEIGHTS, rows * lines.row_bytes)
 
-    def _chunks(self) -> None:
-        """Compute all channels of a block, and leave the corner and the output as they were."""
-        asm, blocking, frame = self._asm, self._blocking, self._frame
-        asm.ldr(R0, self._first_stream)
-        asm.str_(R0, frame.stream)
-        with asm.loop(asm.local(), blocking.chunks, spare=R0):
-            asm.ldr(staging.TARGET, self._scratch)
-            blocking.rectangle.emit(asm, self._corner, 0.1)
-            self._channels()
-            if blocking.chunks > 1:
-                asm.str_(block.OUTPUT, self._output)
-                asm.add_to_local(self._corner.image, blocking.chunk_bytes, R0)
-        if blocking.chunks > 1:
-            asm.add_to_local(self._output, -self._shape.depth * self._channel_step, R0)
-            asm.add_to_local(self._corner.image, -blocking.chunks * blocking.chunk_bytes, R0)
-
-    def _channels(self) -> None:
-        """Compute the staged channels. Their end in the stream is what ends the loop."""
-        asm, blocking, frame = self._asm, self._blocking, self._frame
-        end, channel_bytes = R3.named("end of stream"), blocking.block.channel_bytes
-        asm.ldr(block.STREAM, frame.stream)
-        asm.add_constant(end, block.STREAM, min(blocking.chunk, self._shape.depth) * channel_bytes)
-        if blocking.chunks > 1 and blocking.overread:
-            asm.ldr(R0, self._first_stream)
-            asm.add_constant(R0, R0, self._shape.depth * channel_bytes)
-            asm.cmp(end, R0)
-            asm.when("hi", "mov", end, R0)
-        asm.str_(end, frame.stream_end)
-        asm.ldr(block.INPUT, self._scratch)
-        asm.ldr(block.OUTPUT, self._output)
-        top, output = asm.place("channel"), Cursor(asm, block.OUTPUT)
-        blocking.block.emit(asm, frame, self._scaling, output)
-        output.move_to(self._channel_step)
-        asm.adds(block.INPUT, block.INPUT, self._shape.input_width)
-        asm.ldrd(block.STREAM, end, frame.stream)
-        asm.cmp(block.STREAM, end)
-        asm.branch(top, "ne", turns=self._shape.depth / blocking.chunks)
+        at_once = 1 if self._plan.compact else max(1, _UNROLLED_TAPS // row.taps)
+        asm.repeat(lines.across.kernel, at_once, LR.named("rows left"), widen)
+        asm.add_constant(packed, packed, -taps % 4)
+        asm.str_(packed, self._weights)

@@ -10,9 +10,14 @@ from functools import lru_cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R3, R6, Routine
+from smidgen.cortex_m.assembler import R0, R1, R3, Reg, Routine
 from smidgen.cortex_m.kernels.dsp import lanes
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, in_each_lane, words_of
+from smidgen.cortex_m.kernels.dsp.instructions import (
+    DspAssembler,
+    in_each_lane,
+    registers,
+    words_of,
+)
 from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import (
@@ -25,12 +30,14 @@ from smidgen.cortex_m.kernels.kernel import (
 )
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
+from smidgen.cortex_m.targets import Target
 from smidgen.ir import Quant, Rescale, TensorType, ops
 from smidgen.ir.ops.arithmetic import AddPlan
 from smidgen.ir.types import Pair
 
 SOURCES = R0.named("first input"), R1.named("second input")
-_COUNTER, _SPARE = R3.named("words left"), R6
+_COUNTER = R3.named("words left")
+_POOL = registers("", 4, 5, 6, 7, 12)
 _UNROLL = 4
 
 
@@ -100,7 +107,7 @@ def clamp_output(layer: Layer, limits: Pair) -> Call:
     """A call that clamps a layer's output in place. It reads to the end of the last word."""
     step, constants = _clamping(layer.output, limits, unsigned=False)
     walk = (Stride(layer.output.numel, (1,)),)
-    routine = _routine(step, walk, len(constants), _UNROLL)
+    routine = _routine(step, walk, len(constants), _UNROLL, layer.target)
     return Call(routine, (Output(), 0, Output(), words_of(constants)))
 
 
@@ -116,15 +123,17 @@ def _kernels(layer: Layer, step: lanes.Step, constants: Sequence[int]) -> Iterat
     arguments = Input(0), second, Output(), words_of(constants) if constants else 0
     overread = -walk[-1].size * step.width % 4
     for unroll in _UNROLL, 1:
-        call = Call(_routine(step, walk, len(constants), unroll), arguments)
+        call = Call(_routine(step, walk, len(constants), unroll, layer.target), arguments)
         name = kernel_name(step.name, compact=unroll == 1)
         yield Kernel(name, (call,), leads=elementwise_leads(layer), overread=overread)
 
 
 @lru_cache(maxsize=256)
-def _routine(step: lanes.Step, walk: tuple[Stride, ...], constants: int, unroll: int) -> Routine:
+def _routine(
+    step: lanes.Step, walk: tuple[Stride, ...], constants: int, unroll: int, target: Target
+) -> Routine:
     """`(first, second, output, constants)`."""
-    asm = DspAssembler(step.name, " x ".join(str(axis.size) for axis in walk) + " elements")
+    asm = DspAssembler(step.name, " x ".join(str(axis.size) for axis in walk) + " elements", target)
     asm.read(R3, lanes.CONSTANTS[:constants])
     *outer, row = walk
 
@@ -139,20 +148,24 @@ def _routine(step: lanes.Step, walk: tuple[Stride, ...], constants: int, unroll:
 
 def emit_row(asm: DspAssembler, step: lanes.Step, row: Stride, unroll: int) -> None:
     """Emit the innermost loop, in which each source moves by one element or stays."""
-    moving, per_word = [], 4 // step.width
-    for source, word, moves in zip(SOURCES, (lanes.A, lanes.B), row.steps, strict=False):
-        if moves:
-            moving.append((source, word))
-        else:
+    per_word = 4 // step.width
+    pool = [*_POOL, *lanes.CONSTANTS[step.constants :]]
+    broadcast: dict[Reg, Reg] = {}
+    for source, moves in zip(SOURCES, row.steps, strict=False):
+        if not moves:
+            word = broadcast[source] = pool.pop().named("broadcast input")
             (asm.ldrb if step.width == 1 else asm.ldrh)(word, source[0])
-            asm.constant(_SPARE, in_each_lane(1, step.width))
-            asm.mul(word, word, _SPARE)
+            asm.constant(pool[0], in_each_lane(1, step.width))
+            asm.mul(word, word, pool[0])
 
     def elements(count: int) -> None:
-        for done in range(0, count, per_word):
-            present = min(per_word, count - done)
-            for source, word in moving:
-                asm.ldr(word, source.post(present * step.width))
-            step.emit(asm, present)
+        with asm.straight(pool):
+            for done in range(0, count, per_word):
+                present = min(per_word, count - done)
+                words = [
+                    broadcast.get(source) or asm.fetch(source.post(present * step.width), "inputs")
+                    for source in SOURCES[: len(row.steps)]
+                ]
+                step.emit(asm, words, present)
 
     asm.repeat(row.size, per_word * unroll, _COUNTER, elements)

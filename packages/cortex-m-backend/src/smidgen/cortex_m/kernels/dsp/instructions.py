@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 
 import torch
 
 from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
+from smidgen.cortex_m.assembler.program import Comment, Instruction, Line
 from smidgen.cortex_m.kernels.counts import ceil_div
+from smidgen.cortex_m.kernels.dsp import allocation
+from smidgen.cortex_m.kernels.dsp.dual_issue import paired_order
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.weights import wrap32
+from smidgen.cortex_m.targets import Target
 
 MAX_OFFSET = 4095
 """The largest offset that a load or a store can hold."""
+
+FLASH_CACHE_BYTES = 1024
+"""The code cache of common Cortex-M4 and M33 parts. A longer loop waits at every turn."""
 
 _MAX_POST_STEP = 255
 
@@ -21,6 +29,15 @@ _MAX_POST_STEP = 255
 def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
     """Several registers with one role; 14 is lr."""
     return tuple(Reg(number, role) for number in numbers)
+
+
+FREE_REGISTERS = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14)
+"""What a loop with two pointers has left."""
+
+
+def issues_two(target: Target) -> bool:
+    """Whether the core issues two instructions in a cycle. Such a core has larger caches, too."""
+    return target.cpu == "cortex-m7"
 
 
 def in_each_lane(code: int, width: int) -> int:
@@ -35,7 +52,12 @@ def words_of(numbers: Sequence[int]) -> Data:
 
 
 class DspAssembler(Thumb2Assembler):
-    """Armv7E-M without an FPU."""
+    """Armv7E-M without an FPU. Its `straight` code is arranged for the core."""
+
+    def __init__(self, name: str, summary: str, target: Target) -> None:
+        super().__init__(name, summary)
+        self.dual_issue = issues_two(target)
+        self._values = count(allocation.FIRST_VALUE)
 
     sxtb16 = Opcode[Reg, Reg | Shifted]()
     sxtab = Opcode[Reg, Reg, Reg | Shifted]()
@@ -45,7 +67,6 @@ class DspAssembler(Thumb2Assembler):
     pkhtb = Opcode[Reg, Reg, Shifted]()
     smlad = Opcode[Reg, Reg, Reg, Reg]()
     smlabb = Opcode[Reg, Reg, Reg, Reg]()
-    smlabt = Opcode[Reg, Reg, Reg, Reg]()
     smulbb = Opcode[Reg, Reg, Reg]()
     smultt = Opcode[Reg, Reg, Reg]()
     smulwt = Opcode[Reg, Reg, Reg]()
@@ -55,10 +76,54 @@ class DspAssembler(Thumb2Assembler):
     ssub16 = Opcode[Reg, Reg, Reg]()
     sel = Opcode[Reg, Reg, Reg]()
 
-    def widen(self, even: Reg, odd: Reg, word: Reg) -> None:
-        """Sign-extend bytes 0 and 2 into `even`, which may be `word`, and 1 and 3 into `odd`."""
-        self.sxtb16(odd, word.ror(8))
-        self.sxtb16(even, word)
+    @contextmanager
+    def straight(self, pool: Sequence[Reg]) -> Iterator[None]:
+        """Code without branches, which never loads what it has stored, and so may be reordered.
+
+        It may name any number of `value`s, which get their registers from `pool` afterwards.
+        """
+        start = len(self._lines)
+        yield
+        code: list[Instruction] = []
+        comments: dict[int, list[Line]] = {}
+        pending: list[Line] = []
+        for line in self._lines[start:]:
+            if isinstance(line, Comment):
+                pending.append(line)
+                continue
+            assert isinstance(line, Instruction), f"{line} in straight code"
+            if pending and not (code and allocation.is_load(line)):  # a load may move far up
+                comments[len(code)], pending = pending, []
+            code.append(line)
+        order = allocation.hoisted_order(code, len(pool), bursts=not self.dual_issue)
+        code = allocation.with_registers([code[i] for i in order], pool, rotate=self.dual_issue)
+        del self._lines[start:]
+        for index in paired_order(code) if self.dual_issue else range(len(code)):
+            self._lines += [*comments.get(order[index], ()), code[index]]
+
+    def value(self, role: str) -> Reg:
+        """In `straight` code, a register from the first instruction that names it to the last."""
+        return Reg(next(self._values), role)
+
+    def fetch(self, address: Mem, role: str) -> Reg:
+        """A `value` that holds a word from memory."""
+        value = self.value(role)
+        self.ldr(value, address)
+        return value
+
+    def widened(self, word: Reg, wanted: int = 2) -> list[Reg]:
+        """Two `value`s: bytes 0 and 2 of `word` as halfwords, and if `wanted` bytes 1 and 3."""
+        values = [self.value(word.role) for _ in range(min(wanted, 2))]
+        for odd, value in enumerate(values):
+            self.sxtb16(value, word.ror(8 * odd))
+        return values
+
+    def multiply_halves(
+        self, total: Reg, a: Reg, b: Reg, start: Reg, halves: tuple[int, int] | None
+    ) -> None:
+        """`start` plus the product of a half of `a` and a half of `b`; with None, of both pairs."""
+        suffix = "d" if halves is None else "".join("bt"[half] for half in halves)
+        self.emit(f"smla{suffix}", total, a, b, start)
 
     def pick_lanes(
         self, best: Reg, a: Reg, b: Reg, spare: Reg, width: int, *, largest: bool
@@ -67,6 +132,10 @@ class DspAssembler(Thumb2Assembler):
         (self.ssub8 if width == 1 else self.ssub16)(spare, a, b)
         self.sel(best, *((a, b) if largest else (b, a)))
 
+    def load_code(self, code: Reg, address: Mem, width: int) -> None:
+        """Only the low halfword of `code` is sure to have the sign."""
+        (self.ldrsb if width == 1 else self.ldrh)(code, address)
+
     def store_code(self, code: Reg, address: Mem, width: int) -> None:
         (self.strb if width == 1 else self.strh)(code, address)
 
@@ -74,11 +143,12 @@ class DspAssembler(Thumb2Assembler):
         self.constant(spare, value)
         self.str_(spare, local)
 
-    def add_to_local(self, local: Mem, value: int, spare: Reg) -> None:
-        """Leaves the sum in `spare` too."""
-        self.ldr(spare, local)
-        self.add_constant(spare, spare, value)
-        self.str_(spare, local)
+    def add_to(self, place: Reg | Mem, value: int, spare: Reg) -> None:
+        """Add to a register, or through `spare` to a word of the frame."""
+        work = place if isinstance(place, Reg) else spare
+        self.move(work, place)
+        self.add_constant(work, work, value)
+        self.move(place, work)
 
     def read(self, pointer: Reg, words: Sequence[Reg], *, aligned: bool = True) -> None:
         """Load consecutive words and move `pointer` past them."""

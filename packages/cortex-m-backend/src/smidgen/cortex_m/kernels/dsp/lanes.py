@@ -1,20 +1,22 @@
 """The arithmetic of elementwise ops, on one word of each input.
 
-r2  output    r4, r5  a word of each input    r6, r7, r12  results    r8-r11  constants
+It is written for `straight` code.
+
+    r2  output    r4-r7, r12  inputs and results    r8-r11  constants, or more results
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from smidgen.cortex_m.assembler import R2, R4, R5, Reg
+from smidgen.cortex_m.assembler import R2, Reg
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, in_each_lane, registers
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 
-OUTPUT, A, B = R2.named("output"), R4.named("first word"), R5.named("second word")
+OUTPUT = R2.named("output")
 CONSTANTS = registers("constant", 8, 9, 10, 11)
-_X, _Y, _Z = registers("result", 6, 7, 12)
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,13 @@ class Step:
     """An op's arithmetic on elements of `width` bytes. A layer's numbers are in `CONSTANTS`."""
 
     name: ClassVar[str]
+    constants: ClassVar[int]
     width: int
 
-    def emit(self, asm: DspAssembler, count: int) -> None:
-        """Store the results of the first `count` elements of `A` and `B`.
+    def emit(self, asm: DspAssembler, words: Sequence[Reg], count: int) -> None:
+        """Store the results of the first `count` elements of each input's word.
 
-        An op of two inputs keeps both, since one may be broadcast.
+        An op of two inputs keeps both words, since one may be broadcast.
         """
         raise NotImplementedError
 
@@ -46,19 +49,19 @@ class Add(Step):
     """Constants: both multipliers as halfwords; everything that does not depend on the inputs."""
 
     name: ClassVar[str] = "add"
+    constants: ClassVar[int] = 2
     shift: int
     output_width: int
 
-    def emit(self, asm: DspAssembler, count: int) -> None:
-        results = (_X, _Y)[: 2 // self.width]
-        for first in range(0, count, len(results)):
+    def emit(self, asm: DspAssembler, words: Sequence[Reg], count: int) -> None:
+        (a, b), per_half = words, 2 // self.width
+        for first in range(0, count, per_half):
+            packed = asm.value("both inputs")
             if first:
-                asm.pkhtb(_X, B, A.asr(16))
+                asm.pkhtb(packed, b, a.asr(16))
             else:
-                asm.pkhbt(_X, A, B.lsl(16))
-            if self.width == 1:
-                asm.widen(_X, _Y, _X)
-            for both in results[: count - first]:
+                asm.pkhbt(packed, a, b.lsl(16))
+            for both in asm.widened(packed, count - first) if self.width == 1 else [packed]:
                 asm.smlad(both, both, CONSTANTS[0], CONSTANTS[1])
                 asm.ssat(both, 8 * self.output_width, both.asr(self.shift))
                 asm.store_code(both, OUTPUT.post(self.output_width), self.output_width)
@@ -69,30 +72,36 @@ class Multiply(Step):
     """Constants: the multiplier; the addend; each input's negated zero point in both halfwords."""
 
     name: ClassVar[str] = "multiply"
+    constants: ClassVar[int] = 4
     scaling: Scaling
 
-    def emit(self, asm: DspAssembler, count: int) -> None:
+    def emit(self, asm: DspAssembler, words: Sequence[Reg], count: int) -> None:
         # An int8 word widens to its even elements, then to its odd ones.
-        rounds, (a, b) = 2 // self.width, (_X, _Y) if self.width == 1 else (A, B)
+        rounds = 2 // self.width
         for first in range(min(rounds, count)):
+            a, b = words
             if self.width == 1:
-                asm.sxtab16(a, CONSTANTS[2], A.ror(8 * first))
-                asm.sxtab16(b, CONSTANTS[3], B.ror(8 * first))
+                a, b = asm.value("centred"), asm.value("centred")
+                asm.sxtab16(a, CONSTANTS[2], words[0].ror(8 * first))
+                asm.sxtab16(b, CONSTANTS[3], words[1].ror(8 * first))
             for index in range(first, count, rounds):
-                (asm.smulbb if index == first else asm.smultt)(_Z, a, b)
-                self.scaling.apply(asm, _Z, CONSTANTS[0], CONSTANTS[1])
-                asm.store_code(_Z, OUTPUT[index * self.scaling.width], self.scaling.width)
+                result = asm.value("result")
+                (asm.smulbb if index == first else asm.smultt)(result, a, b)
+                self.scaling.apply(asm, result, CONSTANTS[0], CONSTANTS[1])
+                self.scaling.store(asm, result, OUTPUT[index * self.scaling.width])
         asm.adds(OUTPUT, OUTPUT, count * self.scaling.width)
 
 
 @dataclass(frozen=True)
 class Extremum(Step):
     name: ClassVar[str] = "extremum"
+    constants: ClassVar[int] = 0
     largest: bool
 
-    def emit(self, asm: DspAssembler, count: int) -> None:
-        asm.pick_lanes(_X, A, B, _X, self.width, largest=self.largest)
-        self._store_lanes(asm, _X, count)
+    def emit(self, asm: DspAssembler, words: Sequence[Reg], count: int) -> None:
+        best = asm.value("result")
+        asm.pick_lanes(best, words[0], words[1], best, self.width, largest=self.largest)
+        self._store_lanes(asm, best, count)
 
 
 @dataclass(frozen=True)
@@ -100,18 +109,24 @@ class Clamp(Step):
     """Constants: the lowest and the highest code in every lane. `unsigned` input loses 128."""
 
     name: ClassVar[str] = "clamp"
+    constants: ClassVar[int] = 2
     unsigned: bool
     low: bool
     high: bool
 
-    def emit(self, asm: DspAssembler, count: int) -> None:
+    def emit(self, asm: DspAssembler, words: Sequence[Reg], count: int) -> None:
+        (word,) = words
         if self.unsigned:
-            asm.eor(A, A, in_each_lane(0x80, 1))
-        if self.low:
-            asm.pick_lanes(A, A, CONSTANTS[0], _X, self.width, largest=True)
-        if self.high:
-            asm.pick_lanes(A, A, CONSTANTS[1], _X, self.width, largest=False)
-        self._store_lanes(asm, A, count)
+            asm.eor(word, word, in_each_lane(0x80, 1))
+        for wanted, limit, largest in (
+            (self.low, CONSTANTS[0], True),
+            (self.high, CONSTANTS[1], False),
+        ):
+            if wanted:
+                clamped = asm.value("result")
+                asm.pick_lanes(clamped, word, limit, clamped, self.width, largest=largest)
+                word = clamped
+        self._store_lanes(asm, word, count)
 
 
 @dataclass(frozen=True)
@@ -119,11 +134,13 @@ class Requantize(Step):
     """Constants: the multiplier; the addend; the input's negated zero point."""
 
     name: ClassVar[str] = "requantize"
+    constants: ClassVar[int] = 3
     scaling: Scaling
 
-    def emit(self, asm: DspAssembler, count: int) -> None:
+    def emit(self, asm: DspAssembler, words: Sequence[Reg], count: int) -> None:
         extend = asm.sxtab if self.width == 1 else asm.sxtah
         for index in range(count):
-            extend(_X, CONSTANTS[2], A.ror(8 * self.width * index))
-            self.scaling.apply(asm, _X, CONSTANTS[0], CONSTANTS[1])
-            asm.store_code(_X, OUTPUT.post(self.scaling.width), self.scaling.width)
+            result = asm.value("result")
+            extend(result, CONSTANTS[2], words[0].ror(8 * self.width * index))
+            self.scaling.apply(asm, result, CONSTANTS[0], CONSTANTS[1])
+            asm.store_code(result, OUTPUT.post(self.scaling.width), self.scaling.width)

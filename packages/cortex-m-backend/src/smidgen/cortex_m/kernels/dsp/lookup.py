@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R12, Routine
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R6, R7, R12, Routine
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.kernel import (
     Call,
@@ -19,10 +19,12 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
 )
 from smidgen.cortex_m.kernels.tables import centered_table
+from smidgen.cortex_m.targets import Target
 from smidgen.ir import ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 
 _UNROLL = 4
+_POOL = registers("", 4, 5, 8, 9, 10, 11)
 
 
 def table(layer: Layer, op: ops.Table) -> Iterator[Offer]:
@@ -32,27 +34,40 @@ def table(layer: Layer, op: ops.Table) -> Iterator[Offer]:
     entries = centered_table(op, x)
     for unroll in (_UNROLL, 1) if x.numel % _UNROLL == 0 else (1,):
         turns = x.numel // unroll
-        call = Call(_routine(unroll), (Input(), Output(), turns, entries), counts={"turns": turns})
+        call = Call(
+            _routine(unroll, layer.target),
+            (Input(), Output(), turns, entries),
+            counts={"turns": turns},
+            names=("turns",),
+        )
         yield Kernel(kernel_name("table", compact=unroll == 1), (call,), leads=(0,))
 
 
 @cache
-def _routine(unroll: int) -> Routine:
-    asm = DspAssembler("interpolate", "(input, output, turns, the table's middle): int16 codes.")
+def _routine(unroll: int, core: Target) -> Routine:
+    asm = DspAssembler(
+        "interpolate", "(input, output, turns, the table's middle): int16 codes.", core
+    )
     source, target, entries = R0.named("input"), R1.named("output"), R3.named("table")
-    code, knots = R4.named("code, weights"), R5.named("two entries")
     spread, whole, half = R6.named("65535"), R7.named("128"), R12.named("64")
     unit = 1 << TABLE_FRACTION_BITS
     for register, value in ((spread, 0xFFFF), (whole, unit), (half, unit // 2)):
         asm.constant(register, value)
-    with asm.loop(R2.named("turns"), turns="turns"):
-        for _ in range(unroll):
-            asm.ldrsh(code, source.post(2))
-            asm.asrs(knots, code, TABLE_FRACTION_BITS)
-            asm.ldr(knots, entries[knots.lsl(1)])
-            asm.and_(code, code, unit - 1)
-            asm.mla(code, code, spread, whole)  # the fraction above, and the rest of 128 below
-            asm.smlad(code, code, knots, half)
-            asm.asrs(code, code, TABLE_FRACTION_BITS)
-            asm.strh(code, target.post(2))
+    with asm.loop(R2.named("turns"), turns="turns"), asm.straight(_POOL):
+        for _ in range(0, unroll, 2):  # two at a time, so that neither waits for its entries
+            codes = [asm.value("code, weights") for _ in range(min(unroll, 2))]
+            pairs = [asm.value("two entries") for _ in codes]
+            for code in codes:
+                asm.ldrsh(code, source.post(2))
+            for code, knots in zip(codes, pairs, strict=True):
+                asm.asrs(knots, code, TABLE_FRACTION_BITS)
+            for code in codes:
+                asm.and_(code, code, unit - 1)
+            for knots in pairs:
+                asm.ldr(knots, entries[knots.lsl(1)])
+            for code, knots in zip(codes, pairs, strict=True):
+                asm.mla(code, code, spread, whole)  # the fraction above, the rest of 128 below
+                asm.smlad(code, code, knots, half)
+                asm.asrs(code, code, TABLE_FRACTION_BITS)
+                asm.strh(code, target.post(2))
     return asm.finish()

@@ -3,8 +3,8 @@
 Three rows of the left matrix are centred and widened into scratch. The right one is read where it
 lies: a halfword from each of two rows gives two columns' operands for `smlad`.
 
-    r0  patch           r2-r4  left words; at the end the output, a counter and the multiplier
-    r1  right matrix    r5-r6  right words; at the end r5 is the addend
+    r0  scratch         r2-r6  words of both; at the end the output, a counter and the rescale
+    r1  right matrix
     r7  the negated zero point of the matrix being read, in both halfwords        r8-lr  sums
 """
 
@@ -16,7 +16,7 @@ from functools import lru_cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R7, Reg, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R7, Routine
 from smidgen.cortex_m.kernels.dsp.instructions import (
     Cursor,
     DspAssembler,
@@ -38,11 +38,12 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
 )
+from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import MatMul
 
-_PATCH, _SOURCE, _CENTERING = R0.named("patch"), R1.named("source"), R7.named("centering")
+_WIDENED, _SOURCE, _CENTERING = R0.named("widened"), R1.named("source"), R7.named("centering")
 _LEFT = registers("left", 2, 3, 4)
-_RIGHT = Pair(*registers("right", 5, 6))
+_POOL = registers("", 2, 3, 4, 5, 6)
 _SUMS = [Pair(*registers("sum", *numbers)) for numbers in ((8, 9), (10, 11), (12, 14))]
 _OUTPUT, _COUNTER = R2.named("output"), R3.named("items left")
 _MULTIPLIER, _ADDEND = R4.named("multiplier"), R5.named("addend")
@@ -50,7 +51,7 @@ _UNROLL = 8
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Product:
     """`[rows, depth]` times `[depth, columns]`, with `unroll` words of depth in a turn."""
 
     rows: int
@@ -64,7 +65,7 @@ class _Plan:
         return min(len(_LEFT), self.rows)
 
     @property
-    def patch_bytes(self) -> int:
+    def scratch_bytes(self) -> int:
         """The elements after a row's last whole word take a word each."""
         return 4 * self.tile * (self.depth // 4 * 2 + self.depth % 4)
 
@@ -87,24 +88,24 @@ def matmul(layer: Layer, op: MatMul) -> Iterator[Offer]:
         words_of(words),
     )
     for unroll in _UNROLL, 1:
-        plan = _Plan(rows, depth, b.shape[2], scaling, unroll)
-        loop = Loop(batch, (Call(_routine(plan), arguments),))
+        plan = _Product(rows, depth, b.shape[2], scaling, unroll)
+        loop = Loop(batch, (Call(_routine(plan, layer.target), arguments),))
         name = kernel_name("matmul", compact=unroll == 1)
-        yield Kernel(name, (loop,), plan.patch_bytes, overread=int(plan.columns == 1))
+        yield Kernel(name, (loop,), plan.scratch_bytes, overread=int(plan.columns == 1))
 
 
 @lru_cache(maxsize=256)
-def _routine(plan: _Plan) -> Routine:
+def _routine(plan: _Product, target: Target) -> Routine:
     """`(left, right, output, scratch, parameters)`."""
-    return _Writer(plan).routine()
+    return _Writer(plan, target).routine()
 
 
 class _Writer:
-    def __init__(self, plan: _Plan) -> None:
+    def __init__(self, plan: _Product, target: Target) -> None:
         summary = f"{plan.rows}x{plan.depth} times {plan.depth}x{plan.columns}"
-        self._plan, self._asm = plan, DspAssembler("matmul", summary)
+        self._plan, self._asm = plan, DspAssembler("matmul", summary, target)
         local = self._asm.local
-        self._left, self._right, self._output, self._patch = (local() for _ in range(4))
+        self._left, self._right, self._output, self._scratch = (local() for _ in range(4))
         self._centerings, self._rescaling = local(8), local(8)
         self._row_bytes = plan.columns * plan.scaling.width
 
@@ -119,8 +120,8 @@ class _Writer:
         rows_left = asm.local()
 
         def advance(rows: int) -> None:
-            asm.add_to_local(self._left, rows * plan.depth, R0)
-            asm.add_to_local(self._output, rows * self._row_bytes, R0)
+            asm.add_to(self._left, rows * plan.depth, R0)
+            asm.add_to(self._output, rows * self._row_bytes, R0)
 
         with asm.covering(_COUNTER, plan.rows, plan.tile, lambda rows: advance(-rows)):
             asm.str_(_COUNTER, rows_left)
@@ -143,11 +144,11 @@ class _Writer:
                 if whole_word:
                     asm.sxtab16(odd, _CENTERING, word.ror(8))
                 asm.sxtab16(word, _CENTERING, word)
-            asm.write(_PATCH, evens + odds * whole_word)
+            asm.write(_WIDENED, evens + odds * whole_word)
 
         asm.comment("centre and widen the rows")
         asm.ldr(_SOURCE, self._left)
-        asm.ldr(_PATCH, self._patch)
+        asm.ldr(_WIDENED, self._scratch)
         asm.ldr(_CENTERING, self._centerings)
         asm.repeat(plan.depth // 4, 1, R5.named("words left"), lambda _: widen(whole_word=True))
         for _ in range(plan.depth % 4):
@@ -182,7 +183,7 @@ class _Writer:
 
     def _accumulate(self) -> None:
         asm, plan = self._asm, self._plan
-        asm.ldr(_PATCH, self._patch)
+        asm.ldr(_WIDENED, self._scratch)
         for sums in _SUMS[: plan.tile]:
             asm.constant(sums.low, 0)
             asm.constant(sums.high, 0)
@@ -195,18 +196,22 @@ class _Writer:
     def _multiply(self, words: int, singles: int) -> None:
         """Multiply whole words of depth, then single elements, and move `_SOURCE` past them."""
         asm, plan, source = self._asm, self._plan, Cursor(self._asm, _SOURCE)
-        left: tuple[Reg, ...] = _LEFT[: plan.tile]
         steps = [(4 * word + odd, 4 * word + odd + 2) for word in range(words) for odd in (0, 1)]
-        for depths in [*steps, *((4 * words + single,) for single in range(singles))]:
-            for register, depth in zip(_RIGHT, depths, strict=False):
-                asm.ldrh(register, source.at(depth * plan.columns))
-            asm.read(_PATCH, left)
-            if len(depths) > 1:
-                asm.pkhbt(_RIGHT.low, _RIGHT.low, _RIGHT.high.lsl(16))
-            asm.sxtab16(_RIGHT.high, _CENTERING, _RIGHT.low.ror(8))
-            asm.sxtab16(_RIGHT.low, _CENTERING, _RIGHT.low)
-            multiply = asm.smlad if len(depths) > 1 else asm.smlabb
-            for word, sums in zip(left, _SUMS, strict=False):
-                multiply(sums.low, word, _RIGHT.low, sums.low)
-                multiply(sums.high, word, _RIGHT.high, sums.high)
-        source.move_to((4 * words + singles) * plan.columns)
+        steps_and_singles = [*steps, *((4 * words + single,) for single in range(singles))]
+        with asm.straight(_POOL):
+            for step, depths in enumerate(steps_and_singles):
+                rows = [asm.value("right") for _ in depths]
+                for row, depth in zip(rows, depths, strict=True):
+                    asm.ldrh(row, source.at(depth * plan.columns))
+                if len(rows) > 1:
+                    asm.pkhbt(rows[0], rows[0], rows[1].lsl(16))
+                right = Pair(rows[0], asm.value("right"))
+                asm.sxtab16(right.high, _CENTERING, right.low.ror(8))
+                asm.sxtab16(right.low, _CENTERING, right.low)
+                multiply = asm.smlad if len(depths) > 1 else asm.smlabb
+                for index, sums in enumerate(_SUMS[: plan.tile], step * plan.tile):
+                    left = asm.fetch(_WIDENED[4 * index], "left")
+                    multiply(sums.high, left, right.high, sums.high)
+                    multiply(sums.low, left, right.low, sums.low)
+            source.move_to((4 * words + singles) * plan.columns)
+            asm.add_constant(_WIDENED, _WIDENED, 4 * plan.tile * len(steps_and_singles))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import Reg
+from smidgen.cortex_m.assembler import Mem, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
@@ -57,7 +57,7 @@ class Pairing:
         return 8 if self.mixed else 0
 
     def addends(self, zero_point: int) -> Tensor:
-        """The words for `finish`'s `addends`."""
+        """The words for `finish`'s `addend`: the low channel's, then the high one's."""
         words = [self.scaling.addend(zero_point, bits) for bits in (0, self._extra_bits)]
         return wrap32(torch.tensor(words))
 
@@ -72,7 +72,7 @@ class Pairing:
         return Unpacked(4 * group_words * len(groups), pack)
 
     def pack(self, channels: Channels, order: Tensor, step: int) -> Tensor:
-        """The stream of words for `step` channels at a time: biases, weights, multipliers.
+        """The packed weights, for `step` channels at a time: biases, weights, multipliers.
 
         Args:
             order: For each halfword of widened input, the index of its weight, or -1 for none.
@@ -94,26 +94,43 @@ class Pairing:
         self,
         asm: DspAssembler,
         weights: Reg,
-        inputs: Sequence[Reg],
+        inputs: Sequence[Reg | Mem],
         sums: Sequence[Pair],
-        spare: Reg,
         start: Pair | None = None,
     ) -> None:
         """Add one weight word times each pixel's word of `inputs` to its `sums`, or to `start`.
 
-        `spare` is untouched if the pair is `mixed`.
+        It is for `straight` code. Inputs that are still in memory take a register one at a time.
         """
+        high, low = weights, asm.value("weights")
         if not self.mixed:
-            asm.sxtb16(spare, weights.ror(8))
-        for word, pair in zip(inputs, sums, strict=True):
-            asm.smlad(pair.high, word, weights if self.mixed else spare, (start or pair).high)
-        asm.sxtb16(weights, weights)
-        for word, pair in zip(inputs, sums, strict=True):
-            asm.smlad(pair.low, word, weights, (start or pair).low)
+            high = asm.value("weights")
+            asm.sxtb16(high, weights.ror(8))
+        held = [word for word in inputs if isinstance(word, Reg)]
+        if held and not asm.dual_issue:  # the low weights can then take the register of the high
+            for word, pair in zip(held, sums, strict=True):
+                asm.smlad(pair.high, word, high, (start or pair).high)
+            asm.sxtb16(low, weights)
+            for word, pair in zip(held, sums, strict=True):
+                asm.smlad(pair.low, word, low, (start or pair).low)
+            return
+        first = _in_register(asm, inputs[0])
+        asm.sxtb16(low, weights)
+        for place, pair in zip([first, *inputs[1:]], sums, strict=True):
+            word = _in_register(asm, place)
+            asm.smlad(pair.high, word, high, (start or pair).high)
+            asm.smlad(pair.low, word, low, (start or pair).low)
 
-    def finish(self, asm: DspAssembler, sums: Pair, multipliers: Pair, addends: Pair) -> None:
-        """Turn both sums into output codes."""
-        if self.mixed:
+    def finish(
+        self, asm: DspAssembler, sums: Pair, multiplier: Reg, addend: Reg, *, high: bool
+    ) -> Reg:
+        """Turn one of the sums into an output code, the high one first, and return its register."""
+        if high and self.mixed:
             asm.sub(sums.high, sums.high, sums.low)
-        self.scaling.apply(asm, sums.low, multipliers.low, addends.low)
-        self.scaling.apply(asm, sums.high, multipliers.high, addends.high, self._extra_bits)
+        total = sums.high if high else sums.low
+        self.scaling.apply(asm, total, multiplier, addend, self._extra_bits if high else 0)
+        return total
+
+
+def _in_register(asm: DspAssembler, inputs: Reg | Mem) -> Reg:
+    return inputs if isinstance(inputs, Reg) else asm.fetch(inputs, "inputs")

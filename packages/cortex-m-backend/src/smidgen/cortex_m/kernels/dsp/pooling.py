@@ -1,8 +1,8 @@
 """Max and average pools, four channels to a word.
 
-r0  source        r3-r6   the largest bytes, or four sums    r9   output
-r1  row start     r7, lr  counters                           r12  channels left
-r2  a word        r8      row step                           r10, r11  the walk's position
+r0  source        r3-r5, r9  the largest bytes, or four sums    r6   output
+r1  row start     r7, lr     counters                           r12  channels left
+r2  a word        r8         row step                           r10, r11  the walk's position
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R7, R9, R12, Mem, Routine
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R6, R7, R12, Mem, Routine
 from smidgen.cortex_m.kernels.dsp.instructions import (
     Cursor,
     DspAssembler,
@@ -35,18 +35,19 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
 )
+from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import AvgPool2d, MaxPool2d
 
-_ROW, _WORD, _OUTPUT = R1.named("row start"), R2.named("word"), R9.named("output")
+_ROW, _WORD, _OUTPUT = R1.named("row start"), R2.named("word"), R6.named("output")
 _ROWS_LEFT, _TAPS_LEFT = R7.named("rows left"), LR.named("taps left")
 _CHANNELS_LEFT = R12.named("channels left")
-_SUMS = registers("sum", 3, 4, 5, 6)
+_SUMS = registers("sum", 3, 4, 5, 9)
 _LANES = len(_SUMS)
 _UNROLL = 9
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Pool:
     """Without `scaling` it is a max pool. `unroll` is the most taps between two branches."""
 
     windows: StagedWindows
@@ -87,7 +88,7 @@ def _pool(
     # A last word that overlaps the one before reads channels that are already written.
     lead = shape.lead() if shape.depth % _LANES else shape.channelwise_lead()
     for unroll in _UNROLL, 1:
-        call = Call(_routine(_Plan(windows, scaling, unroll)), arguments)
+        call = Call(_routine(_Pool(windows, scaling, unroll), layer.target), arguments)
         yield Kernel(
             kernel_name("average pool" if scaling else "max pool", compact=unroll == 1),
             (Loop(shape.batch, (call,)),),
@@ -98,12 +99,13 @@ def _pool(
 
 
 @lru_cache(maxsize=256)
-def _routine(plan: _Plan) -> Routine:
+def _routine(plan: _Pool, target: Target) -> Routine:
     """`(input, output, parameters, scratch[, padding])`, for one image."""
     shape = plan.windows.geometry
     asm = DspAssembler(
         "average_pool" if plan.scaling else "max_pool",
         f"{shape.rows.kernel}x{shape.columns.kernel} pool of {shape.depth} channels",
+        target,
     )
     walk, parameters = Walk(asm, plan.windows), asm.local()
 
@@ -129,7 +131,7 @@ def _routine(plan: _Plan) -> Routine:
     return asm.finish()
 
 
-def _average_word(asm: DspAssembler, plan: _Plan, scaling: Scaling, parameters: Mem) -> None:
+def _average_word(asm: DspAssembler, plan: _Pool, scaling: Scaling, parameters: Mem) -> None:
     asm.ldr(_WORD, parameters)
     asm.ldr(_SUMS[0], _WORD[0])
     for total in _SUMS[1:]:
@@ -143,7 +145,7 @@ def _average_word(asm: DspAssembler, plan: _Plan, scaling: Scaling, parameters: 
         scaling.store(asm, total, _OUTPUT.post(scaling.width))
 
 
-def _reduce_window(asm: DspAssembler, plan: _Plan) -> None:
+def _reduce_window(asm: DspAssembler, plan: _Pool) -> None:
     """Fold one word of each of a window's pixels into `_SUMS`."""
     shape = plan.windows.geometry
     taps, pixel = shape.columns.kernel, shape.input_pixel_bytes
@@ -151,14 +153,15 @@ def _reduce_window(asm: DspAssembler, plan: _Plan) -> None:
 
     def reduce_taps(count: int, advance: int) -> None:
         row = Cursor(asm, _ROW)
-        for tap in range(count):
-            asm.ldr(_WORD, row.at(tap * pixel))
-            if plan.scaling:
-                for lane, total in enumerate(_SUMS):
-                    asm.sxtab(total, total, _WORD.ror(8 * lane))
-            else:
-                asm.pick_lanes(_SUMS[0], _SUMS[0], _WORD, _SUMS[1], 1, largest=True)
-        row.move_to(advance * pixel)
+        with asm.straight([_WORD] if plan.scaling else [_WORD, *_SUMS[2:]]):
+            for tap in range(count):
+                word = asm.fetch(row.at(tap * pixel), "inputs")
+                if plan.scaling:
+                    for lane, total in enumerate(_SUMS):
+                        asm.sxtab(total, total, word.ror(8 * lane))
+                else:
+                    asm.pick_lanes(_SUMS[0], _SUMS[0], word, _SUMS[1], 1, largest=True)
+            row.move_to(advance * pixel)
 
     def reduce_rows(count: int) -> None:
         for _ in range(count):

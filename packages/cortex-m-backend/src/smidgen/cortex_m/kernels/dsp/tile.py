@@ -1,40 +1,39 @@
-"""The inner loops of a convolution: up to three widened pixels times all output channels.
+"""The inner loops of a convolution: a few widened pixels times all output channels.
 
-The patch holds two int16 inputs of each pixel in turn, and the stream holds everything about a
-pair of channels in the order of use, so both are read with `ldm` alone. Three pixels by two
-channels cost 25 instructions for 36 products.
+Scratch holds a word, which is two int16 inputs, of each pixel in turn. The packed weights hold all
+about one group of channels in the order of use. A step multiplies one word of each pixel by one
+word of each pair of channels, and on a Cortex-M4 costs:
 
-    r0      patch                 r4-r6   inputs; at the end multipliers and the output
-    r1      stream                r7-r9   weights; at the end the channel count and addends
-    r2-r3   the last pixel's sums, which start as the biases of all
-    r10-lr  the other pixels' sums; in a narrower tile, more inputs and weights
+    pixels x channels    smlad   sxtb16   loads, with their bursts   cycles for each product
+    3 x 2                6       1        5                          1
+    2 x 4                8       2        5                          0.94
+
+On a Cortex-M7 all else of a 3 x 2 step issues beside the six `smlad`, which makes 0.5.
+
+    r0  widened inputs    r1  weights    from r2 up  operands    from lr down  sums
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from smidgen.cortex_m.assembler import R0, R1, R6, R7, SP, Mem, Reg
-from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
+from smidgen.cortex_m.assembler import R0, R1, R2, Mem, Reg
+from smidgen.cortex_m.kernels.counts import ceil_div
+from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, Cursor, DspAssembler
 from smidgen.cortex_m.kernels.dsp.pairs import Pair, Pairing
 
-MAX_PIXELS = 3
-
-PATCH, STREAM, OUTPUT = R0.named("patch"), R1.named("stream"), R6.named("output")
-_CHANNELS = R7.named("channels left")
-_MULTIPLIERS = Pair(*registers("multiplier", 4, 5))
-_ADDENDS = Pair(*registers("addend", 8, 9))
-_SUMS = [Pair(*registers("sum", *numbers)) for numbers in ((10, 11), (12, 14), (2, 3))]
+WIDENED, WEIGHTS = R0.named("widened"), R1.named("weights")
 
 
 class TileFrame:
-    """What a tile keeps on the stack. It must be the routine's first, for one `ldm sp`."""
+    """What a tile keeps on the stack."""
 
     def __init__(self, asm: DspAssembler) -> None:
-        self.patch = asm.local()
-        self.output_and_channels = asm.local(8)
         self.addends = asm.local(8)
+        self.widened = asm.local()
         self.loop_end = asm.local()
+        self.weights_end = asm.local()
+        self.output = asm.local()
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,14 @@ class Tile:
     """The shape of the inner loops.
 
     Attributes:
-        words: In one pixel's patch.
+        pairs: Of channels, in one group.
+        words: In one pixel's widened window.
         pixel_bytes: From one pixel's outputs to the next's.
-        unroll: The most words that one turn of the innermost loop multiplies.
+        unroll: The most steps that are written out.
     """
 
     pixels: int
+    pairs: int
     words: int
     channels: int
     pixel_bytes: int
@@ -55,90 +56,148 @@ class Tile:
     unroll: int
 
     @property
-    def _sums(self) -> list[Pair]:
-        return _SUMS[-self.pixels :]
+    def group(self) -> int:
+        """The channels that are computed together."""
+        return 2 * self.pairs
 
     @property
-    def _inputs(self) -> tuple[Reg, ...]:
-        return registers("inputs", 4, 5, 6, *([7] if self.pixels == 2 else []))
+    def step_bytes(self) -> int:
+        """About the code of one step."""
+        unpacking = self.pairs * (1 if self.pairing.mixed else 2)
+        return 4 * (self.pixels * self.group + unpacking) + ceil_div(
+            5 * (self.pixels + self.pairs), 2
+        )
 
-    @property
-    def _weights(self) -> tuple[Reg, ...]:
-        """The last of them is the spare of a pair that is not mixed."""
-        return registers("weights", *((8, 9, 10, 11) if self.pixels == 2 else (7, 8, 9)))
+    def with_steps(self, most: int) -> Tile:
+        """With at most so many steps written out. Limits that give the same code compare equal."""
+        head, size, _ = replace(self, unroll=most).split()
+        return replace(self, unroll=head + size)
 
-    @property
-    def _group(self) -> int:
-        """The weight words of one load."""
-        return len(self._weights) - (not self.pairing.mixed)
+    def split(self) -> tuple[int, int, int]:
+        """The steps before the loop, which start the sums, those of a turn, and the turns."""
+        if self.words <= self.unroll:
+            return self.words, 0, 0
+        splits = (
+            (self.words - size * ((self.words - 1) // size), size, (self.words - 1) // size)
+            for size in range(1, self.unroll)
+        )
+        fitting = (split for split in splits if split[0] + split[1] <= self.unroll)
+        return min(fitting, key=lambda split: (split[2], split[0] + split[1]))
+
+    def prepare(self, asm: DspAssembler, frame: TileFrame, weights: Reg, widened: Reg) -> None:
+        """Fill in the frame, for all tiles of a call. Uses r4."""
+        spare = FREE_REGISTERS[2]
+        asm.str_(widened, frame.widened)
+        _, size, turns = self.split()
+        if turns:
+            asm.add_constant(spare, widened, 4 * self.pixels * size * turns)
+            asm.str_(spare, frame.loop_end)
+        if self.channels > self.group:
+            group_bytes = 4 * self.pairs * (4 + self.words)
+            asm.add_constant(spare, weights, self.channels // self.group * group_bytes)
+            asm.str_(spare, frame.weights_end)
 
     def emit(self, asm: DspAssembler, frame: TileFrame) -> None:
-        """Compute the tile from `PATCH` and `STREAM` into `OUTPUT`."""
-        width = self.pairing.scaling.width
+        """Compute the tile from `WIDENED` and `WEIGHTS`, into the address in r2."""
+        _TileWriter(asm, self, frame).channels()
 
-        def back_up(channels: int) -> None:
-            asm.add_constant(OUTPUT, OUTPUT, -channels * width)
 
-        with asm.covering(_CHANNELS, self.channels, min(2, self.channels), back_up):
-            asm.strd(OUTPUT, _CHANNELS, frame.output_and_channels)
-            self._accumulate(asm, frame.loop_end)
-            asm.comment("rescale and store")
-            asm.read(STREAM, _MULTIPLIERS)
-            asm.ldm(SP, [PATCH, OUTPUT, _CHANNELS, *_ADDENDS])
-            self._store(asm)
+class _TileWriter:
+    def __init__(self, asm: DspAssembler, tile: Tile, frame: TileFrame) -> None:
+        self._asm, self._tile, self._frame = asm, tile, frame
+        free = list(FREE_REGISTERS)
 
-    def prepare(self, asm: DspAssembler, frame: TileFrame, patch: Reg, spare: Reg) -> None:
-        """Fill in the parts of the frame that depend on where the patch is."""
-        asm.str_(patch, frame.patch)
-        if self._split()[1] > 1:
-            asm.add_constant(spare, patch, 4 * self.pixels * self.words)
-            asm.str_(spare, frame.loop_end)
+        def pair() -> Pair:
+            high, low = free.pop().named("sum"), free.pop().named("sum")
+            return Pair(low, high)
 
-    def _split(self) -> tuple[int, int]:
-        """The words of one turn and the turns; the words before them are not in the loop."""
-        if self.words <= 2 * self.unroll:
-            return 0, 0
-        sizes = range(self._group, max(self._group, self.unroll) + 1, self._group)
+        # The last pixel's sums start as the biases of all, and low registers load in 16 bits.
+        self._sums = [[pair() for _ in range(tile.pairs)] for _ in range(tile.pixels)]
+        operands = tile.pixels + tile.pairs + (not tile.pairing.mixed)
+        has_spare = len(free) > operands and not asm.dual_issue
+        self._output: Reg | Mem = free.pop().named("output") if has_spare else frame.output
+        self._pool = free
+        self._holds_inputs = tile.pairs > 1 or (len(free) >= operands and not asm.dual_issue)
 
-        def cost(size: int) -> float:
-            """The loop's own instructions, against the words of code."""
-            turns = (self.words - 1) // size
-            return 3 * turns + (self.words - (turns - 1) * size) / 2
+    def channels(self) -> None:
+        """The loop over the groups. A last, partial group overlaps the one before."""
+        asm, tile = self._asm, self._tile
+        whole, rest = divmod(tile.channels, tile.group)
+        asm.move(self._output, R2)
+        top = asm.place("channels")
+        self._group()
+        if tile.channels <= tile.group:
+            return
+        asm.branch(top, "lo", taken=(whole - 1) / ceil_div(tile.channels, tile.group))
+        if rest:
+            with asm.skip_if("hi", taken=0.5):
+                asm.add_to(self._output, (rest - tile.group) * tile.pairing.scaling.width, R2)
+                asm.branch(top)
 
-        size = min(sizes, key=cost)
-        return size, (self.words - 1) // size
-
-    def _accumulate(self, asm: DspAssembler, loop_end: Mem) -> None:
-        size, turns = self._split()
-        self._multiply(asm, self.words - size * turns, start=_SUMS[-1])
+    def _group(self) -> None:
+        asm, tile = self._asm, self._tile
+        head, size, turns = tile.split()
+        if not turns:
+            with asm.straight(self._pool):
+                self._start(head)
+                self._finish(head, 0)
+            return
+        with asm.straight(self._pool):
+            self._start(head)
         top = asm.place("depth")
-        self._multiply(asm, size * min(turns, 1))
-        if turns > 1:
-            asm.ldr(self._inputs[0], loop_end)
-            asm.cmp(PATCH, self._inputs[0])
-            asm.branch(top, "ne", turns=turns)
+        with asm.straight(self._pool):
+            for word in range(head, head + size):
+                self._step(word)
+            end = asm.fetch(self._frame.loop_end, "end")
+            asm.add_constant(WEIGHTS, WEIGHTS, 4 * tile.pairs * size)
+            asm.add_constant(WIDENED, WIDENED, 4 * tile.pixels * size)
+            asm.cmp(WIDENED, end)
+        asm.branch(top, "ne", turns=turns)
+        with asm.straight(self._pool):
+            self._finish(head, size * turns)
 
-    def _multiply(self, asm: DspAssembler, words: int, start: Pair | None = None) -> None:
-        """Multiply so many words of each pixel; with `start`, onto the biases."""
-        per_load = len(self._inputs) // self.pixels
-        for done in range(0, words, self._group):
-            weights = self._weights[: min(self._group, words - done)]
-            asm.read(STREAM, [*(start or ()), *weights])
-            for index, word in enumerate(weights):
-                slot = index % per_load * self.pixels
-                if slot == 0:
-                    asm.read(PATCH, self._inputs[: (len(weights) - index) * self.pixels])
-                inputs = self._inputs[slot : slot + self.pixels]
-                self.pairing.multiply(asm, word, inputs, self._sums, self._weights[-1], start)
-                start = None
+    def _start(self, steps: int) -> None:
+        self._asm.comment("multiply, starting from the biases")
+        for index, bias in enumerate(total for pair in self._sums[-1] for total in pair):
+            self._asm.ldr(bias, WEIGHTS[4 * index])
+        for word in range(steps):
+            self._step(word)
 
-    def _store(self, asm: DspAssembler) -> None:
-        scaling, output = self.pairing.scaling, Cursor(asm, OUTPUT)
-        step = 2 * scaling.width
-        for pixel, sums in reversed(list(enumerate(self._sums))):
-            self.pairing.finish(asm, sums, _MULTIPLIERS, _ADDENDS)
-            offset = pixel * self.pixel_bytes
-            if self.channels > 1:
-                scaling.store(asm, sums.high, output.at(offset + scaling.width))
-            scaling.store(asm, sums.low, output.at(offset, then=None if pixel else step))
-        output.move_to(step)
+    def _step(self, word: int) -> None:
+        asm, tile = self._asm, self._tile
+        inputs = [WIDENED[4 * (word * tile.pixels + pixel)] for pixel in range(tile.pixels)]
+        held = [asm.fetch(each, "inputs") for each in inputs] if self._holds_inputs else None
+        for pair in range(tile.pairs):
+            weights = asm.fetch(WEIGHTS[4 * (tile.group + word * tile.pairs + pair)], "weights")
+            sums = [each[pair] for each in self._sums]
+            start = sums[-1] if word == 0 else None
+            tile.pairing.multiply(asm, weights, held or inputs, sums, start)
+
+    def _finish(self, head: int, looped: int) -> None:
+        """Rescale and store, after a loop of so many steps. The flags then tell what is left."""
+        asm, tile, frame = self._asm, self._tile, self._frame
+        scaling, multipliers = tile.pairing.scaling, 4 * (tile.group + head * tile.pairs)
+        asm.comment("rescale and store")
+        pointer = self._output
+        if isinstance(pointer, Mem):
+            pointer = asm.fetch(pointer, "output")
+        output, step = Cursor(asm, pointer), tile.group * scaling.width
+        for high in 1, 0:  # a high sum still needs its low one
+            addend = asm.fetch(frame.addends + 4 * high, "addend")
+            for pair in reversed(range(tile.pairs)):
+                channel = 2 * pair + high
+                if channel >= tile.channels:
+                    continue
+                multiplier = asm.fetch(WEIGHTS[multipliers + 4 * channel], "multiplier")
+                for pixel in reversed(range(tile.pixels)):
+                    sums = self._sums[pixel][pair]
+                    code = tile.pairing.finish(asm, sums, multiplier, addend, high=bool(high))
+                    offset = pixel * tile.pixel_bytes + channel * scaling.width
+                    scaling.store(asm, code, output.at(offset, then=None if offset else step))
+        if tile.channels > tile.group:
+            end = asm.fetch(frame.weights_end, "end")
+            output.move_to(step)
+            asm.move(self._output, pointer)
+            asm.add_constant(WIDENED, WIDENED, -4 * tile.pixels * looped)
+            asm.add_constant(WEIGHTS, WEIGHTS, multipliers + 4 * tile.group)
+            asm.cmp(WEIGHTS, end)

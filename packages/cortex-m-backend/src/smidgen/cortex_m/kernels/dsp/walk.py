@@ -1,18 +1,18 @@
 """Visits the windows of one image in order. Those that reach into the padding are staged.
 
-r0  source    r7  tap step    r9, r12  the caller's    r10  column
+r0  source    r7  tap step    r6, r12  the caller's    r10  column
               r8  row step                             r11  row
 """
 
 from __future__ import annotations
 
-from smidgen.cortex_m.assembler import R0, R1, R7, R8, R9, R10, R11, R12, Reg
+from smidgen.cortex_m.assembler import R0, R1, R6, R7, R8, R10, R11, R12, Reg
 from smidgen.cortex_m.kernels.dsp import staging
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.windows import Windows
 
 SOURCE, TAP_STEP, ROW_STEP = R0.named("source"), R7.named("tap step"), R8.named("row step")
-KEPT = R9, R12
+_KEPT = R6, R12
 """The caller's registers that `Walk.locate` keeps."""
 
 _COLUMN, _ROW, _SPARE = R10.named("column"), R11.named("row"), R1
@@ -87,12 +87,12 @@ class Walk:
         if self._scratch:
             with asm.subroutine(border, returns=False):
                 kept = asm.local(8)
-                asm.strd(*KEPT, kept)
+                asm.strd(*_KEPT, kept)
                 self.suspend()
                 asm.ldr(staging.TARGET, self._scratch)
                 rectangle.emit(asm, self._corner, self._windows.padding_share)
                 self.resume()
-                asm.ldrd(*KEPT, kept)
+                asm.ldrd(*_KEPT, kept)
                 asm.ldr(SOURCE, self._scratch)
                 cell = rectangle.cell_bytes
                 self._set_steps(rectangle.columns.cells * cell, cell)

@@ -1,35 +1,36 @@
-"""Widens windows to int16, into the patch that a tile multiplies.
+"""Widens windows to int16, into the scratch that a tile multiplies.
 
 A window is some runs of neighbouring elements. `sxtb16` takes a word's even or odd bytes, so the
 elements arrive out of order; the weights are packed in that same order instead of mending it.
 
-    r0  source    r1-r6  words    r7, r8  the walk's steps    r9  patch    lr  a counter
+    r0  source    r1-r5  words    r6  scratch    r7, r8  the walk's steps    r9  the row's start
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R1, R2, R3, R4, R5, R6, R9
+from smidgen.cortex_m.assembler import LR, R6, R9, Mem
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, TAP_STEP
 from smidgen.cortex_m.kernels.windows import Windows
 
-SLOT = R9.named("patch")
-_WORDS = R1.named("word"), R2.named("word"), R3.named("word"), R4.named("word")
-_ODD, _ROW_START, _COUNTER = R5.named("odd bytes"), R6.named("row start"), LR.named("words left")
-_ABREAST = registers("word", 1, 2, 3, 4, 5, 6)
+SLOT = R6.named("widened")
+_ROW_START, _COUNTER = R9.named("row start"), LR.named("words left")
+_POOL = registers("", 1, 2, 3, 4, 5)
+_POOL_WITHOUT_WALK = _POOL + registers("", 7, 8, 9, 10, 11, 12)
 
 _UNROLLED_ELEMENTS = 80
 """Small windows, as of a first layer, are widened without loops or fillers."""
 
 
 @dataclass(frozen=True)
-class Patch:
+class Widening:
     """The layout of the widened windows of `pixels` output pixels.
 
     Attributes:
@@ -49,7 +50,7 @@ class Patch:
     unroll: int
 
     @classmethod
-    def of(cls, windows: Windows, pixels: int, unroll: int) -> Patch:
+    def of(cls, windows: Windows, pixels: int, unroll: int) -> Widening:
         shape = windows.geometry
         runs, length = windows.runs_per_row, windows.run_bytes // shape.input_width
         return cls(
@@ -76,7 +77,7 @@ class Patch:
         return small and count > 1
 
     def order(self) -> Tensor:
-        """For each halfword of a pixel's patch, its element of the window, or -1 for a filler."""
+        """For each halfword of a widened window, its element, or -1 for a filler."""
         runs = torch.arange(self.rows * self.runs * self.length).view(-1, self.length)
         whole, rest = runs.split([self.length - self._rest, self._rest], 1)
         if self.width == 1:
@@ -105,13 +106,14 @@ class Patch:
     def widen_window(self, asm: DspAssembler) -> None:
         """Widen the window that a walk has located into `SLOT`, and move that to the next pixel."""
         if self._unrolled:
-            self._widen_unrolled(asm)
+            with asm.straight(_POOL):
+                self._widen_unrolled(asm)
             asm.add_constant(SLOT, SLOT, 4)
             return
-        with asm.loop(asm.local(), self.rows, spare=_ODD):
+        with asm.loop(asm.local(), self.rows, spare=_POOL[0]):
             if self.rows > 1 and self.runs > 1:
                 asm.mov(_ROW_START, SOURCE)
-            with asm.loop(asm.local(), self.runs, spare=_ODD):
+            with asm.loop(asm.local(), self.runs, spare=_POOL[0]):
                 self._widen_run(asm)
                 if self.runs > 1:
                     asm.add(SOURCE, SOURCE, TAP_STEP)
@@ -136,53 +138,52 @@ class Patch:
         """Leaves `SOURCE` where it was and `SLOT` after the run."""
         turns = self._run_words // self.unroll if self._run_words >= 2 * self.unroll else 0
         if turns:
-            with asm.loop(_COUNTER, turns):
+            with asm.loop(_COUNTER, turns), asm.straight(_POOL):
                 self._widen_words(asm, self.unroll, 0)
                 asm.add_constant(SOURCE, SOURCE, 4 * self.unroll)
                 asm.add_constant(SLOT, SLOT, self._offset(self.unroll * self._per_word))
         words = self._run_words - turns * self.unroll
         halves = words * self._per_word
-        self._widen_words(asm, words, 0)
-        self._widen_rest(asm, 4 * words, halves)
-        asm.add_constant(SOURCE, SOURCE, -4 * turns * self.unroll)
-        asm.add_constant(SLOT, SLOT, self._offset(halves + self._rest + self._rest % 2))
+        with asm.straight(_POOL):
+            self._widen_words(asm, words, 0)
+            self._widen_rest(asm, 4 * words, halves)
+            asm.add_constant(SOURCE, SOURCE, -4 * turns * self.unroll)
+            asm.add_constant(SLOT, SLOT, self._offset(halves + self._rest + self._rest % 2))
+
+    def _widen_word(self, asm: DspAssembler, source: Mem, half: int, pixel: int = 0) -> None:
+        word = asm.fetch(source, "inputs")
+        for index, halves in enumerate(asm.widened(word) if self.width == 1 else [word]):
+            asm.str_(halves, SLOT[self._offset(half + 2 * index, pixel)])
 
     def _widen_words(self, asm: DspAssembler, count: int, half: int) -> None:
-        for done in range(0, count, len(_WORDS)):
-            words = _WORDS[: count - done]
-            if self.aligned and done == 0 and len(words) > 1:
-                asm.ldm(SOURCE, words)
-            else:
-                for index, word in enumerate(words, done):
-                    asm.ldr(word, SOURCE[4 * index])
-            for index, word in enumerate(words, done):
-                first = half + index * self._per_word
-                if self.width == 1:
-                    asm.widen(word, _ODD, word)
-                    asm.str_(_ODD, SLOT[self._offset(first + 2)])
-                asm.str_(word, SLOT[self._offset(first)])
+        for index in range(count):
+            self._widen_word(asm, SOURCE[4 * index], half + index * self._per_word)
 
     def _widen_rest(self, asm: DspAssembler, offset: int, half: int, pixel: int = 0) -> None:
-        load = asm.ldrsb if self.width == 1 else asm.ldrh
         for index in range(self._rest):
-            load(_WORDS[index], SOURCE[offset + index * self.width])
-        for index in range(self._rest):
-            asm.strh(_WORDS[index], SLOT[self._offset(half + index, pixel)])
+            element = asm.value("inputs")
+            asm.load_code(element, SOURCE[offset + index * self.width], self.width)
+            asm.strh(element, SLOT[self._offset(half + index, pixel)])
 
     def widen_abreast(self, asm: DspAssembler, pixel_bytes: int) -> None:
-        """Widen all pixels of a pointwise layer at once, which lets one `stm` store them."""
-        evens, odds = _ABREAST[: self.pixels], _ABREAST[self.pixels : 2 * self.pixels]
+        """Widen all pixels of a pointwise layer in one loop."""
+        unroll = ceil_div(self.unroll, self.pixels)
+        turns, words = divmod(self._run_words, unroll)
+        if turns < 2:
+            turns, words = 0, self._run_words
 
-        def widen(words: int) -> None:
-            for _ in range(words):
-                source = Cursor(asm, SOURCE)
-                for pixel, word in reversed(list(enumerate(evens))):
-                    asm.ldr(word, source.at(pixel * pixel_bytes, then=None if pixel else 4))
-                if self.width == 1:
-                    for word, odd in zip(evens, odds, strict=True):
-                        asm.widen(word, odd, word)
-                asm.write(SLOT, [*evens, *odds] if self.width == 1 else evens)
+        def widen(count: int) -> None:
+            for word, pixel in product(range(count), range(self.pixels)):
+                source = SOURCE[pixel * pixel_bytes + 4 * word]
+                self._widen_word(asm, source, word * self._per_word, pixel)
 
-        asm.repeat(self._run_words, ceil_div(self.unroll, 3), _COUNTER, widen)
-        for pixel in range(self.pixels):
-            self._widen_rest(asm, pixel * pixel_bytes, 0, pixel)
+        if turns:
+            with asm.loop(_COUNTER, turns), asm.straight(_POOL_WITHOUT_WALK):
+                widen(unroll)
+                asm.add_constant(SOURCE, SOURCE, 4 * unroll)
+                asm.add_constant(SLOT, SLOT, self._offset(unroll * self._per_word))
+        with asm.straight(_POOL_WITHOUT_WALK):
+            widen(words)
+            for pixel in range(self.pixels):
+                offset = pixel * pixel_bytes + 4 * words
+                self._widen_rest(asm, offset, words * self._per_word, pixel)

@@ -1,0 +1,196 @@
+"""The plane: one channel's inputs for a band of output rows, as int16 and with their padding.
+
+It is a stack of lines, along which windows slide. Lines are the image's rows, or in an `upright`
+plane its columns. All channels share the padding, so only the pixels inside are copied for each.
+
+    r0  input    r1  plane    r2-r11  inputs in passing    r12, lr  counters
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from statistics import fmean
+
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R12, Mem
+from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, Cursor, DspAssembler
+from smidgen.cortex_m.kernels.geometry import Axis, Geometry
+from smidgen.cortex_m.kernels.tiling import Tiling
+
+SOURCE, _TARGET = R0.named("input"), R1.named("plane")
+_ROWS_LEFT, _COLUMNS_LEFT = R12.named("rows left"), LR.named("columns left")
+_POOL = FREE_REGISTERS[:-2]
+_FILLED_WORDS = 4
+
+
+def _span(axis: Axis, outputs: int) -> int:
+    return (outputs - 1) * axis.stride + axis.reach
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The plane of `band` output rows of one image."""
+
+    shape: Geometry
+    band: int
+    upright: bool
+
+    @property
+    def bands(self) -> Tiling:
+        return Tiling(self.shape.rows.size, self.band)
+
+    @property
+    def rows(self) -> int:
+        return _span(self.shape.rows, self.band)
+
+    @property
+    def columns(self) -> int:
+        return _span(self.shape.columns, self.shape.columns.size)
+
+    @property
+    def line_bytes(self) -> int:
+        return round_up(2 * (self.rows if self.upright else self.columns), 4)
+
+    @property
+    def nbytes(self) -> int:
+        return self.line_bytes * (self.columns if self.upright else self.rows)
+
+    def offset(self, row: int, column: int) -> int:
+        line, position = (column, row) if self.upright else (row, column)
+        return line * self.line_bytes + 2 * position
+
+    @property
+    def columns_inside(self) -> int:
+        columns = self.shape.columns
+        return max(0, min(columns.extent, self.columns - columns.before))
+
+    @cached_property
+    def rows_inside(self) -> list[int]:
+        """For each band."""
+        rows = self.shape.rows
+        tops = [rows.position(start) for start in self.bands.starts().tolist()]
+        return [max(0, min(top + self.rows, rows.extent) - max(top, 0)) for top in tops]
+
+    @property
+    def clipped_by_band(self) -> bool:
+        """Whether bands differ in their rows of padding."""
+        return self.shape.rows.padded and self.bands.tiles > 1
+
+
+class PlaneWriter:
+    """Emits what fills the plane.
+
+    Attributes:
+        image: Where the routine keeps the input's address.
+        scratch: Likewise that of the scratch, in which the plane starts after `start` bytes.
+        padding: The input's zero point, in both halfwords.
+        source: The band's first input that is copied. The caller moves it on for each channel.
+    """
+
+    def __init__(self, asm: DspAssembler, plane: Plane, start: int, unroll: int) -> None:
+        self._asm, self._plane, self._start, self._unroll = asm, plane, start, unroll
+        self.image, self.scratch, self.source, self._target = (asm.local() for _ in range(4))
+        self._rows = asm.local()
+        self.padding = asm.local()
+
+    def fill(self) -> None:
+        """Fill the whole plane with padding."""
+        asm, code = self._asm, R2.named("padding")
+        asm.comment("fill the plane with padding")
+        asm.ldr(_TARGET, self.scratch)
+        asm.ldr(code, self.padding)
+        asm.add_constant(_TARGET, _TARGET, self._start)
+
+        def store(words: int) -> None:
+            for index in range(words):
+                asm.str_(code, _TARGET[4 * index])
+            asm.add_constant(_TARGET, _TARGET, 4 * words)
+
+        unroll = min(self._unroll, _FILLED_WORDS)
+        asm.repeat(self._plane.nbytes // 4, unroll, R3.named("words left"), store)
+
+    def locate(self, top: Mem) -> None:
+        """Find what a band copies, and where to. With several, `top` has its first input row."""
+        asm, plane, shape = self._asm, self._plane, self._plane.shape
+        row, first, spare = R2.named("row"), R3.named("first row inside"), R4
+        asm.comment("find the band's rows")
+        asm.ldr(SOURCE, self.image)
+        asm.ldr(_TARGET, self.scratch)
+        above = shape.rows.before if plane.bands.tiles == 1 else 0
+        asm.add_constant(_TARGET, _TARGET, self._start + plane.offset(above, shape.columns.before))
+        if plane.bands.tiles > 1:
+            asm.ldr(row, top)
+            asm.bic(first, row, row.asr(31))
+            asm.constant(spare, shape.input_row_bytes)
+            asm.mla(SOURCE, first, spare, SOURCE)
+        if plane.clipped_by_band:
+            asm.subs(spare, first, row)
+            asm.constant(R12, plane.offset(1, 0))
+            asm.mla(_TARGET, spare, R12, _TARGET)
+            asm.add_constant(row, row, plane.rows)
+            asm.constant(spare, shape.rows.extent)
+            asm.cmp(row, spare)
+            asm.when("gt", "mov", row, spare)
+            asm.subs(row, row, first)
+            asm.str_(row, self._rows)  # not positive if the band is all padding
+        asm.strd(SOURCE, _TARGET, self.source)
+
+    def copy_channel(self) -> None:
+        """Copy the pixels inside, from `SOURCE`."""
+        asm, plane = self._asm, self._plane
+        if not plane.columns_inside or not any(plane.rows_inside):
+            return
+        asm.comment("copy the channel into the plane")
+        asm.ldr(_TARGET, self._target)
+        at_once = max(1, self._unroll // plane.columns_inside)
+        if not plane.clipped_by_band:
+            asm.repeat(plane.rows_inside[0], at_once, _ROWS_LEFT, self._copy_rows)
+            return
+        asm.ldr(_ROWS_LEFT, self._rows)
+        counts = plane.rows_inside
+        for size in dict.fromkeys((at_once, 1)):
+            if any(count >= size for count in counts):
+                self._copy_while(size, [count // size for count in counts])
+            counts = [count % size for count in counts]
+
+    def _copy_while(self, size: int, turns: list[int]) -> None:
+        """Copy `size` rows at a time while so many are left, which makes `turns` in each band."""
+        asm, done = self._asm, self._asm.label("copied")
+        asm.subs(_ROWS_LEFT, _ROWS_LEFT, size)
+        if 0 in turns:
+            asm.branch(done, "lt", taken=turns.count(0) / len(turns))
+        top = asm.place("rows")
+        self._copy_rows(size)
+        asm.subs(_ROWS_LEFT, _ROWS_LEFT, size)
+        asm.branch(top, "ge", turns=fmean(filter(None, turns)))
+        asm.place(done)
+        if size > 1:
+            asm.add_constant(_ROWS_LEFT, _ROWS_LEFT, size)
+
+    def _copy_rows(self, rows: int) -> None:
+        """Several rows only if they are short."""
+        asm, plane, pixel_bytes = self._asm, self._plane, self._plane.shape.input_pixel_bytes
+        turns, rest = divmod(plane.columns_inside, self._unroll)
+        if turns < 2:
+            turns, rest = 0, plane.columns_inside
+        if turns:
+            with asm.loop(_COLUMNS_LEFT, turns):
+                steps = self._unroll * pixel_bytes, plane.offset(0, self._unroll)
+                self._copy(1, self._unroll, *steps)
+        done = turns * self._unroll
+        row_bytes = plane.shape.input_row_bytes
+        self._copy(rows, rest, rows * row_bytes - done * pixel_bytes, plane.offset(rows, -done))
+
+    def _copy(self, rows: int, columns: int, source_step: int, target_step: int) -> None:
+        asm, plane, shape = self._asm, self._plane, self._plane.shape
+        source, target = Cursor(asm, SOURCE), Cursor(asm, _TARGET)
+        with asm.straight(_POOL):
+            for row, column in product(range(rows), range(columns)):
+                code = asm.value("inputs")
+                offset = row * shape.input_row_bytes + column * shape.input_pixel_bytes
+                asm.load_code(code, source.at(offset), shape.input_width)
+                asm.strh(code, target.at(plane.offset(row, column)))
+            source.move_to(source_step)
+            target.move_to(target_step)
