@@ -27,6 +27,7 @@ plugins:
             - packages/quantizer/src
             - packages/cortex-m-backend/src
             - packages/arm-backend/src
+            - packages/importers/src
           options:
             allow_inspection: false
             docstring_options: { warn_missing_types: false }

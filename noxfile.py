@@ -27,8 +27,10 @@ from ci.isolation import SCRIPTS, IsolationError, check_alone, install_alone
 nox.options.default_venv_backend = "none"
 nox.options.allow_parallel = True
 
-PACKAGES = ("passes-core", "quantizer", "cortex-m-backend", "arm-backend")
+PACKAGES = ("passes-core", "quantizer", "cortex-m-backend", "arm-backend", "importers")
+CORTEX_M = PACKAGES[:3]
 ARM_EXTRAS = "ethos-u,vgf,cortex-m"
+EVERYTHING = (*CORTEX_M, f"arm-backend[{ARM_EXTRAS}]", "importers")
 LAST_RELEASE = "353bc40"
 DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
@@ -87,7 +89,7 @@ def smoke_test(environment: Environment, *jobs: str) -> None:
 def dev(session: nox.Session) -> None:
     """Make .nox/dev with all packages and development tools."""
     DEV.ensure()
-    DEV.install(*editable(*PACKAGES[:-1], f"arm-backend[{ARM_EXTRAS}]"), "--group=dev")
+    DEV.install(*editable(*EVERYTHING), "--group=dev")
     # This compiles the bytecode that all sessions need, once.
     DEV.run("python", "-c", "import smidgen.quantizer")
 
@@ -140,6 +142,7 @@ def build(session: nox.Session) -> None:
     [
         nox.param("passes-core", "", [], id="passes-core"),
         nox.param("quantizer", "", [], id="quantizer"),
+        nox.param("importers", "", [], id="importers"),
         nox.param("cortex-m-backend", "", ["cortex-m4:host"], id="cortex-m-backend"),
         nox.param(
             "arm-backend", "", ["tosa-int:tosa", "ethos-u55-128!ethos-u", "vgf!vgf"],
@@ -223,7 +226,7 @@ def operators(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Train a small CNN, compile it, and run the generated C on the test set."""
     environment = Environment(ROOT / ".nox/demo").ensure()
-    environment.install(*editable(*PACKAGES[:-1]), "--group=demo")
+    environment.install(*editable(*CORTEX_M), "--group=demo")
     environment.borrow_bytecode(DEV)
     environment.run("python", "examples/digits.py", *session.posargs)
 
@@ -244,6 +247,13 @@ def sweep(session: nox.Session) -> None:
     DEV.run("python", "-m", "benchmarks.sweep", *session.posargs, env=TEST_SUPPORT)
 
 
+@task(default=False, requires=["dev", "tools"])
+def corpus(session: nox.Session) -> None:
+    """Compile and run others' TFLite and ONNX files: -- --data DIR."""
+    need_qemu(session)
+    DEV.run("python", "-m", "benchmarks.corpus", *session.posargs)
+
+
 @task(default=False, requires=["dev"])
 def scaling(session: nox.Session) -> None:
     """Time compiles of 100 and 1,000 layers, and of 100 and 1,000 samples."""
@@ -255,7 +265,7 @@ def zoo(session: nox.Session) -> None:
     """Compile four timm models, in an environment of several GB."""
     need_qemu(session)
     environment = Environment(ROOT / ".nox/zoo").ensure()
-    environment.install(*TIMM, *editable(*PACKAGES[:-1], "arm-backend[ethos-u]"), pinned=False)
+    environment.install(*TIMM, *editable(*CORTEX_M, "arm-backend[ethos-u]"), pinned=False)
     environment.run("python", "-m", "benchmarks.zoo", *session.posargs)
 
 
@@ -268,7 +278,7 @@ def newest(session: nox.Session) -> None:
     """
     python, *arguments = session.posargs or [NEWEST_PYTHON]
     environment = Environment(ROOT / ".nox/newest").create(python)
-    packages = editable(*PACKAGES[:-1], f"arm-backend[{ARM_EXTRAS}]")
+    packages = editable(*EVERYTHING)
     environment.install(*packages, "--group=tests", "--group=demo", pinned=False)
     environment.run("python", "-c", "import sys, torch; print(sys.version, torch.__version__)")
     for saving, loading in ((DEV, environment), (environment, DEV)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
@@ -14,12 +15,14 @@ from torch import Tensor
 from smidgen.artifacts import batches, saving
 from smidgen.artifacts.report import Report
 from smidgen.errors import SmidgenError
-from smidgen.ir import TypedGraph, type_of
+from smidgen.ir import Port, TypedGraph, type_of
+from smidgen.ir.state import decode_step, encode_step, run_steps, visible, visible_inputs
 
 Samples: TypeAlias = Sequence[Sequence[Tensor]]
 """For each sample, one buffer per input, as `TypedGraph.encode` makes them."""
 
 Executor: TypeAlias = Callable[[Samples], list[list[Tensor]]]
+"""With state, the samples are the steps of one stream, and neither they nor the results hold it."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,7 +49,7 @@ class Build:
 
     def executors(self) -> Mapping[str, Executor]:
         """The places where this build can run, by the name that `on` takes."""
-        return {"reference": lambda samples: [self.graph.execute(sample) for sample in samples]}
+        return {"reference": partial(run_steps, self.graph.signature, self.graph.execute)}
 
     def run(self, *args: Any, on: str = "reference", **kwargs: Any) -> Any:
         """Run on float tensors in PyTorch's axis order, structured as for the model's `forward`.
@@ -54,20 +57,39 @@ class Build:
         Inputs may have any batch size, if the model treats the rows of a batch separately.
 
         Args:
-            on: `reference`, or one of the target's `host`, `qemu`, `tosa` and `vgf`.
+            on: `reference`, or one of the target's `host`, `qemu`, `npu`, `tosa` and `vgf`.
         """
-        signature = self.graph.signature
+        signature = visible(self.graph.signature)
         outputs = self.run_flat(signature.flatten_inputs(args, kwargs), on)
         return signature.structure_outputs(outputs)
 
+    def run_stream(self, *args: Any, on: str = "reference", **kwargs: Any) -> Any:
+        """Run step after step from the initial state, in one process.
+
+        Inputs and outputs are those of `run` with a leading axis of steps, and without the state.
+        """
+        signature = visible(self.graph.signature)
+        steps = _steps(signature.flatten_inputs(args, kwargs), signature.inputs)
+        results = self.execute([encode_step(self.graph, step) for step in steps], on)
+        decoded = (decode_step(self.graph, buffers) for buffers in results)
+        return signature.structure_outputs([torch.stack(x) for x in zip(*decoded, strict=True)])
+
     def run_flat(self, inputs: Sequence[Tensor], on: str = "reference") -> list[Tensor]:
         """As `run`, with one tensor for each of the report's inputs and outputs."""
+        if self.graph.signature.state:
+            raise SmidgenError(
+                "the model has state, so its runs depend on each other",
+                "use run_stream, with a leading axis of steps",
+            )
         batch = batches.split(inputs, self.graph)
         results = self.execute([self.graph.encode(sample) for sample in batch.samples], on)
         return batch.join([self.graph.decode(buffers) for buffers in results])
 
     def execute(self, samples: Samples, on: str = "reference") -> list[list[Tensor]]:
-        """Run on device buffers, many samples in one process, and return the output buffers."""
+        """Run on device buffers, many samples in one process, and return the output buffers.
+
+        With state, the samples are the steps of one stream.
+        """
         executors = self.executors()
         if on not in executors:
             raise SmidgenError(
@@ -92,7 +114,7 @@ class Build:
         """Input buffers that stand for zeros."""
         return [
             torch.full(kind.shape, kind.quant.zero_point if kind.quant else 0, dtype=kind.dtype)
-            for kind in map(type_of, self.graph.inputs)
+            for kind in map(type_of, visible_inputs(self.graph.signature, self.graph.inputs))
         ]
 
     def layout(self, package: str | None) -> dict[str, bytes]:
@@ -115,6 +137,21 @@ class Build:
             package: `zephyr` or `arduino` for that layout instead of a flat folder.
         """
         return saving.save(self, Path(folder), package)
+
+
+def _steps(inputs: Sequence[Tensor], ports: Sequence[Port]) -> list[tuple[Tensor, ...]]:
+    for tensor, port in zip(inputs, ports, strict=True):
+        if not tensor.dim() or tensor.shape[1:] != port.shape or not len(tensor):
+            wanted = ", ".join(["steps", *map(str, port.shape)])
+            cut = port.stream_axis
+            raise SmidgenError(
+                f"input '{port.name}' has shape {tuple(tensor.shape)}, not ({wanted})",
+                "stack the steps along a new first axis"
+                + ("" if cut is None else f", as torch.stack(x.split({port.shape[cut]}, {cut}))"),
+            )
+    if len(counts := {len(tensor) for tensor in inputs}) > 1:
+        raise SmidgenError(f"the inputs have {sorted(counts)} steps", "give as many of each")
+    return list(zip(*inputs, strict=True))
 
 
 def load(folder: str | os.PathLike[str]) -> Build:

@@ -39,8 +39,8 @@ def as_text(result: RunResult, saved: Path | None) -> str:
             f"sample {result.differing[0]}."
         )
     elif result.on != "reference":
-        exact = all(port.dtype != "float32" for port in report.inputs + report.outputs)
-        lines.append("Bit-exact with the reference." if exact else "Agrees with the reference.")
+        verdict = "Bit-exact with" if result.exact else "Agrees with"
+        lines.append(f"{verdict} the reference.")
     if result.on == "qemu":
         measured = figures.headline_figures(report)[:-1]
         lines += [

@@ -13,12 +13,14 @@ from torch import Tensor
 from smidgen.artifacts import Build, Report, batches, load
 from smidgen.artifacts.figures import printable
 from smidgen.cli.terminal import progress
+from smidgen.errors import SmidgenError
 from smidgen.ir import TypedGraph, type_of
+from smidgen.ir.state import decode_step, differing_steps, encode_step, visible, visible_inputs
+from smidgen.ir.tolerance import inexact_nodes
 from smidgen.samples import SampleFiles, read_samples
 from smidgen.samples.stored import StoredSamples
 
 _MOST_SATURATED = 0.05
-_FLOAT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class RunResult:
         samples: How many times it ran.
         outputs: Each output in PyTorch's form, joined over the samples.
         differing: The samples whose results are not the reference's.
+        exact: Whether they had to be the same bits, which float layers do not give.
         top1: The share of rows whose highest score is their label's, if there are labels.
         profiled: Whether each layer's instructions were counted.
         notes: What was done to the samples.
@@ -42,6 +45,7 @@ class RunResult:
     samples: int
     outputs: list[Tensor]
     differing: list[int]
+    exact: bool
     top1: float | None
     profiled: bool
     notes: list[str]
@@ -51,34 +55,45 @@ class RunResult:
 def run_saved(
     folder: Path, files: SampleFiles | None, input_range: Any, on: str, profile: bool
 ) -> RunResult:
-    """Run on the stored samples, or once on zeros."""
+    """Run on the stored samples, or once on zeros. With state, they are one stream."""
     build = load(folder)
     graph = build.graph
     stored = _read(files, graph, input_range)
-    samples = stored.samples
-    runs = [batches.split(sample, graph) for sample in samples]
-    buffers = [graph.encode(run.samples[0]) for run in runs]
+    samples = _whole_steps(stored.samples, graph) if graph.signature.state else stored.samples
+    runs = [_one_run(sample, graph) for sample in samples]
+    buffers = [encode_step(graph, run.samples[0]) for run in runs]
     progress.info("Running on %s", on)
     results = build.execute(buffers, on)
     differing = []
     if on != "reference":
         progress.info("Comparing with the reference")
-        pairs = enumerate(zip(results, build.execute(buffers), strict=True))
-        differing = [index for index, pair in pairs if not all(map(_agree, *pair))]
+        differing = differing_steps(graph, buffers, results)
     if profile:
         progress.info("Counting each layer's instructions")
         build.report = build.measure(buffers[:1], profile=True)
-    decoded = [run.join([graph.decode(found)]) for run, found in zip(runs, results, strict=True)]
+    decoded = [
+        run.join([decode_step(graph, found)]) for run, found in zip(runs, results, strict=True)
+    ]
     outputs = [_joined(parts) for parts in zip(*decoded, strict=True)]
     warnings = _saturation_warnings(build, samples)
-    top1 = _top1(outputs, stored)
+    top1, exact = _top1(outputs, stored), not inexact_nodes(graph)
     return RunResult(
-        build.report, on, len(runs), outputs, differing, top1, profile, stored.notes, warnings
+        build.report,
+        on,
+        len(runs),
+        outputs,
+        differing,
+        exact,
+        top1,
+        profile,
+        stored.notes,
+        warnings,
     )
 
 
 def _read(files: SampleFiles | None, graph: TypedGraph, input_range: Any) -> StoredSamples:
-    ports, first = graph.signature.inputs, type_of(graph.inputs[0])
+    ports = visible(graph.signature).inputs
+    first = type_of(visible_inputs(graph.signature, graph.inputs)[0])
     if files is None:
         return StoredSamples([tuple(torch.zeros(port.shape, dtype=port.dtype) for port in ports)])
     camera = first.quant if first.dtype == torch.uint8 else None
@@ -98,12 +113,20 @@ def _top1(outputs: Sequence[Tensor], stored: StoredSamples) -> float | None:
     return float((scores.flatten(1).argmax(1) == labels).double().mean())
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    found = found.reshape(expected.shape)
-    if not expected.is_floating_point():
-        return torch.equal(found, expected)
-    margin = _FLOAT_TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(found, expected, rtol=0, atol=margin, equal_nan=True)
+def _one_run(sample: Sequence[Tensor], graph: TypedGraph) -> batches.Batch:
+    return batches.Batch([list(sample)]) if graph.signature.state else batches.split(sample, graph)
+
+
+def _whole_steps(samples: list[tuple[Tensor, ...]], graph: TypedGraph) -> list[tuple[Tensor, ...]]:
+    """A stream's rows are no batch that could be filled up."""
+    for tensor, port in zip(samples[-1], visible(graph.signature).inputs, strict=True):
+        if tensor.shape != port.shape:
+            raise SmidgenError(
+                f"the last step of input '{port.name}' has shape {tuple(tensor.shape)}, not "
+                f"{port.shape}",
+                "save whole steps",
+            )
+    return samples
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -113,13 +136,14 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 def _saturation_warnings(build: Build, samples: Sequence[Sequence[Tensor]]) -> list[str]:
     """Inputs that were scaled otherwise than the calibration samples give nonsense quietly."""
     warnings = []
-    for index, node in enumerate(build.graph.inputs):
+    signature = build.graph.signature
+    for index, node in enumerate(visible_inputs(signature, build.graph.inputs)):
         if quant := type_of(node).quant:
             low, high = quant.range
             values = _joined([sample[index] for sample in samples]).float()
             outside = (values < low - quant.scale) | (values > high + quant.scale)
             if (share := float(outside.float().mean())) > _MOST_SATURATED:
-                name = printable(build.graph.signature.inputs[index].name)
+                name = printable(visible(signature).inputs[index].name)
                 warnings.append(
                     f"{share:.0%} of input '{name}' lies outside {low:.4g} to {high:.4g} and is "
                     "clipped; prepare inputs as the calibration samples were"

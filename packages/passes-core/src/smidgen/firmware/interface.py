@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -14,8 +14,12 @@ from torch.fx import Node
 from smidgen.errors import SmidgenError
 from smidgen.firmware.c_text import model_name
 from smidgen.ir import Op, Port, TensorType, TypedGraph, Value, origin_of, type_of, types_of
-from smidgen.ir.tolerance import Expectation, expect, has_floats, inexact_nodes
+from smidgen.ir.state import run_steps, visible_inputs, visible_outputs, with_state
+from smidgen.ir.tolerance import Expectation, expect_run, has_floats, inexact_nodes
 from smidgen.ir.types import dtype_name
+
+_SELF_TEST_STEPS = 8
+"""For a model with state."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Buffer:
         scale: With `zero_point`, the meaning of its codes; None for floats and plain integers.
         order: It holds `tensor.permute(order)`; None if it keeps PyTorch's axis order.
         limit: For indices, one more than the largest that the model can look up.
+        stream_axis: The stored axis along which it holds a stream's next frames.
+        delay: For such an output, how many frames come before that of the sequence's start.
     """
 
     name: str
@@ -40,14 +46,20 @@ class Buffer:
     zero_point: int = 0
     order: tuple[int, ...] | None = None
     limit: int | None = None
+    stream_axis: int | None = None
+    delay: int = 0
 
     @classmethod
     def of(cls, port: Port, stored: TensorType, offset: int) -> Buffer:
         scale, zero_point = (stored.q.scale, stored.q.zero_point) if stored.quant else (None, 0)
         dtype = dtype_name(stored.dtype)
+        time = port.stream_axis
+        if port.order and time is not None:
+            time = port.order.index(time)
         return cls(
-            port.name, offset, stored.shape, dtype, scale, zero_point, port.order, port.limit
-        )
+            port.name, offset, stored.shape, dtype, scale, zero_point, port.order, port.limit,
+            stream_axis=time, delay=port.delay,
+        )  # fmt: skip
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -77,6 +89,45 @@ class Buffer:
 
     def unpack(self, data: bytes) -> Tensor:
         return torch.frombuffer(bytearray(data), dtype=self.torch_dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class StateBlock:
+    """Where in the arena a state lives, and the bytes that `<name>_reset` puts there."""
+
+    name: str
+    offset: int
+    initial: bytes = field(repr=False)
+
+    @property
+    def end(self) -> int:
+        return self.offset + len(self.initial)
+
+    @property
+    def fill(self) -> int | None:
+        """The value of every byte, if they are all alike."""
+        return self.initial[0] if len(set(self.initial)) == 1 else None
+
+
+def lay_out_state(
+    graph: TypedGraph, alignment: int = 4, extra: Mapping[int, int] | None = None
+) -> tuple[StateBlock, ...]:
+    """A block for each state, from the start of the arena.
+
+    Args:
+        extra: By a state's index, how many bytes of zeros its block has after the values.
+    """
+    blocks, offset = [], 0
+    for index, state in enumerate(graph.signature.state):
+        initial = _bytes_of(state.initial) + bytes((extra or {}).get(index, 0))
+        blocks.append(StateBlock(origin_of(graph.inputs[state.input]).layer, offset, initial))
+        offset = state_bytes(blocks, alignment)
+    return tuple(blocks)
+
+
+def state_bytes(blocks: Sequence[StateBlock], alignment: int) -> int:
+    """Where the rest of the arena starts."""
+    return math.ceil(blocks[-1].end / alignment) * alignment if blocks else 0
 
 
 @dataclass(frozen=True)
@@ -112,11 +163,13 @@ class SelfTest:
 
     Attributes:
         near: The outputs that are compared within a tolerance instead.
+        steps: How many runs lead to those outputs. Each has the sample turned by one more element.
     """
 
     inputs: tuple[bytes, ...]
     checksums: tuple[int, ...]
     near: tuple[NearValues, ...] = ()
+    steps: int = 1
 
 
 @dataclass(frozen=True)
@@ -130,6 +183,7 @@ class Interface:
         core: The core that the sources insist on; None if any will do.
         fallible: Whether `<name>_run` returns a status.
         floats: Whether it has float layers, which use the FPU if the core has one.
+        state: What survives between runs.
     """
 
     name: str
@@ -143,6 +197,7 @@ class Interface:
     fallible: bool = False
     self_test: SelfTest | None = field(default=None, repr=False, compare=False)
     floats: bool = False
+    state: tuple[StateBlock, ...] = ()
 
     def __post_init__(self) -> None:
         if self.name != model_name(self.name):
@@ -169,33 +224,31 @@ class Interface:
         self_test: Sequence[Tensor] | None = None,
         core: str | None = None,
         fallible: bool = False,
+        state: Sequence[StateBlock] = (),
     ) -> Interface:
         """The interface of `graph`, given the offsets of its inputs, outputs and layers.
 
         Of a layer with several results the first is traced. `self_test` is one sample's input
-        buffers.
+        buffers. With `state`, `inputs` and `outputs` are those that callers see.
         """
+        signature = graph.signature
+        if len(state) != len(signature.state):
+            raise SmidgenError("the graph's state has no place in the arena")
 
-        def buffers(
-            ports: Sequence[Port], nodes: Sequence[Node], offsets: Sequence[int]
-        ) -> tuple[Buffer, ...]:
-            placed = zip(ports, nodes, offsets, strict=True)
-            return tuple(Buffer.of(port, type_of(node), at) for port, node, at in placed)
+        def buffers(ports: Sequence[tuple[Port, Node]], at: Sequence[int]) -> tuple[Buffer, ...]:
+            placed = zip(ports, at, strict=True)
+            return tuple(Buffer.of(port, type_of(node), offset) for (port, node), offset in placed)
 
-        checksums: dict[Node, int] = {}
-        inexact = inexact_nodes(graph)
-
-        def observe(node: Node, result: Value | tuple[Value, ...]) -> None:
-            if not isinstance(node.target, Untraceable) and node not in inexact:
-                first = result if isinstance(result, Value) else result[0]
-                checksums[node] = zlib.crc32(_bytes_of(first.data))
-
-        expected = [] if self_test is None else graph.execute(self_test, observe)
+        taken = visible_inputs(signature, zip(signature.inputs, graph.inputs, strict=True))
+        given = visible_outputs(signature, zip(signature.outputs, graph.outputs, strict=True))
+        if self_test is not None and len(self_test) > len(taken):
+            self_test = visible_inputs(signature, self_test)
+        checksums = {} if self_test is None else _layer_checksums(graph, self_test)
         interface = cls(
             model_name(name),
             target,
-            buffers(graph.signature.inputs, graph.inputs, inputs),
-            buffers(graph.signature.outputs, graph.outputs, outputs),
+            buffers(taken, inputs),
+            buffers(given, outputs),
             arena_bytes,
             arena_alignment,
             tuple(
@@ -205,13 +258,15 @@ class Interface:
             core,
             fallible,
             floats=has_floats(graph),
+            state=tuple(state),
         )
         if self_test is None:
             return interface
-        sums = tuple(zlib.crc32(_bytes_of(output)) for output in expected)
-        loose = [index for index, node in enumerate(graph.outputs) if node in inexact]
-        near = _near_values(expect(graph, self_test), loose) if loose else ()
-        return replace(interface, self_test=SelfTest(interface.pack(self_test), sums, near))
+        return replace(interface, self_test=_self_test(graph, self_test, interface.pack(self_test)))
+
+    @property
+    def state_bytes(self) -> int:
+        return state_bytes(self.state, self.arena_alignment)
 
     def macro(self, suffix: str) -> str:
         """`KWS_WEIGHTS` for `"WEIGHTS"`."""
@@ -226,6 +281,34 @@ class Interface:
         if len(sample) != len(self.inputs):
             raise SmidgenError(f"the model has {len(self.inputs)} inputs, not {len(sample)}")
         return tuple(buffer.pack(x) for buffer, x in zip(self.inputs, sample, strict=True))
+
+
+def _layer_checksums(graph: TypedGraph, sample: Sequence[Tensor]) -> dict[Node, int]:
+    """Of the results at the first run that every target gives alike."""
+    checksums: dict[Node, int] = {}
+    inexact = inexact_nodes(graph)
+
+    def observe(node: Node, result: Value | tuple[Value, ...]) -> None:
+        if not isinstance(node.target, Untraceable) and node not in inexact:
+            first = result if isinstance(result, Value) else result[0]
+            checksums[node] = zlib.crc32(_bytes_of(first.data))
+
+    initial = [state.initial for state in graph.signature.state]
+    graph.execute(with_state(graph.signature, sample, initial), observe)
+    return checksums
+
+
+def _self_test(graph: TypedGraph, sample: Sequence[Tensor], packed: tuple[bytes, ...]) -> SelfTest:
+    signature = graph.signature
+    count = _SELF_TEST_STEPS if signature.state else 1
+    steps = [[x.flatten().roll(-step).reshape(x.shape) for x in sample] for step in range(count)]
+    expected = expect_run(graph, lambda each: run_steps(signature, each.execute, steps)[-1])
+    sums = tuple(zlib.crc32(_bytes_of(output)) for output in expected.outputs)
+    inexact = inexact_nodes(graph)
+    drifts = any(graph.outputs[state.output] in inexact for state in signature.state)
+    outputs = enumerate(visible_outputs(signature, graph.outputs))
+    loose = [index for index, node in outputs if drifts or node in inexact]
+    return SelfTest(packed, sums, _near_values(expected, loose), count)
 
 
 def _near_values(expected: Expectation, indices: Sequence[int]) -> tuple[NearValues, ...]:

@@ -33,9 +33,9 @@ static void write_output(const void *data, size_t bytes)
 }
 
 /* Noise that differs for each sample, so that a result cannot depend on what was there before. */
-static void poison(uint8_t *arena, uint32_t seed)
+static void poison(uint8_t *arena, size_t from, uint32_t seed)
 {
-    size_t i = 0;
+    size_t i = from;
     for (; i + 4 <= MODEL__ARENA_BYTES; i += 4) {
         seed = seed * 1664525u + 1013904223u;
         *(uint32_t *)(void *)(arena + i) = seed;
@@ -78,7 +78,10 @@ int harness_main(void)
     platform_read(&samples, sizeof samples);
     for (uint32_t sample = 0; sample < samples; sample++) {
         struct harness_timing timing;
-        poison(arena, sample);
+        poison(arena, sample ? MODEL__STATE_BYTES : 0, sample);
+#if MODEL__STATE_BYTES
+        if (sample == 0) MODEL__RESET(arena);
+#endif
         MODEL__EACH_INPUT(platform_read, arena)
         const int status = platform_call((harness_function)run, arena, &timing);
         for (int i = 0; i < GUARD_BYTES; i++) {

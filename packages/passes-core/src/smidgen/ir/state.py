@@ -1,0 +1,166 @@
+"""State between runs.
+
+In the graph, state is an ordinary input and an ordinary output, so that passes, partitioners and
+checks need not know of it. Only the signature pairs them, and hides them from callers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from smidgen.errors import SmidgenError
+from smidgen.ir.graph import Builder, TypedGraph, origin_of, type_of
+from smidgen.ir.ops.requantize import requantize
+from smidgen.ir.signature import Signature, State
+from smidgen.ir.tolerance import expect, expect_run
+
+T = TypeVar("T")
+
+_GONE = object()
+
+
+def declare_state(graph: TypedGraph, pairs: Iterable[tuple[int, int, Tensor | None]]) -> None:
+    """Make outputs the inputs of the next run. An output is rounded as its input is stored.
+
+    Args:
+        pairs: An input's index, an output's, and the first values as PyTorch has them, or None
+            for zeros.
+    """
+    signature, outputs, states = graph.signature, graph.outputs, []
+    for source, result, initial in pairs:
+        port, stored = signature.inputs[source], type_of(graph.inputs[source])
+        _require_alike(graph, source, result)
+        with graph.graph.inserting_before(graph.graph.output_node()):
+            b = Builder(graph.graph, origin_of(outputs[result]))
+            if type_of(outputs[result]) != stored:
+                outputs[result] = requantize(b, outputs[result], stored.quant)
+        values = torch.zeros(port.shape, dtype=port.dtype) if initial is None else initial
+        states.append(State(source, result, port.encode(values.reshape(port.shape), stored)))
+    graph.graph.output_node().args = (tuple(outputs),)
+    graph.signature = _hiding(signature, states)
+    if not (visible(graph.signature).inputs and visible(graph.signature).outputs):
+        raise SmidgenError(
+            "beside its state the model has no input or no output",
+            "return the state a second time, if it is also the result",
+        )
+
+
+def visible(signature: Signature) -> Signature:
+    """The signature as callers see it."""
+    return replace(
+        signature,
+        inputs=tuple(visible_inputs(signature, signature.inputs)),
+        outputs=tuple(visible_outputs(signature, signature.outputs)),
+        state=(),
+    )
+
+
+def visible_inputs(signature: Signature, items: Iterable[T]) -> list[T]:
+    """Of one item for each of the graph's inputs, those that are no state."""
+    hidden = {state.input for state in signature.state}
+    return [item for index, item in enumerate(items) if index not in hidden]
+
+
+def visible_outputs(signature: Signature, items: Iterable[T]) -> list[T]:
+    hidden = {state.output for state in signature.state}
+    return [item for index, item in enumerate(items) if index not in hidden]
+
+
+def with_state(signature: Signature, inputs: Sequence[T], state: Sequence[T]) -> list[T]:
+    """One item for each of the graph's inputs, from the visible ones and one for each state."""
+    placed = {each.input: item for each, item in zip(signature.state, state, strict=True)}
+    rest = iter(inputs)
+    return [placed[i] if i in placed else next(rest) for i in range(len(inputs) + len(placed))]
+
+
+def run_steps(
+    signature: Signature,
+    run: Callable[[list[Tensor]], Sequence[Tensor]],
+    steps: Iterable[Sequence[Tensor]],
+) -> list[list[Tensor]]:
+    """Each step's visible output buffers, from the initial state. `run` has all the ports."""
+    state, results = [each.initial for each in signature.state], []
+    for inputs in steps:
+        outputs = run(with_state(signature, inputs, state))
+        state = [outputs[each.output].reshape(each.initial.shape) for each in signature.state]
+        results.append(visible_outputs(signature, outputs))
+    return results
+
+
+def differing_steps(
+    graph: TypedGraph, steps: Sequence[Sequence[Tensor]], found: Sequence[Sequence[Tensor]]
+) -> list[int]:
+    """The steps, or samples, at which a target's visible outputs are not what it must give."""
+    if not graph.signature.state:
+        pairs = enumerate(zip(steps, found, strict=True))
+        return [at for at, (step, got) in pairs if any(expect(graph, step).differences(got))]
+
+    def flat(results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [buffer for buffers in results for buffer in buffers]
+
+    expected = expect_run(graph, lambda each: flat(run_steps(graph.signature, each.execute, steps)))
+    counts = enumerate(expected.differences(flat(found)))
+    return sorted({at // len(found[0]) for at, count in counts if count})
+
+
+def encode_step(graph: TypedGraph, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`TypedGraph.encode` for the visible inputs."""
+    signature = graph.signature
+    ports = visible_inputs(signature, zip(signature.inputs, graph.inputs, strict=True))
+    return [port.encode(x, type_of(node)) for (port, node), x in zip(ports, tensors, strict=True)]
+
+
+def decode_step(graph: TypedGraph, buffers: Sequence[Tensor]) -> list[Tensor]:
+    """`TypedGraph.decode` for the visible outputs."""
+    signature = graph.signature
+    ports = visible_outputs(signature, zip(signature.outputs, graph.outputs, strict=True))
+    return [port.decode(x, type_of(node)) for (port, node), x in zip(ports, buffers, strict=True)]
+
+
+def _require_alike(graph: TypedGraph, source: int, result: int) -> None:
+    taken, given = graph.signature.inputs[source], graph.signature.outputs[result]
+    kinds = type_of(graph.inputs[source]), type_of(graph.outputs[result])
+    indices = [kind.dtype == torch.int32 for kind in kinds]
+    if (taken.shape, taken.order) != (given.shape, given.order) or indices[0] != indices[1]:
+        raise SmidgenError(
+            f"output '{given.name}' ({given.dtype}, {given.shape}) cannot be the next value of "
+            f"input '{taken.name}' ({taken.dtype}, {taken.shape})",
+            "pair each state's input with the output of the same shape and type",
+        )
+
+
+def _hiding(signature: Signature, states: Sequence[State]) -> Signature:
+    """The signature with that state, which leaves its structures if it is in them."""
+    hidden = replace(signature, state=tuple(states))
+    takes, returns = signature.input_structure, signature.output_structure
+    if takes and takes.num_leaves - len(signature.fixed_inputs) > len(visible(hidden).inputs):
+        hidden = replace(hidden, input_structure=None, fixed_inputs=())  # by position or name
+    if returns and returns.num_leaves - len(signature.fixed_outputs) > len(visible(hidden).outputs):
+        fixed, outputs = dict(signature.fixed_outputs), {state.output for state in states}
+        tensors = [place for place in range(returns.num_leaves) if place not in fixed]
+        kept = {place for index, place in enumerate(tensors) if index not in outputs}
+        leaves = [0 if place in kept else _GONE for place in range(returns.num_leaves)]
+        pruned = _pruned(pytree.tree_unflatten(leaves, returns))
+        hidden = replace(hidden, output_structure=pytree.tree_structure(pruned), fixed_outputs=())
+    return hidden
+
+
+def _pruned(tree: Any) -> Any:
+    """A result without what is `_GONE`: `(y, (h, c))` becomes `y`, and a dict keeps its keys."""
+    leaves = pytree.tree_leaves(tree)
+    if all(leaf is not _GONE for leaf in leaves):
+        return tree
+    if all(leaf is _GONE for leaf in leaves):
+        return _GONE
+    if isinstance(tree, dict):
+        parts = {key: _pruned(part) for key, part in tree.items()}
+        return {key: part for key, part in parts.items() if part is not _GONE}
+    children = pytree.tree_leaves(tree, is_leaf=lambda part: part is not tree)
+    rest = tuple(part for part in map(_pruned, children) if part is not _GONE)
+    return rest[0] if len(rest) == 1 else rest
