@@ -12,7 +12,7 @@ from torch.fx import Node
 from smidgen.artifacts.options import Optimize
 from smidgen.cortex_m.cost.cycles import work_of
 from smidgen.cortex_m.cost.portable import priced
-from smidgen.cortex_m.kernels import armv6m, dsp, helium, portable
+from smidgen.cortex_m.kernels import armv6m, dsp, fpu, helium, portable
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
@@ -54,6 +54,7 @@ _TUNED: dict[Isa, Callable[[Layer], Iterable[Offer]]] = {
     Isa.DSP: dsp.candidates,
     Isa.ARMV6M: armv6m.candidates,
 }
+"""The integer families. The float kernels count among those of the core's own."""
 
 
 class Reach(IntEnum):
@@ -85,7 +86,8 @@ class Candidates:
             return [self.portable]
         if family not in self._kernels:
             with blaming(self._origin):
-                offers = [*_TUNED[family](self.layer)]
+                offers = [*fpu.candidates(self.layer)] if family is self.layer.target.isa else []
+                offers += _TUNED[family](self.layer)
             self._reasons += [each.reason for each in offers if isinstance(each, Declined)]
             kernels = dict.fromkeys(each for each in offers if isinstance(each, Kernel))
             self._kernels[family] = [*map(self._price, kernels)]

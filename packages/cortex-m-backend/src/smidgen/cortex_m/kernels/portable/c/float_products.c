@@ -63,6 +63,14 @@ static void convolve_floats(const float_convolution_params *p, const void *input
     }
 }
 
+/* Stands in for a routine that also takes a table of its borders. */
+static void convolve_floats_without_table(const float_convolution_params *p, const void *input,
+    void *output, const void *weights, const void *terms, const void *table)
+{
+    (void)table;
+    convolve_floats(p, input, output, weights, terms);
+}
+
 typedef struct {
     int32_t batch, rows, depth, columns; /* [batch][rows][depth] times [batch][depth][columns] */
 } float_matmul_params;
