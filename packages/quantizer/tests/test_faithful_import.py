@@ -16,6 +16,7 @@ from torch import nn
 
 from smidgen.artifacts import batches
 from smidgen.aten import ImportOptions, registry
+from smidgen.aten.canonical import canonicalize
 from smidgen.ir import SmidgenError, ops
 from smidgen.quantizer import import_model
 from smidgen.quantizer.capture import capture
@@ -26,7 +27,7 @@ X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
 
 
 def checked(model, samples):
-    module = capture(model, samples[0]).module
+    module = canonicalize(capture(model, samples[0]).module)
     check_import(model, module, samples, ImportOptions())
 
 

@@ -4,6 +4,9 @@
 2. A quantizer notes a `Grid` on each value, or `qdq` reads them from a converted graph.
 3. `importer` converts node by node. `analysis` is what it shares with the quantizer, and
    `precision` tells it which calls stay in float.
+
+The passes on ATen graphs use the same tools: `toolkit` reads nodes, `editor` changes them,
+`values` keeps their shapes right, and `aliasing` and `axes` say what may be moved.
 """
 
 from __future__ import annotations

@@ -66,7 +66,7 @@ class Analysis:
         return node in self.steps and node in self.absorbed and self.only_user(node) in self.steps
 
     def batch_norm_after(self, node: Node) -> Node | None:
-        """The BatchNorm that folds into a weighted layer."""
+        """The BatchNorm that will fold into a weighted layer once training is over."""
         user = self.only_user(node)
         return user if is_op(user, "batch_norm") and takes_batch_norm(node) else None
 

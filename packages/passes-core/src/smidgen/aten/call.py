@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.grid import PARAMETERS_KEY, along, covering
+from smidgen.aten.grid import PARAMETERS_KEY, covering
 from smidgen.aten.precision import Precision, given_quant, scales_of
-from smidgen.aten.toolkit import arguments, picked_results, shape_of
+from smidgen.aten.toolkit import picked_results, shape_of
 from smidgen.aten.whole_numbers import whole_quant
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, type_of
@@ -158,7 +158,7 @@ class Call:
         arrange: Callable[[Tensor], Tensor] = lambda values: values,
         spread: Callable[[Tensor], Tensor] = lambda per_channel: per_channel,
     ) -> Weights:
-        """A layer's parameters for the input `x`, with a BatchNorm after it folded in.
+        """A layer's parameters for the input `x`.
 
         `arrange` moves the weight's elements to the typed op's order, and `spread` gives a number
         per channel of the layer for each output channel of the typed op.
@@ -169,10 +169,6 @@ class Call:
         offset = torch.zeros(len(real)) if offset is None else spread(offset)
         if (given := self.precision.weight_scales(self.node)) is not None:
             scales = _channel_scales(real, arrange(given.expand_as(source)))
-        if norm := self.analysis.batch_norm_after(self.node):
-            factor, shift = map(spread, batch_norm_terms(*self.constant(arguments(norm)[1:8])))
-            real, offset = real * along(factor, 0, real.dim()), offset * factor + shift
-            scales = None if scales is None else scales * factor.abs()
         return Weights.of(real, offset, type_of(x).quant, scales)
 
     def given_scales(self, weight: Node) -> Tensor | None:
@@ -186,14 +182,6 @@ class Call:
 
     def _quant_of(self, node: Node) -> Quant | None:
         return self.precision.wanted(node) if self.quantized else None
-
-
-def batch_norm_terms(
-    weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: Any
-) -> tuple[Tensor, Tensor]:
-    """`(factor, shift)` per channel, from `batch_norm`'s arguments `weight` to `eps`."""
-    factor = (1 if weight is None else weight.double()) / (variance.double() + rest[-1]).sqrt()
-    return factor, (0 if bias is None else bias.double()) - mean * factor
 
 
 def _channel_scales(real: Tensor, scales: Tensor) -> Tensor:

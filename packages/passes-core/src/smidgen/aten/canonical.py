@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
+from smidgen.aten.batch_norm import fold_batch_norms
 from smidgen.aten.constants import Constants
 from smidgen.aten.editor import Editor, by_position, inline, replace
 from smidgen.aten.masks import recognise_softmax_masks
@@ -18,6 +19,9 @@ from smidgen.aten.static import flatten_graph
 from smidgen.aten.toolkit import arguments, is_op, names_of, picked_results, trace_origin
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import blaming
+
+BATCH_NORM = torch.ops.aten.batch_norm.default
+"""Keep this until the passes before annotation have run, so that they see it."""
 
 _DEEPEST_DECOMPOSITION = 6
 _MOST_REWRITES = 24
@@ -29,9 +33,12 @@ def canonicalize(module: GraphModule, keep: Collection[object] = ()) -> GraphMod
     remove_in_place_ops(module)
     module.graph.eliminate_dead_code()
     editor = Editor()
+    _decompose_all(module, editor, [*keep, BATCH_NORM])
+    recognise_softmax_masks(module, editor)
+    if BATCH_NORM not in keep:
+        module.graph.eliminate_dead_code()
+        fold_batch_norms(module)
     _decompose_all(module, editor, keep)
-    if recognise_softmax_masks(module, editor):
-        _decompose_all(module, editor, keep)
     for node in module.graph.nodes:
         if is_op(node, "view.default", "_unsafe_view"):  # rewrites may have changed the strides
             node.target = torch.ops.aten.reshape.default

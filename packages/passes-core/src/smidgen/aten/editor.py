@@ -1,29 +1,37 @@
-"""Writing ATen nodes as ordinary PyTorch code."""
+"""Editing an ATen graph: node by node, or by writing ordinary PyTorch code."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._decomp import core_aten_decompositions
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_arg
 
 from smidgen.aten.grid import GRID_KEY
-from smidgen.aten.toolkit import dtype_of, is_dynamic, picked_results, trace_origin
+from smidgen.aten.toolkit import (
+    dtype_of,
+    is_dynamic,
+    named_arguments,
+    picked_results,
+    schema_of,
+    trace_origin,
+)
 from smidgen.ir.graph import ORIGIN_KEY
 
 TRACING = threading.RLock()
 """Tracing patches `nn.Module` for the whole process, so no other thread may trace or call one."""
 
-_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom")
+_INHERITED = ("nn_module_stack", "stack_trace", "source_fn_stack", "torch_fn", "custom", ORIGIN_KEY)
 
 
 class Editor:
@@ -68,8 +76,7 @@ class Editor:
 def inline(graph: Graph, before: Node, args: Any, *, inherit: bool = True) -> Any:
     """Copy `graph`, applied to the nodes in `args`, before a node, and return its results."""
     copies = dict(zip(graph.find_nodes(op="placeholder"), _nodes_in(args), strict=True))
-    meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
-    meta[ORIGIN_KEY] = trace_origin(before)
+    meta = {**_provenance(before), ORIGIN_KEY: trace_origin(before)}
     with before.graph.inserting_before(before):
         for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
@@ -92,6 +99,56 @@ def replace(node: Node, results: Any) -> None:
             for index, user in picks.items():
                 replace(user, results[index])
     node.graph.erase_node(node)
+
+
+def set_argument(node: Node, name: str, value: Any) -> None:
+    """Set an operator call's argument, by position unless it can only be a keyword."""
+    schema = schema_of(node)
+    assert schema is not None
+    positional = [formal.name for formal in schema.arguments if not formal.kwarg_only]
+    if name in node.kwargs or name not in positional:
+        node.update_kwarg(name, value)
+        return
+    given = {**named_arguments(node), name: value}
+    leading = positional[: max(positional.index(name) + 1, len(node.args))]
+    node.args = tuple(given[key] for key in leading)
+    node.kwargs = {key: arg for key, arg in node.kwargs.items() if key not in leading}
+
+
+def call_before(anchor: Node, target: Any, *args: Any, like: Node | None = None) -> Node:
+    """Add a call just before `anchor`, as part of its layer or of `like`'s."""
+    with anchor.graph.inserting_before(anchor):
+        node = anchor.graph.call_function(target, args)
+    node.meta.update(_provenance(like or anchor))
+    return node
+
+
+def add_attribute(module: GraphModule, anchor: Node, stem: str, value: Tensor) -> Node:
+    """Store `value` in the module and read it just before `anchor`."""
+    name = stem
+    while hasattr(module, name):
+        name += "_"
+    if isinstance(value, torch.nn.Parameter):
+        module.register_parameter(name, value)
+    else:
+        module.register_buffer(name, value.detach().contiguous())
+    with module.graph.inserting_before(anchor):
+        return module.graph.get_attr(name)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erase those of `nodes` that nothing uses, and the pure nodes that only they used."""
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if not node._erased and not node.users and not node.is_impure():
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+
+
+def _provenance(node: Node) -> dict[str, Any]:
+    """What makes a new node a part of this one's layer."""
+    return {key: node.meta[key] for key in _INHERITED if key in node.meta}
 
 
 def _nodes_in(args: Any) -> list[Node]:

@@ -43,12 +43,15 @@ class ImportOptions:
         bytes_quant: If given, the first input is uint8 with this meaning.
         custom: The ops to keep whole as `Custom`, with the role of each.
         keep_unknown: Keep any operator without a spelling as `Custom` instead of refusing it.
+        float_ports: False stores a model file's float ports as the codes next to them, for a
+            target that cannot convert them.
     """
 
     channels_last: bool = False
     bytes_quant: Quant | None = None
     custom: Mapping[object, Role] = field(default_factory=dict)
     keep_unknown: bool = False
+    float_ports: bool = True
 
 
 class _Chain(NamedTuple):
@@ -105,6 +108,8 @@ class Importer:
         self.values: dict[Node, Any] = {}
         self.float_nodes = [x for x in self._analysis.roles if x in self._precision.in_float]
         file = model_file_of(module.graph)
+        if file and not options.float_ports:
+            file = file.without_float_ports()
         self._channels_last = options.channels_last and not (file and file.channels_last)
 
         inputs = toolkit.tensor_inputs(module)

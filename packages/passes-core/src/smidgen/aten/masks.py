@@ -87,9 +87,7 @@ class _Parts(NamedTuple):
     levels: Mapping[_Choice, _Level] = MappingProxyType({(): _Level()})
 
 
-def recognise_softmax_masks(module: GraphModule, editor: Editor) -> bool:
-    """Rewrite each softmax of masked scores, and say whether the graph changed."""
-    before = list(module.graph.nodes)
+def recognise_softmax_masks(module: GraphModule, editor: Editor) -> None:
     for node in list(module.graph.nodes):  # how PyTorch's decomposition finds hidden rows
         if is_op(node, "eq") and node.args[1] == -math.inf:
             parts = _Splitter(node, editor, Constants(module)).split(node.args[0], _LONGEST_SEARCH)
@@ -105,7 +103,6 @@ def recognise_softmax_masks(module: GraphModule, editor: Editor) -> bool:
                 _recognise(node, editor, constants)
             elif is_op(node, "where"):
                 _drop_idle_choice(node, constants)
-    return before != list(module.graph.nodes)
 
 
 def _recognise(node: Node, editor: Editor, constants: Constants) -> None:

@@ -6,7 +6,7 @@ are its example inputs, and `meta[ORIGIN_KEY]` gives each call the name of its l
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Graph, GraphModule
 
@@ -43,6 +43,21 @@ class ModelFile:
     outputs: tuple[FilePort, ...]
     channels_last: bool = False
     notes: tuple[str, ...] = ()
+
+    def without_float_ports(self) -> ModelFile:
+        """The same record with the compile's choice for each float port, and a note on that."""
+        names = ", ".join(repr(port.name) for port in self.inputs + self.outputs if port.in_float)
+        if not names:
+            return self
+        note = (
+            f"The file has {names} in float, which this target cannot convert: the firmware "
+            "does, with the header's scales and zero points."
+        )
+        inputs, outputs = (
+            tuple(replace(port, in_float=False) for port in ports)
+            for ports in (self.inputs, self.outputs)
+        )
+        return replace(self, inputs=inputs, outputs=outputs, notes=(*self.notes, note))
 
     def attach(self, module: GraphModule) -> None:
         """Note the record on the graph, where every copy of it finds it."""

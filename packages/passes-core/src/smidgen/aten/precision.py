@@ -63,7 +63,6 @@ class Precision:
         quants = []
         for user in node.users:
             passes = self._analysis.roles.get(user) in (Role.SHARED, Role.CLAMP)
-            passes = passes or user is self._analysis.batch_norm_after(node)
             if not passes or (quant := self._wanted[user]) is None:
                 return None
             quants.append(quant)

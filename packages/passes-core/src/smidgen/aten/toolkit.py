@@ -27,12 +27,21 @@ _NOT_THE_USERS = (str(Path(torch.__file__).parent) + os.sep, str(Path(contextlib
 _OUR_FOLDER = re.compile(r"[/\\]smidgen[/\\](aten|quantizer)[/\\]\w+\.py$")
 
 
+def schema_of(node: Node) -> torch.FunctionSchema | None:
+    """The schema of the operator that a node calls, if it calls one."""
+    return node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
+
+
+def operator_name(node: Node) -> str:
+    """`"relu"` for any overload of `aten.relu`, `"library::op"` outside ATen, else `""`."""
+    schema = schema_of(node)
+    return schema.name.removeprefix("aten::") if schema else ""
+
+
 def names_of(node: Node) -> tuple[str, ...]:
     """The names that a node's operator is looked up by: `("max.dim", "max")`."""
-    if not isinstance(node.target, OpOverload):
-        return ()
-    name = node.target._schema.name.removeprefix("aten::")
-    return f"{name}.{node.target._overloadname}", name
+    name = operator_name(node)
+    return (f"{name}.{node.target._overloadname}", name) if name else ()  # type: ignore[union-attr]
 
 
 def is_op(node: Any, *names: str) -> bool:
@@ -106,6 +115,14 @@ def input_name(node: Node) -> str:
 def attribute(module: GraphModule, node: Node) -> Any:
     """What a `get_attr` node reads."""
     return operator.attrgetter(str(node.target))(module)
+
+
+def stored_tensor(module: GraphModule, node: object) -> Tensor | None:
+    """The tensor that a `get_attr` node reads."""
+    if not isinstance(node, Node) or node.op != "get_attr":
+        return None
+    value = attribute(module, node)
+    return value.detach() if isinstance(value, Tensor) else None
 
 
 def modules_of(node: Node) -> list[tuple[str, str]]:

@@ -6,11 +6,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.aten import import_graph
+from smidgen.errors import GraphError
 from smidgen.ir import TypedGraph, ops, remove_unused
+
+_SPARE_ROUNDS, _ROUNDS_PER_NODE = 100, 4
+"""Each round removes or moves a node, so a graph that takes more than this is in a cycle."""
 
 
 class TypedPass(PassBase):
@@ -30,6 +34,14 @@ class TypedPass(PassBase):
     def call(self, graph_module: GraphModule) -> PassResult:
         graph = import_graph(graph_module)
         return PassResult(graph, rewrite_typed(graph, self.rewrite, self.enters_loops))
+
+
+def to_fixed_point(sweep: Callable[[], bool], graph: Graph) -> bool:
+    """Repeat `sweep` until it changes nothing, and say whether it ever did."""
+    for rounds in range(_SPARE_ROUNDS + _ROUNDS_PER_NODE * len(graph.nodes)):
+        if not sweep():
+            return rounds > 0
+    raise GraphError("its rewrites undo each other and never end")
 
 
 def rewrite_typed(

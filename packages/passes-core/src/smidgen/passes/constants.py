@@ -11,17 +11,12 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from smidgen.aten.aliasing import visible_writes
+from smidgen.aten.editor import add_attribute, erase_unused
 from smidgen.aten.mutation import out_of_place
-from smidgen.aten.toolkit import named_arguments
+from smidgen.aten.toolkit import named_arguments, operator_name, stored_tensor
+from smidgen.aten.values import Snapshot
 from smidgen.ir import Op, TypedGraph, Value, op_of, operands, ops, type_of
-from smidgen.passes.aten.aliasing import visible_writes
-from smidgen.passes.aten.nodes import (
-    add_attribute,
-    erase_unused,
-    operator_name,
-    stored_tensor,
-)
-from smidgen.passes.aten.values import Snapshot
 from smidgen.passes.base import rewrite_typed
 
 

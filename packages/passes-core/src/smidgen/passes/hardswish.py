@@ -6,11 +6,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from smidgen.aten.toolkit import named_arguments
+from smidgen.aten.aliasing import visible_writes
+from smidgen.aten.editor import call_before
+from smidgen.aten.toolkit import named_arguments, operator_name
+from smidgen.aten.values import Snapshot
 from smidgen.ir import TypedGraph, expand_composites, ops
-from smidgen.passes.aten.aliasing import visible_writes
-from smidgen.passes.aten.nodes import call_before, operator_name
-from smidgen.passes.aten.values import Snapshot
 from smidgen.passes.base import TypedPass
 
 _FLAT_BELOW = -3.0

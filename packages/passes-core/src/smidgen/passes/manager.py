@@ -11,9 +11,9 @@ from pathlib import Path
 from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from smidgen.aten.values import Snapshot
 from smidgen.errors import GraphError, PassError, SmidgenError
 from smidgen.ir import TypedGraph, verify
-from smidgen.passes.aten.values import Snapshot
 
 
 class PassManager:

@@ -24,7 +24,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from smidgen.aten import working_copy
-from smidgen.aten.canonical import canonicalize
+from smidgen.aten.canonical import BATCH_NORM, canonicalize
 from smidgen.aten.constants import is_random
 from smidgen.aten.editor import TRACING
 from smidgen.aten.mutation import AliasedWriteError, BufferWriteError, expose_aliases
@@ -58,7 +58,8 @@ class Captured:
     """A model as a canonical graph.
 
     Attributes:
-        module: The graph. It shares its weights with the model, so they are never written to.
+        module: The graph; a float one still has its BatchNorms. It shares its weights with the
+            model, so they are never written to.
         converted: Whether it came already quantized.
         example: The example inputs, where there are real ones.
         notes: For the report.
@@ -263,6 +264,7 @@ def _canonical(
             _require_few_elements(shape_of(node), str(trace_origin(node)))
     remember_names(working)
     note_time_axis(working)
+    keep = keep if converted else [*keep, BATCH_NORM]
     captured = Captured(canonicalize(working, keep), converted, example)
     if dynamic:
         sizes = ", ".join(f"{port.name} {port.shape}" for port in captured.ports)

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.aten.analysis import takes_batch_norm
-from smidgen.aten.call import Call, batch_norm_terms
+from smidgen.aten.batch_norm import batch_norm_terms
+from smidgen.aten.call import Call
 from smidgen.aten.grid import along
 from smidgen.aten.library import float_op
 from smidgen.aten.registry import Role, decomposes, spells
 from smidgen.aten.spellings.convolution import scale_channels
+from smidgen.errors import UnsupportedError
 from smidgen.ir.ops import Normalize
 
 Optional = Tensor | None
@@ -45,21 +46,21 @@ def _channel_affine(call: Call, x: Node, factor: Node, shift: Node, axis: int) -
     return scale_channels(call.b, call.real(x), axis % len(call.shape), *terms, call.quant)
 
 
-def _stands_alone(constants: object, x: Node, *parameters: Any) -> bool:
-    return not parameters[4] and not takes_batch_norm(x)  # in training, torchao needs it whole
+def _is_evaluated(constants: object, x: Node, *parameters: Any) -> bool:
+    return not parameters[4]
 
 
-@decomposes("batch_norm", when=_stands_alone)
+@decomposes("batch_norm", when=_is_evaluated)
 def _lone_batch_norm(x: Tensor, *parameters: Any) -> Tensor:
-    factor, shift = batch_norm_terms(*parameters[:7])
+    weight, bias, mean, variance, _, _, eps, _ = parameters
+    factor, shift = batch_norm_terms(weight, bias, mean, variance, eps)
     return _affine(x, factor.to(x.dtype), shift.to(x.dtype), 1)
 
 
 @spells(Role.COMPUTE, "batch_norm")
-def _folded_batch_norm(call: Call, x: Node, *parameters: Any) -> Node:
-    """The layer before it has taken it into its weights."""
-    assert call.analysis.batch_norm_after(x) is call.node
-    return call.real(x)
+def _training_batch_norm(call: Call, *arguments: Any) -> Node:
+    """It has a spelling so that it stays whole, which torchao needs in training."""
+    raise UnsupportedError("it is in training mode", "move the model to eval mode first")
 
 
 @decomposes("_native_batch_norm_legit_no_training")

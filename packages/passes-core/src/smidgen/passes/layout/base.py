@@ -8,7 +8,7 @@ from torch.fx import GraphModule
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
 from smidgen.ir import TypedGraph
-from smidgen.passes.base import rewrite_typed
+from smidgen.passes.base import rewrite_typed, to_fixed_point
 from smidgen.passes.layout.dialect import Dialect
 from smidgen.passes.layout.exported import AtenDialect, depends_on_memory
 from smidgen.passes.layout.typed import TypedDialect
@@ -37,7 +37,4 @@ class PermutePass(PassBase):
         return PassResult(graph_module, modified)
 
     def _repeat(self, dialect: Dialect) -> bool:
-        modified = False
-        while self.sweep(dialect):
-            modified = True
-        return modified
+        return to_fixed_point(lambda: self.sweep(dialect), dialect.graph)

@@ -12,20 +12,14 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from smidgen.aten import axes
+from smidgen.aten.aliasing import visible_writes
+from smidgen.aten.editor import add_attribute, call_before, set_argument
 from smidgen.aten.mutation import out_of_place
-from smidgen.aten.toolkit import named_arguments
+from smidgen.aten.toolkit import named_arguments, operator_name, stored_tensor
+from smidgen.aten.values import Snapshot
 from smidgen.ir.ops.permute import reorder
 from smidgen.ir.types import Shape
-from smidgen.passes.aten import axes
-from smidgen.passes.aten.aliasing import visible_writes
-from smidgen.passes.aten.nodes import (
-    add_attribute,
-    call_before,
-    operator_name,
-    set_argument,
-    stored_tensor,
-)
-from smidgen.passes.aten.values import Snapshot
 from smidgen.passes.layout.axes import only_unit_axes_differ
 from smidgen.passes.layout.dialect import Behaviour, Dialect, source_of
 

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from smidgen.ir import Op, TypedGraph, op_of, ops, remove_unused, replace_node, type_of
 from smidgen.ir.types import Shape
-from smidgen.passes.base import TypedPass
+from smidgen.passes.base import TypedPass, to_fixed_point
 from smidgen.passes.layout.axes import is_free
 from smidgen.passes.layout.cascade import FuseCascadedTransposeOrPermuteOps
 from smidgen.passes.layout.dialect import source_of
@@ -30,15 +30,16 @@ class SimplifyLayoutPass(TypedPass):
             PostponePermuteOpBelowSqueezeOrUnsqueezeLikeView(),
             RemovePermutesAroundElementwiseOps(),
         )
-        modified = False
-        while (
-            _simplify_moves(graph)
-            or any(step.sweep(dialect) for step in passes)
-            or absorb_row_shuffles(graph)
-        ):
+
+        def sweep() -> bool:
             remove_unused(graph)
-            modified = True
-        return modified
+            return (
+                _simplify_moves(graph)
+                or any(step.sweep(dialect) for step in passes)
+                or absorb_row_shuffles(graph)
+            )
+
+        return to_fixed_point(sweep, graph.graph)
 
 
 def _simplify_moves(graph: TypedGraph) -> bool:

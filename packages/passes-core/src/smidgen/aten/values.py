@@ -12,8 +12,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
+from smidgen.aten.editor import call_before
+from smidgen.aten.toolkit import operator_name, stored_tensor
 from smidgen.errors import GraphError
-from smidgen.passes.aten.nodes import call_before, operator_name, stored_tensor
 
 _STRIDED_VIEWS = ("view", "_unsafe_view", "view_as")
 

@@ -7,9 +7,8 @@ import operator
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from smidgen.aten.mutation import DROPOUTS, out_of_place
-from smidgen.aten.toolkit import named_arguments
-from smidgen.passes.aten.nodes import operator_name, schema_of
+from smidgen.aten.mutation import DROPOUTS, out_of_place, shares_memory_with_input
+from smidgen.aten.toolkit import named_arguments, operator_name, schema_of
 
 _UNDECLARED_ALIASES = (*DROPOUTS, "type_as", "_unsafe_view")
 """Operators that may return their input although their schema does not say so."""
@@ -51,6 +50,8 @@ def _may_alias(node: Node) -> bool:
     if not node.all_input_nodes:
         return False
     if node.target is operator.getitem or operator_name(node) in _UNDECLARED_ALIASES:
+        return True
+    if shares_memory_with_input(node):
         return True
     schema = schema_of(node)
     return schema is not None and any(result.alias_info for result in schema.returns)
