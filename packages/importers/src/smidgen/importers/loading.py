@@ -111,10 +111,8 @@ def _enter(
 
 
 def _real_dtype(declared: torch.dtype | None, quant: Quant | None) -> torch.dtype:
-    if declared is None:
-        raise unsupported(
-            "it is not a tensor of real numbers", "export the model with float inputs"
-        )
+    if declared is None or (declared == torch.uint16 and not quant):
+        raise unsupported("its type is not supported", "export the model with float inputs")
     return torch.float32 if quant else declared
 
 

@@ -67,8 +67,8 @@ class Network:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     layers: Sequence[Layer]
-    variables: Mapping[str, Variable]
-    constants: Mapping[str, Callable[[], Tensor]]
+    variables: dict[str, Variable]
+    constants: dict[str, Callable[[], Tensor]]
 
     @cached_property
     def producers(self) -> dict[str, int]:

@@ -107,10 +107,8 @@ def dequantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -
         mirror = limits[0] + limits[1]
         negative = along(scales < 0, axis, codes.dim())
         codes = torch.where(negative, mirror - codes.long(), codes.long()).to(codes.dtype)
-        scales, zero_points = (
-            scales.abs(),
-            torch.where(scales < 0, mirror - zero_points, zero_points),
-        )
+        zero_points = torch.where(scales < 0, mirror - zero_points, zero_points)
+        scales = scales.abs()
     result: Tensor
     if len(scales) == 1:
         result = DEQUANTIZE(codes, float(scales), int(zero_points), *limits)

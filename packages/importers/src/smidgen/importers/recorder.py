@@ -54,6 +54,12 @@ def known(x: Any, what: str) -> Tensor:
     return tensor
 
 
+def known_value(arg: Any) -> Tensor | None:
+    """The value of a recorded node, if it is known."""
+    value = arg.meta.get("val") if isinstance(arg, Node) else None
+    return value if isinstance(value, Tensor) and is_known(value) else None
+
+
 def integers(x: Any, what: str) -> list[int]:
     """The elements of a known input or attribute."""
     return [int(number) for number in known(x, what).flatten().tolist()]

@@ -35,6 +35,9 @@ def padded(x: Tensor, sides: Sequence[Pair], mode: str = "constant", value: floa
     if not any(before or after for before, after in sides):
         return x
     if mode == "constant":
+        if min(map(min, sides)) < 0 < max(map(max, sides)):  # a crop may reach into the padding
+            x = padded(x, [(max(a, 0), max(b, 0)) for a, b in sides], value=value)
+            sides = [(min(a, 0), min(b, 0)) for a, b in sides]
         return torch.constant_pad_nd(x, [n for side in reversed(sides) for n in side], value)
     for axis, (before, after) in enumerate(sides, x.dim() - len(sides)):
         start = max(-before, 0)

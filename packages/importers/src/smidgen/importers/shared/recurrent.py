@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from smidgen.aten.spellings.recurrent import recurrent_layer
 from smidgen.importers.refusals import require_few_steps
 from smidgen.importers.shared.movement import split
 
@@ -39,11 +40,12 @@ class Lstm:
     """For the input, forget and output gates."""
     cell_limit: float | None = None
 
-    def in_pytorch(self, x: Tensor, states: States) -> States | None:
-        plain = tuple(self.activations) == Lstm.activations
-        if not plain or self.peepholes or self.cell_limit is not None:
-            return None
-        return torch.lstm(x, states, self.parameters, *_ONE_LAYER)
+    @property
+    def kind(self) -> str | None:
+        """PyTorch's name for it, if it has this form."""
+        return (
+            "lstm" if tuple(self.activations) == Lstm.activations and not self.peepholes else None
+        )
 
     def step(self, x: Tensor, h: Tensor, c: Tensor) -> States:
         gate, squash_input, squash_output = self.activations
@@ -68,10 +70,9 @@ class Gru:
     resets_after: bool = True
     """Whether the reset gate applies after the state's weights, as in PyTorch."""
 
-    def in_pytorch(self, x: Tensor, states: States) -> States | None:
-        if tuple(self.activations) != Gru.activations or not self.resets_after:
-            return None
-        return torch.gru(x, states[0], self.parameters, *_ONE_LAYER)
+    @property
+    def kind(self) -> str | None:
+        return "gru" if tuple(self.activations) == Gru.activations and self.resets_after else None
 
     def step(self, x: Tensor, h: Tensor) -> States:
         gate, squash = self.activations
@@ -91,33 +92,30 @@ class Rnn:
     parameters: Parameters
     activations: Sequence[Activation] = (torch.tanh,)
 
-    def in_pytorch(self, x: Tensor, states: States) -> States | None:
-        if tuple(self.activations) != Rnn.activations:
-            return None
-        return torch.rnn_tanh(x, states[0], self.parameters, *_ONE_LAYER)
+    @property
+    def kind(self) -> str | None:
+        return "rnn_tanh" if tuple(self.activations) == Rnn.activations else None
 
     def step(self, x: Tensor, h: Tensor) -> States:
         from_input, from_state = _projections(self.parameters, x, h)
         return (self.activations[0](from_input + from_state),)
 
 
-# With biases, one layer, no dropout, not in training, one direction, time first.
-_ONE_LAYER = (True, 1, 0.0, False, False, False)
-
-
 def recur(cell: Lstm | Gru | Rnn, x: Tensor, states: States, *, reverse: bool = False) -> States:
     """Every step's hidden state, then each final state. States are `[1, batch, hidden]`."""
     require_few_steps(len(x))
-    x = x.flip(0) if reverse else x
-    results = cell.in_pytorch(x, states)
-    if results is None:
-        steps = []
-        for time in range(len(x)):
-            states = cell.step(x.narrow(0, time, 1), *states)
-            steps.append(states[0])
-        results = torch.cat(steps), *states
-    sequence, *finals = results
-    return sequence.flip(0) if reverse else sequence, *finals
+    if cell.kind:
+        limit = cell.cell_limit if isinstance(cell, Lstm) else None
+        return tuple(
+            recurrent_layer(
+                cell.kind, x, states, cell.parameters, reverse=reverse, cell_limit=limit
+            )
+        )
+    steps = {}
+    for time in sorted(range(len(x)), reverse=reverse):
+        states = cell.step(x.narrow(0, time, 1), *states)
+        steps[time] = states[0]
+    return torch.cat([steps[time] for time in range(len(x))]), *states
 
 
 def _projections(parameters: Parameters, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:

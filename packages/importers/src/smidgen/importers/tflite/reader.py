@@ -24,6 +24,7 @@ from smidgen.importers.refusals import (
     require_small,
     unsupported,
 )
+from smidgen.importers.tflite.dilation import with_dilations
 from smidgen.importers.tflite.tensors import DTYPES, from_bytes, names_of
 from smidgen.ir.graph import blaming
 
@@ -89,7 +90,7 @@ class _Reader:
             if name not in given and (variable.is_state or 0 in (variable.shape or ())):
                 constants[name] = partial(_zeros, variable)
         ports = self._names(graph, "Inputs", names), self._names(graph, "Outputs", names)
-        return Network(*ports, layers, variables, constants)
+        return with_dilations(Network(*ports, layers, variables, constants))
 
     def _layer(self, operator: Any, names: dict[int, str], depth: int) -> Layer:
         code = _item(self._model, "OperatorCodes", operator.OpcodeIndex())

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from smidgen.aten.call import resolvable, step_of
 from smidgen.ir.graph import Builder, type_of
-from smidgen.ir.ops import Add, Linear, Mul, Step, Table, Weights
+from smidgen.ir.ops import Add, Clamp, Linear, Mul, Step, Table, Weights
 from smidgen.ir.ops.requantize import requantize, same_width
 from smidgen.ir.ops.slice import narrow
 from smidgen.ir.types import Quant
@@ -26,15 +26,21 @@ SATURATED = 12.0
 class Cell:
     """Builds a step from PyTorch's `weight_ih, weight_hh, bias_ih, bias_hh`.
 
-    `scales` are those of the two weights, where they came quantized.
+    `scales` are those of the two weights, where they came quantized. `cell_limit` bounds an
+    LSTM's cell state.
     """
 
     def __init__(
-        self, b: Builder, parameters: Sequence[Tensor], scales: Sequence[Tensor | None]
+        self,
+        b: Builder,
+        parameters: Sequence[Tensor],
+        scales: Sequence[Tensor | None],
+        cell_limit: float | None = None,
     ) -> None:
         self.b = b
         self.parameters = parameters
         self.scales = scales
+        self.cell_limit = cell_limit
         self.size = parameters[1].shape[1]
 
     def step(self, kind: str, x: Node, h: Node, c: Node | None = None) -> list[Node]:
@@ -56,6 +62,8 @@ class Cell:
         added = b.add(Mul(quant=_wide(c, 1.0)), self._part(both, 0), candidate)
         kept = b.add(Mul(quant=quant), self._part(both, 1), c)
         c = b.add(Add(quant=quant), kept, added)
+        if self.cell_limit and not (quant and quant.range[1] <= self.cell_limit):
+            c = b.add(Clamp(-self.cell_limit, self.cell_limit, quant), c)
         # A table has 512 intervals, which a wide cell state would spread too thin.
         narrowed = (
             requantize(b, c, _wide(c, SATURATED)) if quant and quant.range[1] > SATURATED else c

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -30,14 +31,21 @@ _GATE_STEP = 2.0**-14
 
 @float_op
 def recurrent(
-    x: Tensor, h: Tensor, c: Tensor | None, parameters: Sequence[Tensor], kind: str, reverse: bool
+    x: Tensor,
+    h: Tensor,
+    c: Tensor | None,
+    parameters: Sequence[Tensor],
+    kind: str,
+    reverse: bool,
+    cell_limit: float | None = None,
 ) -> list[Tensor]:
     """One layer over `x[time, batch, feature]`, from states `[1, batch, hidden]`.
 
     Returns every step's hidden state, and for an LSTM also the last cell state and, for its
-    observer alone, the largest magnitude that the cell state had.
+    observer alone, the largest magnitude that the cell state had. That state is clamped to
+    `cell_limit` in each step, as TFLite's is.
     """
-    step = getattr(torch, f"{kind}_cell")
+    step = partial(_limited_lstm_cell, cell_limit) if cell_limit else getattr(torch, f"{kind}_cell")
     hidden, cell, outputs, peaks = h[0], None if c is None else c[0], [], []
     for features in x.flip(0) if reverse else x:
         if cell is None:
@@ -48,6 +56,16 @@ def recurrent(
         outputs.append(hidden)
     sequence = torch.stack(outputs[::-1] if reverse else outputs)
     return [sequence] if cell is None else [sequence, cell[None], torch.stack(peaks).amax(0, True)]
+
+
+def _limited_lstm_cell(
+    limit: float, x: Tensor, states: Sequence[Tensor], *parameters: Tensor
+) -> tuple[Tensor, Tensor]:
+    (hidden, cell), (input_weight, state_weight, input_bias, state_bias) = states, parameters
+    gates = F.linear(x, input_weight, input_bias) + F.linear(hidden, state_weight, state_bias)
+    enter, forget, new, leave = gates.chunk(4, -1)
+    cell = (forget.sigmoid() * cell + enter.sigmoid() * new.tanh()).clamp(-limit, limit)
+    return leave.sigmoid() * cell.tanh(), cell
 
 
 @float_op
@@ -64,7 +82,7 @@ def _alongside(call: Call, x: Node, observed: Node) -> list[Node]:
 # A state leaves in the quantization that it enters in, so firmware that streams just copies it.
 @spells(Role.COMPUTE, "smidgen::recurrent", ties=((1, 0), (2, 1), (2, 2)), wide=(1, 2))
 def _recurrent(call: Call, x: Node, h: Node, c: Node | None, *options: Any) -> list[Node]:
-    parameters, kind, reverse = options
+    parameters, kind, reverse, cell_limit = options
     sequence = call.real(x)
     states = [_state(call, h, call.result_quant(0))]
     if c is not None:
@@ -75,7 +93,7 @@ def _recurrent(call: Call, x: Node, h: Node, c: Node | None, *options: Any) -> l
         b.input(name, stored)
         for name, stored in zip("xhc", [step, *map(type_of, states)], strict=False)
     ]
-    cell = Cell(b, call.constant(parameters), [*map(call.given_scales, parameters[:2])])
+    cell = Cell(b, call.constant(parameters), [*map(call.given_scales, parameters[:2])], cell_limit)
     scan = Scan(b.finish(*cell.step(kind, *inputs)), reverse)
     if len(call.node.meta["val"][0]) == 1:
         results = scan.unroll(call.b, sequence, *states)
@@ -103,14 +121,20 @@ def _state(call: Call, arg: Node, quant: Quant | None) -> Node:
     return requantize(call.b, call.real(arg), quant)
 
 
-def _layer(
-    kind: str, x: Tensor, states: Sequence[Tensor], parameters: Sequence[Any], *, reverse: bool
+def recurrent_layer(
+    kind: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    parameters: Sequence[Any],
+    *,
+    reverse: bool = False,
+    cell_limit: float | None = None,
 ) -> list[Tensor]:
     """Every step's hidden state, then each final state."""
     given = [*parameters, None, None][:4]
     filled = [torch.zeros(len(parameters[0])) if tensor is None else tensor for tensor in given]
     cell = states[1] if kind == "lstm" else None
-    sequence, *others = recurrent(x, states[0], cell, filled, kind, reverse)
+    sequence, *others = recurrent(x, states[0], cell, filled, kind, reverse, cell_limit)
     if others:
         (sequence,) = alongside(sequence, others[1])
     return [sequence, sequence[:1] if reverse else sequence[-1:], *others[:1]]
@@ -127,7 +151,7 @@ def _module(kind: str, x: Tensor, state: Any, parameters: Sequence[Tensor], *opt
         sequences = []
         for i in range(layer * directions, (layer + 1) * directions):
             initial, own = [s[i : i + 1] for s in states], parameters[i * each : (i + 1) * each]
-            sequence, *final = _layer(kind, x, initial, own, reverse=i % directions == 1)
+            sequence, *final = recurrent_layer(kind, x, initial, own, reverse=i % directions == 1)
             sequences.append(sequence)
             finals.append(final)
         x = torch.cat(sequences, 2)
@@ -138,7 +162,7 @@ def _module(kind: str, x: Tensor, state: Any, parameters: Sequence[Tensor], *opt
 
 def _cell(kind: str, x: Tensor, state: Any, *parameters: Any) -> Any:
     states = [s[None] for s in (state if kind == "lstm" else [state])]
-    _, *finals = _layer(kind, x[None], states, parameters, reverse=False)
+    _, *finals = recurrent_layer(kind, x[None], states, parameters, reverse=False)
     return [final[0] for final in finals] if kind == "lstm" else finals[0][0]
 
 

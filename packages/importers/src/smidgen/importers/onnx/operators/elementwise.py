@@ -25,6 +25,7 @@ table.add_unary(
     Ceil=torch.ceil,
     Cos=torch.cos,
     Erf=torch.erf,
+    Erfc=lambda x: 1 - x.erf(),  # no operator of the standard, but tf2onnx writes it
     Exp=torch.exp,
     Expm1=torch.expm1,
     Floor=torch.floor,

@@ -140,7 +140,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = a.t() if transA else a, b.t() if transB else b
+    a, b = a.transpose(-1, -2) if transA else a, b.transpose(-1, -2) if transB else b
     if alpha != 1 and is_known(b):
         result = arithmetic.matmul(a, b * alpha)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -85,12 +86,11 @@ def _quantized_lstm(
     cell: Lstm, x: Tensor, zeros: Tensor, quant: Quant, cell_quant: Quant | None
 ) -> Tensor:
     """The gates are int16 with ranges of the compiler's own, as they are in the runtime."""
-    if cell.peepholes or cell.activations != Lstm.activations or cell_quant is None:
+    if not cell.kind or cell_quant is None:
         raise unsupported("it is quantized, and has peepholes or another activation than tanh")
-    if cell.cell_limit is not None and cell.cell_limit < cell_quant.range[1]:
-        cell_quant = Quant.covering(-cell.cell_limit, cell.cell_limit, torch.int16)
+    limit = min(cell.cell_limit or math.inf, cell_quant.range[1])
     require_few_steps(len(x))
-    sequence, last_cell, _ = recurrent(x, zeros, zeros, cell.parameters, "lstm", False)
+    sequence, last_cell, _ = recurrent(x, zeros, zeros, cell.parameters, "lstm", False, limit)
     # The cell state takes its quantization from the last one, which must therefore stay in use.
     result: Tensor = alongside(rounded(sequence, quant), rounded(last_cell, cell_quant))[0]
     return rounded(result, quant)
