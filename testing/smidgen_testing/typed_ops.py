@@ -11,6 +11,7 @@ import torch
 from smidgen.ir import BOOLEAN, Builder, Quant, TensorType, ops, type_of
 from smidgen.ir.ops import Sampling, Step, Weights, Window
 from smidgen.ir.ops.table import FUNCTIONS
+from smidgen.ir.steep_tables import correct_steep_tables
 
 
 class Maker:
@@ -330,3 +331,25 @@ def graph_of(families, dtype, seed=0):
     """One graph with all the cases of these families side by side."""
     m = Maker(dtype, seed)
     return m.finish([node for family in families for node in family(m)])
+
+
+STEEP_FUNCTIONS = [
+    ((Step("sqrt"),), 1, 1),
+    ((Step("affine", (1.0, 1e-6)), Step("log")), 1, 14),
+    ((Step("affine", (-1.0, 0.7)), Step("log")), 1, 12),
+    ((Step("reciprocal"),), 2, 500),
+    ((Step("affine", (1.0, 1e-5)), Step("rsqrt")), 4, 320),
+    ((Step("step", (0.3, 0.0, 0.0, 1.0)),), 5, 1),
+]
+"""Each with the largest input and the largest result that its int16 codes hold."""
+
+
+def steep_graph(count, functions=STEEP_FUNCTIONS):
+    """Corrected int16 tables, each with an input of `count` elements."""
+    m, outputs = Maker(torch.int16), []
+    for steps, *reaches in functions:
+        source, quant = (Quant.covering(0, reach, torch.int16) for reach in reaches)
+        outputs.append(m.add(ops.Table(steps, quant), m.x(count, quant=source)))
+    graph = m.finish(outputs)
+    correct_steep_tables(graph)
+    return graph

@@ -94,22 +94,27 @@ class Table(Op):
     """A chain of functions as one lookup: exact for int8, interpolated for int16.
 
     The output has the input's dtype. In float there is no table: the functions are computed.
+
+    Attributes:
+        knots: An int16 table's entries, given in the place of `steps`.
     """
 
     elementwise: ClassVar[bool] = True
     steps: tuple[Step, ...]
     quant: Quant | None = None
+    knots: Tensor | None = None
 
     def infer(self, x: TensorType) -> TensorType:
         require(all(step.function in FUNCTIONS for step in self.steps), "unknown function")
         output = TensorType.of(x.shape, self.quant)
         require(x.dtype == output.dtype, "a table keeps the dtype")
+        require(self.knots is None or (x.dtype == torch.int16 and not self.steps), "invalid knots")
         return output
 
     def entries(self, x: TensorType) -> Tensor:
         """256 int8 entries from code -128 on, or 513 int16 entries for `interpolate`."""
         assert self.quant is not None
-        return _entries(self.steps, x.q, self.quant).clone()
+        return (_entries(self.steps, x.q, self.quant) if self.knots is None else self.knots).clone()
 
     def compute(self, x: Value) -> Tensor:
         if self.quant is None:
@@ -122,21 +127,24 @@ class Table(Op):
 
 @lru_cache(maxsize=1024)
 def _entries(steps: tuple[Step, ...], source: Quant, quant: Quant) -> Tensor:
-    def real_results(codes: Tensor) -> Tensor:
-        return _fill_undefined(evaluate(steps, source.dequantize(codes)))
-
     if source.dtype == torch.int8:
-        return quant.quantize(real_results(torch.arange(-128, 128)))
-    return sample_table(lambda codes: real_results(codes) / quant.scale)
+        return quant.quantize(real_results(steps, source, torch.arange(-128, 128)))
+    return sample_table(lambda codes: real_results(steps, source, codes) / quant.scale)
 
 
-def _fill_undefined(results: Tensor) -> Tensor:
-    """Outside a function's domain, such as `sqrt` of a rounding error, use its nearest result."""
+def real_results(steps: Sequence[Step], source: Quant, codes: Tensor) -> Tensor:
+    """For evenly spaced codes in order.
+
+    Outside a function's domain, such as `sqrt` of a rounding error, it gives the nearest result.
+    """
+    results = evaluate(steps, source.dequantize(codes))
     defined = (~results.isnan()).nonzero().flatten()
     if len(defined) in (0, len(results)):
         return results.where(~results.isnan(), 0.0)
-    distances = (torch.arange(len(results))[:, None] - defined).abs()
-    return results[defined[distances.argmin(1)]]
+    places = torch.arange(len(results))
+    following = torch.searchsorted(defined, places).clamp(max=len(defined) - 1)
+    before, after = defined[(following - 1).clamp(min=0)], defined[following]
+    return results[before.where((places - before).abs() <= (after - places).abs(), after)]
 
 
 def table(b: Builder, x: Node, steps: Sequence[Step], quant: Quant | None) -> Node:

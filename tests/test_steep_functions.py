@@ -1,0 +1,27 @@
+"""Steep int16 functions, from the user's model to every kind of target."""
+
+import pytest
+import torch
+
+from smidgen import arm, cortex_m
+from smidgen.ir import ops
+from smidgen_testing.typed_ops import steep_graph
+
+qemu = pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")
+
+
+@pytest.mark.parametrize(
+    ("backend", "target", "on"),
+    [
+        pytest.param(cortex_m, "cortex-m0plus", "qemu", marks=qemu),
+        pytest.param(cortex_m, "cortex-m55", "qemu", marks=qemu),
+        pytest.param(arm, "ethos-u55-128", "npu", marks=pytest.mark.needs("ethosu.vela")),
+    ],
+)
+def test_targets_give_the_references_bits(backend, target, on):
+    codes = torch.cat([torch.arange(-300, 300), torch.arange(-32768, 32768, 41)]).short()
+    graph = steep_graph(len(codes))
+    sample = [codes] * len(graph.inputs)
+    assert len(graph.ops(ops.Table)) >= 2 * len(graph.inputs)
+    (found,) = backend.compile_graph(graph.copy(), target=target).execute([sample], on)
+    assert all(map(torch.equal, found, graph.execute(sample)))
