@@ -6,9 +6,9 @@ from collections import Counter
 import torch
 from torch import nn
 
+from smidgen.aten.toolkit import operator_name
 from smidgen.ir import Op, Quant, ops, type_of, verify
 from smidgen.ir.ops.permute import TO_CHANNELS_FIRST, TO_CHANNELS_LAST, permute
-from smidgen.passes.aten.nodes import operator_name
 
 SIGNED = Quant(0.05, 3)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -136,12 +136,14 @@ class TracePoint:
 
     Attributes:
         checksum: The CRC-32 of the result for the self-test's sample, if that is known.
+        banded: It is never whole: the hook gets a few rows at a time, each at its own offset.
     """
 
     name: str
     offset: int
     nbytes: int
     checksum: int | None = None
+    banded: bool = False
 
 
 class Untraceable(Op):
@@ -184,6 +186,7 @@ class Interface:
         fallible: Whether `<name>_run` returns a status.
         floats: Whether it has float layers, which use the FPU if the core has one.
         state: What survives between runs.
+        input_rows: If the first input is fetched through a callback, in how many equal rows.
     """
 
     name: str
@@ -198,13 +201,15 @@ class Interface:
     self_test: SelfTest | None = field(default=None, repr=False, compare=False)
     floats: bool = False
     state: tuple[StateBlock, ...] = ()
+    input_rows: int | None = None
 
     def __post_init__(self) -> None:
         if self.name != model_name(self.name):
             raise SmidgenError(
                 f"{self.name!r} cannot be a name in C", f"use '{model_name(self.name)}'"
             )
-        regions: list[Buffer | TracePoint] = [*self.inputs, *self.outputs, *self.layers]
+        regions: list[Buffer | TracePoint] = [*self.inputs[bool(self.input_rows) :], *self.outputs]
+        regions += [layer for layer in self.layers if not layer.banded]
         for region in regions:
             if not 0 <= region.offset <= self.arena_bytes - region.nbytes:
                 raise SmidgenError(f"'{region.name}' lies outside the arena")
@@ -225,6 +230,8 @@ class Interface:
         core: str | None = None,
         fallible: bool = False,
         state: Sequence[StateBlock] = (),
+        banded: Collection[Node] = (),
+        input_rows: int | None = None,
     ) -> Interface:
         """The interface of `graph`, given the offsets of its inputs, outputs and layers.
 
@@ -252,17 +259,25 @@ class Interface:
             arena_bytes,
             arena_alignment,
             tuple(
-                TracePoint(origin_of(node).layer, at, types_of(node)[0].nbytes, checksums.get(node))
+                TracePoint(
+                    origin_of(node).layer,
+                    at,
+                    types_of(node)[0].nbytes,
+                    None if node in banded else checksums.get(node),
+                    node in banded,
+                )
                 for node, at in layers
             ),
             core,
-            fallible,
+            fallible or bool(input_rows),
             floats=has_floats(graph),
             state=tuple(state),
+            input_rows=input_rows,
         )
         if self_test is None:
             return interface
-        return replace(interface, self_test=_self_test(graph, self_test, interface.pack(self_test)))
+        interface.pack(self_test)  # refuses buffers of other types
+        return replace(interface, self_test=self_test_of(graph, self_test))
 
     @property
     def state_bytes(self) -> int:
@@ -298,7 +313,8 @@ def _layer_checksums(graph: TypedGraph, sample: Sequence[Tensor]) -> dict[Node, 
     return checksums
 
 
-def _self_test(graph: TypedGraph, sample: Sequence[Tensor], packed: tuple[bytes, ...]) -> SelfTest:
+def self_test_of(graph: TypedGraph, sample: Sequence[Tensor]) -> SelfTest:
+    """The self-test for one sample's visible input buffers."""
     signature = graph.signature
     count = _SELF_TEST_STEPS if signature.state else 1
     steps = [[x.flatten().roll(-step).reshape(x.shape) for x in sample] for step in range(count)]
@@ -308,7 +324,7 @@ def _self_test(graph: TypedGraph, sample: Sequence[Tensor], packed: tuple[bytes,
     drifts = any(graph.outputs[state.output] in inexact for state in signature.state)
     outputs = enumerate(visible_outputs(signature, graph.outputs))
     loose = [index for index, node in outputs if drifts or node in inexact]
-    return SelfTest(packed, sums, _near_values(expected, loose), count)
+    return SelfTest(tuple(map(_bytes_of, sample)), sums, _near_values(expected, loose), count)
 
 
 def _near_values(expected: Expectation, indices: Sequence[int]) -> tuple[NearValues, ...]:

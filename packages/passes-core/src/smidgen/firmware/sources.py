@@ -40,10 +40,13 @@ def render_sources(
             above. It implies `desktop`.
     """
     name = interface.name
+    by_rows = f", {name}_fetch_row fetch, void *source" if interface.input_rows else ""
     values = {
         "model": interface,
         "core": find_core(interface.core) if interface.core else None,
         "result": "int" if interface.fallible else "void",
+        "parameters": f"void *arena{by_rows}",
+        "banded": any(layer.banded for layer in interface.layers),
         "assembly": assembly.strip("\n"),
         "notes": notes.strip("\n"),
         "desktop": desktop or on_pc is not None,

@@ -43,6 +43,25 @@ static void poison(uint8_t *arena, size_t from, uint32_t seed)
     for (; i != MODEL__ARENA_BYTES; i++) arena[i] = (uint8_t)(seed >> 24);
 }
 
+#ifdef MODEL__ROWS
+static uint8_t fetched_input[MODEL__ROWS * MODEL__ROW_BYTES];
+static int32_t fetched_rows;
+
+static int fetch_row(void *source, int32_t row, void *destination)
+{
+    if (source != fetched_input || row != fetched_rows++ || row >= MODEL__ROWS) {
+        harness_fail("it asked for a row of its input out of turn");
+    }
+    const uint8_t *from = fetched_input + row * MODEL__ROW_BYTES;
+    for (int i = 0; i < MODEL__ROW_BYTES; i++) ((uint8_t *)destination)[i] = from[i];
+    return 0;
+}
+
+#define ARGUMENTS(arena) arena, fetch_row, fetched_input
+#else
+#define ARGUMENTS(arena) arena
+#endif
+
 #ifdef MODEL__RUN_TRACED
 static void on_layer(const MODEL__LAYER *layer, const void *result, void *context)
 {
@@ -57,12 +76,14 @@ static int run(void *arena)
 {
     uint32_t start = platform_ticks();
 #if MODEL__FALLIBLE
-    return MODEL__RUN_TRACED(arena, on_layer, &start);
+    return MODEL__RUN_TRACED(ARGUMENTS(arena), on_layer, &start);
 #else
-    MODEL__RUN_TRACED(arena, on_layer, &start);
+    MODEL__RUN_TRACED(ARGUMENTS(arena), on_layer, &start);
     return 0;
 #endif
 }
+#elif defined(MODEL__ROWS)
+static int run(void *arena) { return MODEL__RUN(ARGUMENTS(arena)); }
 #else
 #define run MODEL__RUN
 #endif
@@ -92,6 +113,10 @@ int harness_main(void)
             harness_record(RECORD_STATUS, (uint32_t)status, 0, 0, NULL, 0);
             return 0;
         }
+#ifdef MODEL__ROWS
+        if (fetched_rows != MODEL__ROWS) harness_fail("it did not fetch all rows of its input");
+        fetched_rows = 0;
+#endif
         MODEL__EACH_OUTPUT(write_output, arena)
         harness_record(RECORD_SAMPLE, timing.ticks, timing.hundredths, timing.empty_ticks, NULL, 0);
     }

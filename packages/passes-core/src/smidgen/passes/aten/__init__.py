@@ -1,1 +1,0 @@
-"""What passes need to know about exported ATen graphs."""
