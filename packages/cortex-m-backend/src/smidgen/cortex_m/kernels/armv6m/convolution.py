@@ -13,6 +13,7 @@ from smidgen.cortex_m.assembler import Routine
 from smidgen.cortex_m.kernels.armv6m import matvec, spans, thresholds
 from smidgen.cortex_m.kernels.armv6m.access import pack_words
 from smidgen.cortex_m.kernels.armv6m.cursor import CursorWindows
+from smidgen.cortex_m.kernels.armv6m.dual import Method, StepWeights, steps_of
 from smidgen.cortex_m.kernels.armv6m.paired import (
     PairedBlock,
     packing_counts,
@@ -20,6 +21,13 @@ from smidgen.cortex_m.kernels.armv6m.paired import (
     span_counts,
 )
 from smidgen.cortex_m.kernels.armv6m.rescaling import rescale_counts
+from smidgen.cortex_m.kernels.armv6m.thumb2 import (
+    Thumb2Block,
+    Variant,
+    best_unroll,
+    block_channels,
+    thumb2_routine,
+)
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
@@ -52,7 +60,9 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -
     problem = _Problem(layer, Geometry.of(window, x, layer.output), groups, channels)
     # On a core with a family of its own, these kernels can only win by their size.
     native = layer.target.isa == Isa.ARMV6M
-    if native and x.dtype == torch.int8:
+    if native and layer.target.thumb2:
+        yield from _thumb2_kernels(problem)
+    elif native and x.dtype == torch.int8:
         yield from problem.paired_kernels()
     for block in problem.blocks():
         yield problem.by_vectors(block)
@@ -135,7 +145,7 @@ class _Problem:
             **rescale_counts(self.channels.rescales),
         }
         return self.kernel(
-            "vector",
+            "armv6m vector",
             matvec.matvec_routine(block, *widths, windows=not in_a_row),
             parameters=parameters if in_a_row else (*windows.block(), *parameters),
             group_bytes=matvec.packed_bytes(self.group_channels, self.taps, block),
@@ -159,7 +169,7 @@ class _Problem:
     ) -> Kernel:
         """One call for each group, for which `pack` gives at most `group_bytes`."""
         kind = "pointwise" if self.geometry.taps == 1 else "convolution"
-        name = f"armv6m {method} {'linear' if isinstance(self.layer.op, ops.Linear) else kind}"
+        name = f"{method} {'linear' if isinstance(self.layer.op, ops.Linear) else kind}"
         group_bytes = round_up(group_bytes, 4)
 
         def pack_groups() -> bytes:
@@ -239,7 +249,7 @@ class _Paired:
             return records[group].content.ljust(record_bytes, b"\0") + weights
 
         return problem.kernel(
-            "paired",
+            "armv6m paired",
             paired_routine(pairs, geometry.output_width),
             parameters=(*windows.block(), *block),
             group_bytes=record_bytes + self.weights[0].size + max(map(len, self.controls)),
@@ -248,3 +258,71 @@ class _Paired:
             scratch_bytes=self.scratch(pairs),
             lead=tiling.lead(geometry.first_reads(), geometry.output_pixel_bytes, buffered=True),
         )
+
+
+def _thumb2_kernels(problem: _Problem) -> Iterator[Kernel]:
+    if int(problem.channels.shifts.min()) <= 16:  # only `matvec` has the detour for those
+        return
+    methods = list(Method) if problem.geometry.input_width == 1 else [Method.SINGLE]
+    yield from (_thumb2_kernel(problem, method) for method in methods)
+
+
+def _thumb2_kernel(problem: _Problem, method: Method) -> Kernel:
+    geometry, channels = problem.geometry, problem.channels
+    windows = problem.windows(several_runs=True)
+    tiling = Tiling(geometry.pixels, 3 if geometry.pixels >= 3 else 1, overlap="first")
+    pixels, block = tiling.size, block_channels(tiling.size)
+    run = windows.run_bytes // geometry.input_width
+    whole_steps, odd_taps = divmod(run, method.taps)
+    steps = steps_of(method, problem.taps, run)
+    unroll = best_unroll(steps, pixels)
+    loop_steps = round_up(steps, unroll)
+    divisors = (n for n in range(min(whole_steps, 8), 0, -1) if whole_steps % n == 0)
+    variant = Variant(
+        method,
+        pixels,
+        unroll,
+        staging_unroll=next(divisors, 0),
+        odd_runs=odd_taps > 0,
+        ragged=problem.group_channels % block > 0,
+        clamps=channels.limits != problem.layer.output.q.limits,
+        input_width=geometry.input_width,
+        output_width=geometry.output_width,
+    )
+    parameters = Thumb2Block(
+        tiles=tiling.tiles,
+        tile_pixels=tiling.short_tile,
+        unrolled_bytes=(run - odd_taps) * geometry.input_width,
+        window_words_bytes=4 * pixels * steps,
+        loop_words_bytes=4 * pixels * loop_steps,
+        channel_bytes=problem.group_channels * geometry.output_width,
+        pixel_bytes=geometry.output_pixel_bytes,
+        zero_point=channels.zero_point,
+        low=channels.limits[0],
+        high=channels.limits[1],
+    )
+    weights = [StepWeights(each, method, run, loop_steps, block) for each in problem.each_group]
+    corrections = [len(each) // 2 for group in weights for each in group.corrections if each]
+    last_block = problem.group_channels % block
+    counts = {
+        "tiles": tiling.tiles,
+        "pixels of a tile": geometry.pixels / tiling.tiles,
+        "runs": problem.taps // run,
+        "turns of a run": whole_steps // max(variant.staging_unroll, 1),
+        "later blocks": tiling.tiles * (ceil_div(problem.group_channels, block) - 1),
+        "turns of a block": loop_steps // unroll,
+        "uncorrected channels": 1 - len(corrections) / len(channels),
+        "corrections of a channel": fmean(corrections or [1]),
+        **{f"ends after {n}": tiling.tiles if n == last_block else 0 for n in range(1, block)},
+        **windows.counts(),
+    }
+    return problem.kernel(
+        f"thumb2 {method.value}",
+        thumb2_routine(variant),
+        parameters=(*windows.block(), *parameters),
+        group_bytes=max(group.nbytes for group in weights),
+        pack=lambda group: weights[group].pack(),
+        counts=counts,
+        scratch_bytes=parameters.loop_words_bytes + windows.staged_bytes,
+        lead=tiling.lead(geometry.first_reads(), geometry.output_pixel_bytes, buffered=True),
+    )

@@ -11,10 +11,17 @@ in place. The code depends on the plane's size but not on the number of channels
 A window of many taps loops over them instead, with four outputs:
 
     r4   weights in flash     r5   steps between taps     r8   the steps' end
+
+With Thumb-2, the inputs stay in registers from one tap of a row to the next, which then needs only
+one more. A larger window loops over its rows, so that a tile's code fits a 1 KB flash cache:
+
+    r0-r3, r8, r9        sums        r6   weight       r7   window
+    r4, r5, r10-r12, lr  inputs; if the rows loop, r9 and lr are the next weights and the rows left
 """
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +46,7 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
     Routine,
+    Thumb2Assembler,
 )
 from smidgen.cortex_m.kernels.armv6m import thresholds
 from smidgen.cortex_m.kernels.armv6m.access import (
@@ -46,7 +54,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     add_word,
     address_of,
     advance_word,
-    assembler_for,
     copy_word,
     keep,
     load_code,
@@ -79,6 +86,11 @@ _FEW_PIXELS = 256
 """With more, each channel's thresholds save so much that no kernel goes without them."""
 
 WEIGHT, WINDOW = R6.named("weight"), R7.named("window")
+_THUMB2_UNROLLED_TAPS, _THUMB2_ROW_TAPS, _THUMB2_TAPS = 12, 16, 81
+"""The most taps of a window whose rows do not loop, of a row, and of a window that slides."""
+
+_THUMB2_REACH = 4096
+_THUMB2_INPUTS = tuple(register.named("inputs") for register in (R4, R5, R10, R11, R12, LR))
 _SUMS = tuple(register.named("sums") for register in (R10, R11, R12, LR, R8, R9))
 
 
@@ -102,6 +114,17 @@ class _Shape:
     multiplier: int
     input_width: int
     output_width: int
+    thumb2: bool
+
+    @property
+    def slides(self) -> bool:
+        """Whether inputs stay in registers along a row of taps."""
+        small = self.plane.columns.kernel <= _THUMB2_ROW_TAPS and self.taps <= _THUMB2_TAPS
+        return self.thumb2 and small
+
+    @property
+    def loops_over_rows(self) -> bool:
+        return self.slides and self.taps > _THUMB2_UNROLLED_TAPS and self.plane.rows.kernel > 1
 
     @property
     def taps(self) -> int:
@@ -109,7 +132,9 @@ class _Shape:
 
     @property
     def looped(self) -> bool:
-        return self.taps > _UNROLLED_TAPS
+        """Whether one tap's code runs in a loop."""
+        most = _THUMB2_UNROLLED_TAPS if self.thumb2 else _UNROLLED_TAPS
+        return not self.slides and self.taps > most
 
     @property
     def tile(self) -> int:
@@ -119,7 +144,8 @@ class _Shape:
         def cost(tile: int) -> int:
             return ceil_div(size, tile) * (self.taps * (3 + 2 * tile) + 8 * tile + 16)
 
-        return min(range(1, min(size, 4 if self.looped else 6) + 1), key=cost)
+        most = 4 if self.looped else 5 if self.loops_over_rows else 6
+        return min(range(1, min(size, most) + 1), key=cost)
 
     @property
     def steps(self) -> list[int]:
@@ -136,8 +162,10 @@ def depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kern
     if len(plane.phases) > _MOST_PHASES:
         return
     multiplier = geometry.channels // geometry.depth
-    shape = _Shape(plane, multiplier, geometry.input_width, geometry.output_width)
-    routine = _routine(shape, assembler_for(layer.target))
+    shape = _Shape(
+        plane, multiplier, geometry.input_width, geometry.output_width, layer.target.thumb2
+    )
+    routine = _routine(shape)
     same_pixels = geometry.input_pixel_bytes == geometry.output_pixel_bytes and multiplier == 1
 
     def kernel(*, plain: bool) -> Kernel:
@@ -178,14 +206,14 @@ def _with_long_rows(geometry: Geometry) -> Geometry:
 
 
 @cache
-def _routine(shape: _Shape, assembler: type[Assembler]) -> Routine:
-    return _Generator(shape, assembler).finish()
+def _routine(shape: _Shape) -> Routine:
+    return _Generator(shape).finish()
 
 
 class _Generator:
-    def __init__(self, shape: _Shape, assembler: type[Assembler]) -> None:
+    def __init__(self, shape: _Shape) -> None:
         rows, columns = shape.plane.rows, shape.plane.columns
-        self.asm = asm = assembler(
+        self.asm = asm = (Thumb2Assembler if shape.thumb2 else Assembler)(
             f"depthwise_{rows.kernel}x{columns.kernel}",
             f"Depthwise convolution from {rows.extent}x{columns.extent} to "
             f"{rows.size}x{columns.size}. "
@@ -307,6 +335,9 @@ class _Generator:
         """Sum a tile, and move the window to the next one and `gap` bytes further."""
         asm = self.asm
         asm.ldr(WINDOW, self.window)
+        if self.shape.slides:
+            self._slide(gap)
+            return
         asm.ldr(WEIGHT, self.bias)
         for total in self.sums:
             asm.mov(total, WEIGHT)
@@ -333,6 +364,52 @@ class _Generator:
 
     def _results(self) -> list[Reg]:
         return [*self.words[:4], *self.sums[4:]]
+
+    def _slide(self, gap: int) -> None:
+        """What `_accumulate` does, with `mla`."""
+        asm, shape, rows = self.asm, self.shape, self.plane.rows
+        across, down = self.plane.columns.kernel, 4 * rows.dilation * self.plane.pitch
+        first, *others = self._results()
+        asm.ldr(first, self.bias)
+        for total in others:
+            asm.mov(total, first)
+
+        def row_of_taps(weights: Mem) -> None:
+            self._slide_along_row(weights)
+            asm.add_constant(WINDOW, WINDOW, down)
+
+        if shape.loops_over_rows:
+            next_weights = R9.named("next weights")
+            address_of(asm, next_weights, self.wide_weights)
+            with asm.loop(LR.named("rows of taps"), rows.kernel):
+                row_of_taps(next_weights[0])
+                asm.add_constant(next_weights, next_weights, 4 * across)
+        else:
+            for row in range(rows.kernel):
+                row_of_taps(self.wide_weights + 4 * across * row)
+        asm.add_constant(WINDOW, WINDOW, 4 * shape.tile + gap - rows.kernel * down)
+        asm.str_(WINDOW, self.window)
+
+    def _slide_along_row(self, weights: Mem) -> None:
+        asm, tile = self.asm, self.shape.tile
+        assert isinstance(asm, Thumb2Assembler)
+        offsets = self.plane.tap_offsets()[: self.plane.columns.kernel]
+        held: dict[int, Reg] = {}
+        free, position = deque(_THUMB2_INPUTS[:tile]), 0
+        for tap in sorted(range(len(offsets)), key=offsets.__getitem__):
+            seen = range(offsets[tap], offsets[tap] + tile)
+            free += [held.pop(offset) for offset in [*held] if offset not in seen]
+            if 4 * (seen.stop - position) > _THUMB2_REACH:
+                asm.add_constant(WINDOW, WINDOW, 4 * (seen.start - position))
+                position = seen.start
+            asm.ldr(WEIGHT, weights + 4 * tap)
+            for offset in seen:
+                if offset not in held:
+                    held[offset] = free.popleft()
+                    asm.ldr(held[offset], WINDOW[4 * (offset - position)])
+            for offset, total in zip(seen, self._results(), strict=True):
+                asm.mla(total, held[offset], WEIGHT, total)
+        asm.add_constant(WINDOW, WINDOW, -4 * position)
 
     def _loop_over_taps(self) -> None:
         asm, weights, steps, end = self.asm, R4.named("weights"), R5.named("steps"), R8

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from smidgen.cortex_m.assembler import R10, R11, R12, Assembler, Reg
+from smidgen.cortex_m.assembler import R10, R11, R12, Assembler, Reg, Thumb2Assembler
 from smidgen.cortex_m.kernels.armv6m.access import set_constant
 from smidgen.cortex_m.kernels.kernel import Declined
 from smidgen.ir import Rescale
@@ -123,6 +123,11 @@ class Finisher:
         sums = [(product >> dropped_bits) + rounding for product in self._products]
         return self.offset + rounding if shift < 32 and max(map(abs, sums)) < 2**31 else None
 
+    @property
+    def _saturated_bits(self) -> int | None:
+        """The bits of a code, if its limits are just those of its type."""
+        return {(-(2**7), 2**7 - 1): 8, (-(2**15), 2**15 - 1): 16}.get(self.limits)
+
     def prepare(self, asm: Assembler, multiplier: Reg | None, spare: Reg) -> None:
         """Load the constants. A multiplier of 1 needs no register."""
         if multiplier:
@@ -154,6 +159,9 @@ class Finisher:
             asm.muls(value, value, multiplier)
         if self._whole_addend is not None:
             asm.add(value, value, self.ADDEND)
+            if isinstance(asm, Thumb2Assembler) and self._saturated_bits:
+                asm.ssat(value, self._saturated_bits, value.asr(shift))
+                return
             asm.asrs(value, value, shift)
         else:
             if self.offset:

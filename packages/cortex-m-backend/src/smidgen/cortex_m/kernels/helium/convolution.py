@@ -28,6 +28,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
     Unpacked,
+    Work,
 )
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels
@@ -87,7 +88,8 @@ def _pointwise(
         pairs = [steps] if dense.pixels == 2 else []
         arguments = source, target, packed, channels.zero_point, *pairs
         names = ("zero_point", "pairs")[: dense.pixels]
-        calls.append(Call(routine, arguments, counts={"pairs": steps}, names=names))
+        work = Work(cycles=steps * dense.unaligned_loads)
+        calls.append(Call(routine, arguments, counts={"pairs": steps}, names=names, work=work))
     lead = tiling.lead(geometry.first_reads(), pixel_out, buffered=dense.buffered)
     return Kernel(
         "helium pointwise" if dense.pixels == 2 else "helium linear",
@@ -207,10 +209,14 @@ def _by_columns(
         channels.input_zero_point,
         channels.zero_point,
     )
-    routine = _column_routine(dense, columns)
-    calls = repeated(
-        geometry.batch, [Call(routine, arguments, names=("input_zero_point", "zero_point"))]
+    steps = geometry.rows.size * ceil_div(geometry.columns.size, 2)
+    call = Call(
+        _column_routine(dense, columns),
+        arguments,
+        names=("input_zero_point", "zero_point"),
+        work=Work(cycles=steps * dense.unaligned_loads),
     )
+    calls = repeated(geometry.batch, [call])
     return Kernel("helium convolution by columns", calls, columns.nbytes, (columns.lead,), OVERREAD)
 
 

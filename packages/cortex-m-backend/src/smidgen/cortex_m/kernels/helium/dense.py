@@ -129,6 +129,13 @@ class Dense:
         """Whether all input is in registers before any output is written."""
         return self._passing_chunks == 0
 
+    @property
+    def unaligned_loads(self) -> float:
+        """The loads of inputs in one step that do not start on a word, on average."""
+        tiles = ceil_div(self.channels, self._tile_channels)
+        loads = self.pixels * (self._chunks + (tiles - 1) * self._passing_chunks)
+        return loads * (1 - self.source.size / 4)
+
     @cached_property
     def _masked_lanes(self) -> int:
         """The lanes of a last chunk whose other lanes are zeroed, to save padding the weights."""

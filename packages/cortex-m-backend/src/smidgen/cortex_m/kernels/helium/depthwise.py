@@ -71,6 +71,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
     Unpacked,
+    Work,
 )
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
@@ -116,7 +117,12 @@ def _kernel(code: _Depthwise, channels: Channels, weights: Data) -> Kernel:
         channels.input_zero_point,
         channels.zero_point,
     )
-    call = Call(_routine(code), arguments, names=("input_zero_point", "zero_point"))
+    call = Call(
+        _routine(code),
+        arguments,
+        names=("input_zero_point", "zero_point"),
+        work=Work(cycles=code.unaligned_loads),
+    )
     calls = repeated(geometry.batch, [call])
     return Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
 
@@ -207,6 +213,16 @@ class _Depthwise:
         words = {cell // 4 for first in firsts for cell in range(first, first + self._lanes)}
         cells = (4 * word + byte for word in sorted(words) for byte in range(4))
         return {cell: place for place, cell in enumerate(cells)}
+
+    @property
+    def unaligned_loads(self) -> float:
+        """The loads of weights in one call that do not start on a word."""
+        geometry, places = self.geometry, self._weight_places
+        firsts = (self._first_weight(each, pixel) for each in self.chunks for pixel in each.pixels)
+        per_tile = QUAD * sum(places[first] % 4 > 0 for first in firsts)
+        pairs = ceil_div(geometry.rows.size, self._rows_per_step) * geometry.columns.size
+        tiles = (pairs if self.stacked else pairs / 2) * self.strips.count * self.multiplier
+        return per_tile * tiles
 
     @property
     def lead(self) -> int:

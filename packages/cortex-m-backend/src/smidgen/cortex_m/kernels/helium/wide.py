@@ -56,6 +56,7 @@ class WideDense:
     output_step: int
     narrowing: Narrowing
     buffered = False
+    unaligned_loads = 0.0
 
     @property
     def packed_bytes(self) -> int:
