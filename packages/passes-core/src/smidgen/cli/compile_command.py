@@ -40,7 +40,7 @@ _QEMU_TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
     "-c",
     "--calibration",
     type=_PATH,
-    help="Samples: .npz, .npy, or a folder of those or of images.",
+    help="Samples: .npz, .npy, images or WAV files.",
 )
 @click.option("--validation", type=_PATH, help="Other samples, for the self-check.")
 @click.option("-o", "--output", type=_PATH, default="out", show_default=True, help="The folder.")
@@ -49,6 +49,15 @@ _QEMU_TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
 @click.option("--input-dtype", type=click.Choice(["int8", "uint8"]), help="uint8: camera bytes.")
 @input_range_option
 @click.option("--input-by-rows", is_flag=True, help="Fetch the first input through a callback.")
+@click.option(
+    "--state",
+    type=values.state_pair,
+    multiple=True,
+    metavar="INPUT=OUTPUT",
+    help="That output is that input at the next run. Names or indices.",
+)
+@click.option("--stream-axis", type=int, help="Take new frames along this axis of the first input.")
+@click.option("--stream-step", type=int, help="How many new frames a run takes.  [default: 1]")
 @click.option(
     "--precision",
     type=click.Choice(get_args(Precision)),
@@ -113,6 +122,7 @@ def compile_command(
     shapes: tuple[tuple[str, tuple[int, ...]], ...],
     constants: tuple[tuple[str, Any], ...],
     outputs: tuple[str, ...],
+    state: tuple[tuple[int | str, int | str], ...],
     keep_constant_channels: bool,
     measure: bool | None,
     as_json: bool,
@@ -127,6 +137,8 @@ def compile_command(
     given: dict[str, Any] = {"name": model.stem}
     given |= {name: value for name, value in options.items() if value is not None}
     importing = {"shapes": dict(shapes), "constants": dict(constants), "outputs": list(outputs)}
+    if state:
+        given["state"] = dict(state)
     if keep_constant_channels:
         given["remove_constant_channels"] = False
     with working(verbose):

@@ -45,6 +45,12 @@ def named_constant(text: str) -> tuple[str, Any]:
         raise ValueError(f"'{value}' is no number, nor a list such as [320,240]") from None
 
 
+def state_pair(text: str) -> tuple[int | str, int | str]:
+    """`h=next_h`, or `1=1` by index."""
+    taken, given = (int(x) if x.isdecimal() else x for x in _named(text, "h=next_h, or 1=1"))
+    return taken, given
+
+
 def _named(text: str, example: str) -> tuple[str, str]:
     name, equals, value = text.rpartition("=")
     if not (name and equals):

@@ -1,4 +1,4 @@
-"""Samples as people store them: NumPy files, and folders of images.
+"""Samples as people store them: NumPy files, images and recordings.
 
 `find_samples` reads only headers and needs no torch, so that a bad path is refused at once.
 """
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from smidgen.errors import SmidgenError
 from smidgen.samples.array_files import ARRAY_SUFFIXES, SAVE_ARRAYS, ArrayFiles, find_arrays
-from smidgen.samples.folders import IMAGE_SUFFIXES, ImageFiles, files_at
+from smidgen.samples.folders import IMAGE_SUFFIXES, SOUND_SUFFIXES, ImageFiles, SoundFiles, files_at
 
 if TYPE_CHECKING:
     from smidgen.ir import Port, Quant
@@ -20,16 +20,18 @@ if TYPE_CHECKING:
 
 __all__ = ["SampleFiles", "find_samples", "read_samples"]
 
-SampleFiles = ArrayFiles | ImageFiles
+SampleFiles = ArrayFiles | ImageFiles | SoundFiles
 
 
 def find_samples(path: str | os.PathLike[str]) -> SampleFiles:
-    """The samples in a file or a folder. Images beside arrays are taken for illustrations."""
+    """The samples in a file or a folder. Of several kinds, arrays count first, then sound."""
     path = Path(path)
     if not path.exists():
         raise SmidgenError(f"the samples '{path}' do not exist", SAVE_ARRAYS)
     if arrays := files_at(path, ARRAY_SUFFIXES):
         return find_arrays(path, arrays)
+    if sounds := files_at(path, SOUND_SUFFIXES):
+        return SoundFiles(path, sounds)
     if images := files_at(path, IMAGE_SUFFIXES):
         return ImageFiles(path, images)
     return find_arrays(path, [] if path.is_dir() else [path])
@@ -46,6 +48,10 @@ def read_samples(
     """
     from smidgen.samples import arrays, images  # noqa: PLC0415 (they import torch)
 
+    if isinstance(files, SoundFiles):
+        from smidgen.samples import recordings  # noqa: PLC0415 (it loads a native library)
+
+        return recordings.read_recordings(files, ports)
     if isinstance(files, ImageFiles):
         return images.read_images(files, ports, input_range)
     return arrays.read_array_samples(files, ports, camera)

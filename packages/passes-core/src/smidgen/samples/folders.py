@@ -25,6 +25,7 @@ IMAGE_SUFFIXES = (
     ".pgm",
     ".ppm",
 )
+SOUND_SUFFIXES = (".wav", ".flac")
 
 _FEWER = "use fewer: a few hundred are enough for calibration"
 
@@ -32,6 +33,14 @@ _FEWER = "use fewer: a few hundred are enough for calibration"
 @dataclass(frozen=True)
 class ImageFiles:
     """The images at `path`, in order."""
+
+    path: Path
+    files: list[Path]
+
+
+@dataclass(frozen=True)
+class SoundFiles:
+    """The recordings at `path`, in order."""
 
     path: Path
     files: list[Path]

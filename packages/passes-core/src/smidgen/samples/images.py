@@ -19,11 +19,10 @@ from smidgen.artifacts.options import ends_of
 from smidgen.errors import SmidgenError
 from smidgen.ir import Port
 from smidgen.samples.folders import ImageFiles, require_count, require_size
-from smidgen.samples.stored import StoredSamples, in_runs
+from smidgen.samples.stored import USE_ARRAYS, StoredSamples, in_runs
 
 _MODES = {1: "L", 3: "RGB"}
 _FORMATS = ("PNG", "JPEG", "BMP", "WEBP", "TIFF", "PPM")
-_USE_ARRAYS = "save the samples as NumPy arrays in the model's own form instead"
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def read_images(images: ImageFiles, ports: Sequence[Port], input_range: Any) -> 
     """Each image, scaled and cropped to the model's only input, in the values that it takes."""
     if len(ports) != 1:
         raise SmidgenError(
-            f"'{images.path}' holds images, but the model has {len(ports)} inputs", _USE_ARRAYS
+            f"'{images.path}' holds images, but the model has {len(ports)} inputs", USE_ARRAYS
         )
     [port] = ports
     layout = _layout_of(port, images.path)
@@ -81,7 +80,7 @@ def _layout_of(port: Port, path: Path) -> _Layout:
         cause = "could have its channels first or last" if found else "is no grey or RGB image"
         raise SmidgenError(
             f"'{path}' holds images, but input '{port.name}' of shape {port.shape} {cause}",
-            _USE_ARRAYS,
+            USE_ARRAYS,
         )
     return found[0]
 
@@ -131,5 +130,5 @@ def _in_bytes(image: Image.Image, file: Path) -> Image.Image:
     if image.mode.startswith("I;16"):
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode in ("I", "F"):
-        raise SmidgenError(f"'{file}' has 32 bits a pixel, in no known range", _USE_ARRAYS)
+        raise SmidgenError(f"'{file}' has 32 bits a pixel, in no known range", USE_ARRAYS)
     return image

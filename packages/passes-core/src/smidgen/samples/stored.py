@@ -11,6 +11,7 @@ from torch import Tensor
 
 from smidgen.ir import Port
 
+USE_ARRAYS = "save the samples as NumPy arrays in the model's own form instead"
 _MOST_NAMED = 3
 
 
