@@ -83,7 +83,8 @@ def build_graph(job: Job, graph: TypedGraph, sample: Sequence[Tensor] | None) ->
     files = {f"{stem}.tosa": one.tosa for stem, one in zip(stems, delegates, strict=True)}
     if isinstance(spec, VgfCompileSpec):
         files |= {f"{stem}.vgf": vgf.convert(files[f"{stem}.tosa"], spec) for stem in stems}
-    report = Report.of(graph, name=name, **reporting.describe(partitioning, delegates, spec))
+    facts = reporting.describe(partitioning, delegates, spec)
+    report = Report.of(graph, name=name, clock_mhz=options.clock_mhz, **facts)
     interface = None
     if isinstance(spec, EthosUCompileSpec):
         _log.info("Writing C")

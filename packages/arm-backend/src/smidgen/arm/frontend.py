@@ -127,7 +127,7 @@ def compile(
     back = BackHalf(
         prepare=manager.transform_for_annotation_pipeline,
         build=build,
-        no_float=None if allow_cpu else no_float,
+        no_float=None if allow_cpu or "fp" in profiles else no_float,
         custom_ops=partitioner.custom_ops,
         keep_unknown=allow_cpu,
     )

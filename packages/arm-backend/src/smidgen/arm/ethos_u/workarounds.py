@@ -47,9 +47,8 @@ def table_after_transpose(m: Meeting) -> bool:
     """Fused, they leave no room for the table on the NPUs that keep none aside for it."""
     if m.spec.macs > 64 or m.value.dtype is not DType.INT8:
         return False
-    if m.is_between(["DEPTHWISE_CONV2D"], ["TABLE"]):  # it transposes several results per channel
-        return m.writer.inputs[1].shape[3] > 1
-    return m.is_between(["TRANSPOSE"], ["TABLE"])
+    transposes = m.writer.operator == "TRANSPOSE" or _multiplies_channels(m.writer)
+    return transposes and m.reader.operator == "TABLE"
 
 
 def rescale_of_parts(m: Meeting) -> bool:
@@ -92,6 +91,11 @@ def rescale_of_clipped_codes(m: Meeting) -> bool:
     return is_unit_rescale(m.source) or m.source.operator in ("MAX_POOL2D", "REDUCE_MAX")
 
 
+def reshaped_rescale(m: Meeting) -> bool:
+    """Each elementwise reader gets a rescale of its own, which is written in the wrong shape."""
+    return m.value.viewed is not None and m.is_between(["RESCALE"], [*BINARY, "SLICE"])
+
+
 def convolution_of_widened_codes(m: Meeting) -> bool:
     """Vela gives an int16 convolution the int8 codes, and crashes on its bias."""
     is_pair = m.is_between(["RESCALE"], _CONVOLUTIONS) and is_unit_rescale(m.writer)
@@ -99,11 +103,12 @@ def convolution_of_widened_codes(m: Meeting) -> bool:
 
 
 def split_window_on_slice(m: Meeting) -> bool:
-    """A batch or a long dilation is split by the shape of the tensor that was sliced."""
+    """A batch, a long dilation or channels are split as in the tensor that was sliced."""
     if not m.is_between(["SLICE"], [*_CONVOLUTIONS, "MAX_POOL2D"]):
         return False
     dilations = m.reader.attributes[2] if m.reader.operator in _CONVOLUTIONS else [1]
-    return m.value.shape[0] > 1 or max(dilations) > m.spec.limits.dilation
+    is_dilated = max(dilations) > m.spec.limits.dilation
+    return m.value.shape[0] > 1 or is_dilated or _multiplies_channels(m.reader)
 
 
 def two_sided_broadcast(m: Meeting) -> bool:
@@ -111,6 +116,11 @@ def two_sided_broadcast(m: Meeting) -> bool:
     if m.reader.operator not in BINARY or m.spec.family == "ethos-u85":
         return False
     return m.reader.outputs[0].shape not in (x.shape for x in m.reader.inputs[:2])
+
+
+def _multiplies_channels(step: Instruction) -> bool:
+    """Vela makes this one convolution for each result of a channel, and a transpose."""
+    return step.operator == "DEPTHWISE_CONV2D" and step.inputs[1].shape[3] > 1
 
 
 def _input_zero_point(rescale: Instruction) -> int:
@@ -127,6 +137,7 @@ WORKAROUNDS: list[Callable[[Meeting], bool]] = [
     maximum_of_column,
     wide_rescale_in_place,
     rescale_of_clipped_codes,
+    reshaped_rescale,
     convolution_of_widened_codes,
     split_window_on_slice,
     two_sided_broadcast,

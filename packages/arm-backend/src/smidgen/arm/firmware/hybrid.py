@@ -92,6 +92,7 @@ def _merged(request: Request, compiled: Report) -> Report:
         report,
         arena_bytes=compiled.arena_bytes,
         constant_bytes=compiled.constant_bytes,
+        cycles=compiled.cycles,
         layers=tuple(layers),
         buffers=tuple(
             replace(each, first_step=spans[each.first_step][0], last_step=spans[each.last_step][1])

@@ -155,12 +155,12 @@ def _check_types(limits: Limits, op: Op, types: Sequence[TensorType]) -> None:
     if not limits.floating and any(stored.dtype == torch.float32 for stored in types):
         raise UnsupportedError(
             f"it works on floats, and {limits.name} has only integers",
-            "quantize this layer, or compile for tosa-fp or vgf",
+            "quantize this layer, or compile for vgf",
         )
     if not limits.integer and any(stored.quant for stored in types):
         raise UnsupportedError(
             f"it is quantized, and {limits.name} has only floats",
-            "compile the float model, or compile for tosa-int",
+            "compile the float model, or compile for tosa-int or vgf",
         )
     if any(stored.dtype == torch.uint8 for stored in types) and not isinstance(op, _READS_UINT8):
         raise UnsupportedError("TOSA cannot compute on uint8", "requantize the input to int8 first")

@@ -8,6 +8,7 @@ import math
 import torch
 
 from smidgen.arm.tosa.arithmetic import (
+    UNIT,
     binary,
     bounded,
     clamp,
@@ -16,6 +17,7 @@ from smidgen.arm.tosa.arithmetic import (
     multiply,
     rescale,
     saturate,
+    select,
     shift_right,
     widen,
 )
@@ -113,6 +115,20 @@ def _to_uint8(p: Program, op: ops.Requantize, x: Operand) -> Variable:
     codes = _requantize(p, ops.Requantize(quant=signed), x)
     entries = torch.arange(256).clamp(*op.limits).to(torch.uint8)
     return look_up(p, entries.view(torch.int8), codes)
+
+
+@lowers(ops.Quantize)
+def _quantize(p: Program, op: ops.Quantize, x: Operand) -> Variable:
+    scaled = multiply(p, x.any_shape, op.factor)
+    numbers = select(p, binary(p, "EQUAL", scaled, scaled), scaled, 0)
+    rounded = p.emit("CAST", [clamp(p, numbers, -(2**16), 2**16)], scaled.shape, DType.INT32)
+    return rescale(p, rounded, UNIT, DType.of(op.quant.dtype), output_zero=op.quant.zero_point)
+
+
+@lowers(ops.Dequantize)
+def _dequantize(p: Program, op: ops.Dequantize, x: Operand) -> Variable:
+    centered = widen(p, x.any_shape, x.zero_point)
+    return multiply(p, p.emit("CAST", [centered], centered.shape, DType.FP32), op.factor(x.type))
 
 
 @lowers(ops.Clamp)

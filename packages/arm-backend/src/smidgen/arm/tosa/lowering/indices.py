@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,11 @@ from smidgen.arm.tosa.arithmetic import (
     UNIT,
     binary,
     clamp,
+    extremum,
     multiply,
     reduce,
     rescale,
+    select,
     unary,
     widen,
 )
@@ -31,26 +36,139 @@ MAX_SEARCHED = 32768
 MAX_ONE_HOT = 65536
 """The most rows of an embedding that is looked up by a convolution."""
 
+_OPERATORS_PER_PLACE = 16
+
 
 @lowers(ops.ArgMax)
 def _argmax(p: Program, op: ops.ArgMax, x: Operand) -> Variable:
-    _, before, extent, after = views.around(x.type.shape, op.axis)
-    is_last = op.axis == x.type.rank - 1
-    source, axis = (x.rows, 3) if is_last else (x.shaped((1, before, extent, after)), 2)
-    if p.limits.argmax and extent <= p.limits.extent:
-        shape = source.shape[:axis] + source.shape[axis + 1 :]
-        return p.emit("ARGMAX", [source], shape, DType.INT32, axis, PROPAGATE)
-    if extent > MAX_SEARCHED:
+    source, axis = _searched(x, op.axis)
+    if p.limits.argmax and source.shape[axis] <= p.limits.extent:
+        return _native_argmax(p, source, axis)
+    largest = reduce(p, "REDUCE_MAX", source, axis)
+    return _first_zero(p, binary(p, "SUB", widen(p, source), widen(p, largest)), axis)
+
+
+def _searched(x: Operand, axis: int) -> tuple[Variable, int]:
+    """`x` with rank 4, and `axis` in it."""
+    if axis == x.type.rank - 1:
+        return x.rows, 3
+    return x.shaped(views.around(x.type.shape, axis)), 2
+
+
+def _positions(x: Variable, axis: int) -> Variable:
+    shape = views.with_extent((1,) * 4, axis, x.shape[axis])
+    return constant(np.arange(x.shape[axis]).reshape(shape), DType.INT32)
+
+
+def _native_argmax(p: Program, x: Variable, axis: int) -> Variable:
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    return p.emit("ARGMAX", [x], shape, DType.INT32, axis, PROPAGATE)
+
+
+def _first_zero(p: Program, drops: Variable, axis: int) -> Variable:
+    """The index of the first 0 along `axis`, among negative numbers."""
+    if drops.shape[axis] > MAX_SEARCHED:
         raise UnsupportedError(
-            f"{p.limits.name} cannot find the largest of {extent:,} values",
+            f"{p.limits.name} cannot find the largest of {drops.shape[axis]:,} values",
             "return the scores, and search them on the CPU",
         )
-    # The largest values get minus their index as a key, and all others saturate below that.
-    drops = binary(p, "SUB", widen(p, source), widen(p, reduce(p, "REDUCE_MAX", source, axis)))
+    # A zero gets minus its index as a key, and all others saturate below that.
     drops = multiply(p, binary(p, "MAXIMUM", drops, -1), MAX_SEARCHED)
-    positions = np.arange(extent).reshape(views.with_extent((1,) * 4, axis, extent))
-    keys = rescale(p, binary(p, "SUB", drops, constant(positions, DType.INT32)), UNIT, DType.INT16)
+    keys = rescale(p, binary(p, "SUB", drops, _positions(drops, axis)), UNIT, DType.INT16)
     return multiply(p, widen(p, reduce(p, "REDUCE_MAX", keys, axis)), -1)
+
+
+def _nearness(p: Program, positions: Variable, indices: Variable) -> Variable:
+    """1 where the two are equal, and 0 or less elsewhere."""
+    return binary(p, "SUB", 1, unary(p, "ABS", binary(p, "SUB", positions, indices)))
+
+
+@lowers(ops.TopK)
+def _top_k(p: Program, op: ops.TopK, x: Operand) -> Variable:
+    """One search for each place, after which the value that it found sinks below all others."""
+    if op.count > (most := p.limits.unrolled // _OPERATORS_PER_PLACE):
+        raise UnsupportedError(
+            f"{p.limits.name} finds at most the {most:,} best values, one after another",
+            "return the scores, and sort them on the CPU",
+        )
+    source, axis = _searched(x, op.axis)
+    search = _float_places if x.type.is_float else _integer_places
+    return views.concat(p, list(islice(search(p, source, axis, op.largest), op.count)), axis)
+
+
+def _integer_places(p: Program, x: Variable, axis: int, largest: bool) -> Iterator[Variable]:
+    if x.dtype is DType.INT32:
+        raise UnsupportedError(f"{p.limits.name} cannot sort indices")
+    scores = widen(p, x) if largest else binary(p, "SUB", -1, widen(p, x))
+    while True:
+        best = reduce(p, "REDUCE_MAX", rescale(p, scores, UNIT, DType.INT16), axis)
+        index = _first_zero(p, binary(p, "SUB", scores, widen(p, best)), axis)
+        yield index
+        found = binary(p, "MAXIMUM", _nearness(p, _positions(x, axis), index), 0)
+        scores = binary(p, "SUB", scores, multiply(p, found, 1 << 16))
+
+
+def _float_places(p: Program, x: Variable, axis: int, largest: bool) -> Iterator[Variable]:
+    scores = clamp(p, x if largest else multiply(p, x, -1), float(np.finfo(np.float32).min), np.inf)
+    while True:
+        index = p.reshape(_native_argmax(p, scores, axis), views.with_extent(x.shape, axis, 1))
+        yield index
+        scores = select(p, binary(p, "EQUAL", _positions(x, axis), index), -np.inf, scores)
+
+
+@lowers(ops.Gather)
+def _gather(p: Program, op: ops.Gather, x: Operand, indices: Operand) -> Variable:
+    """TOSA picks rows from a batch of tables, so the axes are first sorted into those roles."""
+    others = [axis for axis in range(x.type.rank) if axis != op.axis]
+    columns = [axis for axis in others if indices.type.shape[axis] == 1]
+    batch = [axis for axis in others if axis not in columns and x.type.shape[axis] > 1]
+    picks = [axis for axis in range(x.type.rank) if axis not in batch + columns]
+    order, extent = batch + picks + columns, x.type.shape[op.axis]
+    count = math.prod(x.type.shape[axis] for axis in batch)
+    tables = views.transpose(p, x.variable, x.type.shape, order)
+    tables = p.reshape(tables, (count, extent, x.type.numel // (count * extent)))
+    rows = views.transpose(p, indices.variable, indices.type.shape, order)
+    rows = p.reshape(rows, (1, 1, count, indices.type.numel // count))
+
+    is_negative = binary(p, "MAXIMUM", binary(p, "MINIMUM", rows, 0), -1)
+    rows = binary(p, "SUB", rows, multiply(p, is_negative, extent))
+    rows = binary(p, "MINIMUM", binary(p, "MAXIMUM", rows, 0), extent - 1)
+    picked = (_by_gather if p.limits.gather else _by_maximum)(p, tables, rows)
+    shape = op.infer(x.type, indices.type).shape
+    sorted_shape = tuple(shape[axis] for axis in order)
+    return views.transpose(p, picked, sorted_shape, np.argsort(order).tolist())
+
+
+def _by_gather(p: Program, tables: Variable, rows: Variable) -> Variable:
+    """The tables count as one, since an NPU would take a DMA for each."""
+    count, extent, width = tables.shape
+    if count > 1:
+        starts = constant(extent * np.arange(count).reshape(1, 1, count, 1), DType.INT32)
+        rows = binary(p, "ADD", rows, starts)
+    table, rows = p.reshape(tables, (1, count * extent, width)), p.reshape(rows, (1, rows.numel))
+    parts = [
+        p.emit(
+            "GATHER", [table, views.crop(p, rows, {1: part})], (1, len(part), width), table.dtype
+        )
+        for part in views.pieces(rows.numel, p.limits.extent - 1)
+    ]
+    return views.concat(p, parts, 1)
+
+
+def _by_maximum(p: Program, tables: Variable, rows: Variable) -> Variable:
+    """Each pick is the maximum over its table, in which a ceiling sinks all other rows."""
+    count, extent, width = tables.shape
+    if tables.dtype is DType.INT32 or rows.numel * extent * width > p.limits.temporary:
+        raise UnsupportedError(
+            f"{p.limits.name} has no gather, and can only pick a few values from small tensors",
+            "compile for an Ethos-U85",
+        )
+    tables = p.reshape(tables, (count, 1, extent, width))
+    rows = p.reshape(rows, (count, rows.numel // count, 1, 1))
+    is_picked = binary(p, "MAXIMUM", _nearness(p, _positions(tables, 2), rows), 0)
+    ceiling = binary(p, "SUB", multiply(p, is_picked, 1 << 16), 1 << 15)
+    sunk = extremum(p, "MINIMUM", tables, rescale(p, ceiling, UNIT, tables.dtype))
+    return reduce(p, "REDUCE_MAX", sunk, 2)
 
 
 @lowers(ops.Embedding)
@@ -62,8 +180,7 @@ def _embedding(p: Program, op: ops.Embedding, x: Operand) -> Variable:
     if p.limits.integer:  # the floating-point profile has no arithmetic on indices
         indices = binary(p, "MINIMUM", binary(p, "MAXIMUM", indices, 0), len(rows) - 1)
     if p.limits.gather:
-        inputs = [constant(rows[None], dtype), p.reshape(indices, (1, count))]
-        return p.emit("GATHER", inputs, (1, count, rows.shape[1]), dtype)
+        return _by_gather(p, constant(rows[None], dtype), indices)
     if len(rows) > MAX_ONE_HOT:
         raise UnsupportedError(
             f"{p.limits.name} cannot look up one of {len(rows):,} rows",
@@ -77,8 +194,7 @@ def _embedding(p: Program, op: ops.Embedding, x: Operand) -> Variable:
 def _by_one_hot(p: Program, table: Variable, indices: Variable) -> Variable:
     assert table.data is not None
     positions = constant(np.arange(table.shape[0]).reshape(1, 1, 1, -1), DType.INT32)
-    nearness = binary(p, "SUB", 1, unary(p, "ABS", binary(p, "SUB", positions, indices)))
-    one_hot = clamp(p, rescale(p, nearness, UNIT, DType.INT8), 0, 1)
+    one_hot = clamp(p, rescale(p, _nearness(p, positions, indices), UNIT, DType.INT8), 0, 1)
 
     def pick(values: NDArray[Any], offset: int) -> Variable:
         bias = np.full(table.shape[1], offset)
