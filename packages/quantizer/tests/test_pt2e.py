@@ -155,6 +155,14 @@ def test_another_quantizer_can_be_given():
     assert agreement(model, graph, samples) > 30
 
 
+@pytest.mark.parametrize(("quantized", "left"), [("linear", "tanh"), ("tanh", "fc")])
+def test_what_another_quantizer_leaves_in_float_is_named(quantized, left):
+    model, samples = Model(lambda m, x: m.fc(x).tanh(), fc=nn.Linear(4, 4)), draw([(2, 4)], 2)
+    graph = import_model(converted(model.eval(), samples, Foreign([quantized]))).graph
+    assert graph.notes == [f"The model's quantization leaves '{left}' in float."]
+    assert agreement(model, graph, samples) > 30
+
+
 PER_COLUMN = spec(torch.int8, torch.per_channel_symmetric, pt2e.PerChannelMinMaxObserver, ch_axis=1)
 DYNAMIC = spec(torch.int8, torch.per_tensor_affine, pt2e.PlaceholderObserver, is_dynamic=True)
 
@@ -162,8 +170,6 @@ DYNAMIC = spec(torch.int8, torch.per_tensor_affine, pt2e.PlaceholderObserver, is
 @pytest.mark.parametrize(
     ("quantizer", "reason"),
     [
-        (Foreign(["linear"]), r"layer 'tanh'.*left its result in float"),
-        (Foreign(["tanh"]), "in float"),
         (Foreign(["linear", "tanh"], weight=PER_COLUMN), "another axis"),
         (
             Foreign(["linear", "tanh"], weight=spec(torch.uint8, torch.per_tensor_affine)),

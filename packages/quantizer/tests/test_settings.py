@@ -9,6 +9,7 @@ from smidgen.quantizer import (
     Quantizer,
     get_symmetric_a16w8_quantization_config,
     get_symmetric_quantization_config,
+    get_weight_only_quantization_config,
     import_model,
 )
 from smidgen_testing.models import Model, draw, eager, of, snr_db, trained
@@ -66,9 +67,33 @@ def test_a_name_that_matches_nothing_is_an_error(program):
         imported(program, Quantizer().set_module_name("midle", INT16))
 
 
-def test_a_layer_left_in_float_is_refused_by_name(program):
-    with pytest.raises(SmidgenError, match=r"layer 'middle'.*float"):
-        imported(program, Quantizer().set_module_name("middle", None))
+@pytest.mark.parametrize(
+    ("configure", "expected"),
+    [
+        (lambda q: q.set_module_name("middle", None), [8, 8, 32, 8]),
+        (lambda q: q.set_module_name("blocks", None), [32, 32, 8, 8]),
+        (lambda q: q.set_global(None).set_module_name("middle", INT8), [32, 32, 8, 32]),
+        (lambda q: q.set_global(None).set_io(INT8), [8, 32, 32, 32]),
+        (lambda q: q.set_io(None), [32, 8, 8, 8]),
+    ],
+)
+def test_none_means_float(program, configure, expected):
+    assert widths(program, configure(Quantizer())) == expected
+
+
+@pytest.mark.parametrize(("io", "stored"), [(None, torch.float32), (INT8, torch.int8)])
+@pytest.mark.parametrize("layers", [None, INT8])
+def test_the_outputs_have_the_type_that_is_set(program, io, stored, layers):
+    graph = imported(program, Quantizer().set_global(layers).set_io(io))
+    assert type_of(graph.outputs[0]).dtype == stored
+
+
+def test_float_layers_may_keep_int8_weights_and_need_no_samples(program):
+    quantizer = Quantizer().set_global(get_weight_only_quantization_config())
+    graph, x = import_model(program, quantizer=quantizer).graph, torch.randn(2, 8)
+    kinds = {(type_of(node).dtype, op.weights.values.dtype) for node, op in graph.ops(ops.Linear)}
+    assert kinds == {(torch.float32, torch.int8)}
+    assert 35 < snr_db([program.module()(x).detach()], [graph(x)]) < 80
 
 
 def test_weights_per_tensor(program):

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 POOR_SNR_DB = 20.0
 """Below this an output's error exceeds a tenth of its signal."""
 
+POOR_AGREEMENT = 0.9
+"""Below this too many classes, indices or truth values differ from the float model's."""
+
 BEST_SNR_DB = 200.0
 """Stands for no error at all, since JSON has no infinity."""
 
@@ -24,16 +27,29 @@ class OutputAccuracy:
         snr_db: The signal-to-noise ratio; None for indices and truth values.
         agreement: The share of equal indices or truth values; for a matrix of scores, the share
             of rows with the same top class; otherwise None.
+        worst_db: The ratio in the part of the output or the kind of sample where it is lowest,
+            with the mean removed. The verdict compares this with `min_snr_db`.
+        worst_case: Which part or kind that is; empty for the whole output.
+        top1: With labels, the share of rows whose top class is right.
+        float_top1: The same for the float model.
+        passed: The verdict; None in a report that was saved without one.
     """
 
     name: str
     snr_db: float | None
     agreement: float | None = None
+    worst_db: float | None = None
+    worst_case: str = ""
+    top1: float | None = None
+    float_top1: float | None = None
+    passed: bool | None = None
 
     @property
     def poor(self) -> bool:
+        if self.passed is not None:
+            return not self.passed
         if self.snr_db is None:
-            return self.agreement is not None and self.agreement < 0.9
+            return self.agreement is not None and self.agreement < POOR_AGREEMENT
         return self.snr_db < POOR_SNR_DB
 
 
@@ -51,15 +67,64 @@ class LayerAccuracy:
 
 
 @dataclass(frozen=True)
+class WidenedLayer:
+    """A layer that `precision="auto"` took out of int8.
+
+    Attributes:
+        layer: The layer's name.
+        precision: `int16`, `float32`, or `float32 with int8 weights`.
+        alone_db: The ratio that its own rounding in int8 would leave at the outputs, estimated.
+        added_cycles: What widening it is estimated to cost; None if the target has no estimate.
+    """
+
+    layer: str
+    precision: str
+    alone_db: float
+    added_cycles: int | None = None
+
+
+@dataclass(frozen=True)
+class Price:
+    """What a build needs, as far as its target can estimate it."""
+
+    cycles: int | None = None
+    arena_bytes: int | None = None
+    flash_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Widening:
+    """What `precision="auto"` did about a poor result.
+
+    Attributes:
+        layers: What it widened, the most harmful first.
+        narrow_outputs: The results before it did.
+        before: The price before it did.
+        after: The price of this build.
+        remark: Why this mix and not a cheaper or a better one, where that needs saying.
+    """
+
+    layers: tuple[WidenedLayer, ...] = ()
+    narrow_outputs: tuple[OutputAccuracy, ...] = ()
+    before: Price = Price()
+    after: Price = Price()
+    remark: str = ""
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """The self-check of one compile.
 
     Attributes:
-        samples: How many calibration samples it ran; 0 if there were none.
+        samples: How many samples it ran; 0 if there were none.
         outputs: One entry per output.
         layers: One entry per layer, in the order of execution.
         culprits: When an output is poor, the layers that lose the most, worst first.
-        advice: What to try about them; it may end in lines of Python.
+        advice: What to try about them, with what that gave.
+        min_snr_db: The ratio that the outputs had to reach.
+        unseen: Whether the samples were validation samples, which calibration did not see.
+        steps: For a model with fed-back state, the length of the stream that it also ran.
+        widening: What `precision="auto"` changed; None if nothing.
     """
 
     samples: int = 0
@@ -67,6 +132,10 @@ class Accuracy:
     layers: tuple[LayerAccuracy, ...] = ()
     culprits: tuple[str, ...] = ()
     advice: str = ""
+    min_snr_db: float = POOR_SNR_DB
+    unseen: bool = False
+    steps: int = 0
+    widening: Widening | None = None
 
     @property
     def poor(self) -> bool:

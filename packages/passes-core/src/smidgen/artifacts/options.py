@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias, get_args
@@ -33,6 +33,9 @@ class Options:
     input_dtype: str = "int8"
     input_range: InputRange | None = None
     input_by_rows: bool = False
+    state: Mapping[int | str, int | str] | None = None
+    stream_axis: int | None = None
+    stream_step: int = 1
     check: bool = True
     precision: Precision = "int8"
     min_snr_db: float = POOR_SNR_DB
@@ -59,11 +62,28 @@ class Options:
             raise SmidgenError(f"min_snr_db is {least!r}", "give a number of decibels, such as 20")
         if self.input_range is not None:
             ends_of(self.input_range)
+        self._check_streaming()
         _check_budget("RAM", self.ram_budget)
         _check_budget("flash", self.flash_budget)
         clock = self.clock_mhz
         if clock is not None and not (isinstance(clock, Real) and 0 < clock < math.inf):
             raise SmidgenError(f"the clock is {clock!r}", "give a positive number of MHz")
+
+    def _check_streaming(self) -> None:
+        state, axis, step = self.state, self.stream_axis, self.stream_step
+        ports = [*state, *state.values()] if isinstance(state, Mapping) else [state]
+        if state is not None and not (
+            isinstance(state, Mapping) and all(type(port) in (int, str) for port in ports)
+        ):
+            raise SmidgenError(
+                f"the state is {state!r}", "give {input: output}, each by its index or its name"
+            )
+        if axis is not None and type(axis) is not int:
+            raise SmidgenError(f"stream_axis is {axis!r}", "give the first input's axis of time")
+        if type(step) is not int or step < 1:
+            raise SmidgenError(f"stream_step is {step!r}", "give a whole number of frames")
+        if step != 1 and axis is None:
+            raise SmidgenError("stream_step is only for streams", "give stream_axis too")
 
 
 def ends_of(input_range: Any) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -9,6 +9,7 @@ from smidgen.quantizer.config import (
     QuantizationConfig,
     get_symmetric_a16w8_quantization_config,
     get_symmetric_quantization_config,
+    get_weight_only_quantization_config,
 )
 from smidgen.quantizer.frontend import import_model, quantize
 from smidgen.quantizer.imported import Imported
@@ -16,5 +17,6 @@ from smidgen.quantizer.quantizer import Quantizer
 
 __all__ = [
     "Imported", "QuantizationConfig", "Quantizer", "get_symmetric_a16w8_quantization_config",
-    "get_symmetric_quantization_config", "import_model", "quantize",
+    "get_symmetric_quantization_config", "get_weight_only_quantization_config", "import_model",
+    "quantize",
 ]  # fmt: skip

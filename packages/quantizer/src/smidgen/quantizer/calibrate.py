@@ -1,4 +1,4 @@
-"""Running the observers of a plan and noting their results on the float graph.
+"""Observing the float graph once, and noting on it the quantization that any plan then gives.
 
 That is what `prepare_pt2e` and `convert_pt2e` do, with the same observers. Leaving the graph as
 it is takes a fraction of their time, and keeps the float model to check against.
@@ -6,55 +6,154 @@ it is takes a fraction of their time, and keeps the float model to check against
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import MinMaxObserver
 from torchao.quantization.pt2e.prepare import _create_obs_or_fq_from_qspec
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
-from smidgen.aten.constants import Constants
-from smidgen.aten.grid import GRID_KEY, SCALES_KEY, Grid, along
-from smidgen.aten.toolkit import is_op, run_graph, trace_origin
-from smidgen.errors import SmidgenError, UnsupportedError
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.grid import FLOAT_KEY, GRID_KEY, PARAMETERS_KEY, SCALES_KEY, Grid, along
+from smidgen.aten.toolkit import is_float, is_op, is_whole, run_graph, tensor_inputs, trace_origin
+from smidgen.errors import SmidgenError
 from smidgen.ir.graph import blaming
+from smidgen.ir.types import Quant
 from smidgen.quantizer.capture import using_torch_tracers
-from smidgen.quantizer.plan import Plan
+from smidgen.quantizer.config import RangeObserver
+from smidgen.quantizer.plan import Group, Plan
+
+_WHOLE_INT16 = Grid(Quant(1.0, 0, torch.int16), (-32768, 32767))
 
 
-@using_torch_tracers()  # observers are modules
-def calibrate(module: GraphModule, plan: Plan, samples: Iterable[Sequence[Tensor]]) -> None:
-    """Give each observed node its `Grid`, and each weighted layer its weight's scales."""
-    if plan.in_float:
-        raise UnsupportedError(
-            "the quantizer leaves it in float, and an integer build has no float kernels",
-            "give it get_symmetric_a16w8_quantization_config() if int8 is too coarse",
-            trace_origin(plan.in_float[0]),
-        )
-    _observe_weights(module, plan)
-    observers = [_observer(group.spec) for group in plan.groups]
-    pairs = list(zip(plan.groups, observers, strict=True))
-    observer_of = {node: observer for group, observer in pairs for node in group.nodes}
+class Statistics:
+    """What calibration has seen. Its size does not depend on the number of samples.
 
-    def observe(node: Node, result: Any) -> Any:
-        if is_op(node, "constant_pad_nd") and node in observer_of:
-            observer_of[node](result[result.isfinite()])  # minus infinity pads a max pool
-        elif node in observer_of:
-            if not result.sum().isfinite() and not result.isfinite().all():
+    Args:
+        plan: The observers of its groups that need more than a range see every value.
+        channel_axes: The values to observe channel by channel as well, with their channels' axis.
+
+    Attributes:
+        ranges: The lowest and the highest number of each value.
+        channel_ranges: The same for each channel.
+    """
+
+    @using_torch_tracers()  # observers are modules
+    def __init__(
+        self,
+        module: GraphModule,
+        analysis: Analysis,
+        plan: Plan,
+        samples: Iterable[Sequence[Tensor]],
+        channel_axes: Mapping[Node, int],
+    ) -> None:
+        self.ranges: dict[Node, tuple[float, float]] = {}
+        self.channel_ranges: dict[Node, tuple[Tensor, Tensor]] = {}
+        self._channel_axes = channel_axes
+        self._not_finite: set[Node] = set()
+        self._grids: dict[tuple[int, float, float], Grid] = {}
+        self._observers: dict[Node, tuple[Group, Any]] = {}
+        for group in plan.groups:
+            observer = _observer(group.spec)
+            if type(observer) not in (RangeObserver, MinMaxObserver):
+                self._observers |= dict.fromkeys(group.nodes, (group, observer))
+        inputs = tensor_inputs(module)
+        self._watched = set(filter(is_float, (*inputs, *analysis.roles))) - analysis.absorbed
+        self._watched |= set(filter(is_whole, inputs)) - analysis.indices
+        for sample in samples:
+            run_sample(module, sample, self._observe)
+
+    @property
+    def all_finite(self) -> bool:
+        return not self._not_finite
+
+    def grid(self, group: Group) -> Grid:
+        """The quantization that a group's observer gives."""
+        for node in group.nodes:
+            if node in self._not_finite:
                 raise _not_finite(node)
-            observer_of[node](result)
+        observed, observer = self._observers.get(group.nodes[0], (None, None))
+        if observed == group:
+            return _grid_from(observer, group)
+        low = min(self.ranges[node][0] for node in group.nodes)
+        high = max(self.ranges[node][1] for node in group.nodes)
+        key = id(group.spec), low, high
+        if key not in self._grids:
+            observer = _observer(group.spec)
+            observer(torch.tensor([low, high]))
+            self._grids[key] = _grid_from(observer, group)
+        return self._grids[key]
+
+    def _observe(self, node: Node, result: Any) -> Any:
+        if node not in self._watched:
+            return result
+        values = result
+        if node in self._channel_axes:
+            values = self._observe_channels(node, result)
+        low, high = map(float, values.aminmax())
+        finite = math.isfinite(low) and math.isfinite(high)
+        seen = result if finite else result[result.isfinite()]
+        if not finite:
+            low, high = map(float, seen.aminmax()) if seen.numel() else (0.0, 0.0)
+            if not is_op(node, "constant_pad_nd"):  # minus infinity pads a max pool
+                self._not_finite.add(node)
+        lowest, highest = self.ranges.get(node, (low, high))
+        self.ranges[node] = min(low, lowest), max(high, highest)
+        if node in self._observers:
+            self._observers[node][1](seen)
         return result
 
-    for sample in samples:
-        run_sample(module, sample, observe)
-    for group, observer in pairs:
-        spec, (scale, zero_point) = group.spec, observer.calculate_qparams()
-        with blaming(trace_origin(group.nodes[0])):
-            limits = observer.quant_min, observer.quant_max
-            grid = Grid.of(float(scale), int(zero_point), *limits, spec.dtype)
+    def _observe_channels(self, node: Node, result: Tensor) -> Tensor:
+        """Returns the channels' extremes."""
+        axis = self._channel_axes[node]
+        rows = result.movedim(axis, 0).reshape(result.shape[axis], -1)
+        low, high = rows.amin(1), rows.amax(1)
+        lowest, highest = self.channel_ranges.get(node, (low, high))
+        self.channel_ranges[node] = torch.minimum(low, lowest), torch.maximum(high, highest)
+        return torch.cat([low, high])
+
+
+@using_torch_tracers()
+def note_plan(module: GraphModule, plan: Plan, statistics: Statistics) -> None:
+    """Replace the graph's notes on its values by those of a plan."""
+    for node in module.graph.nodes:
+        if node.op != "get_attr":
+            for key in (GRID_KEY, SCALES_KEY, FLOAT_KEY, PARAMETERS_KEY):
+                node.meta.pop(key, None)
+    for node in plan.in_float:
+        node.meta[FLOAT_KEY] = True
+    module.graph.output_node().meta[FLOAT_KEY] = plan.float_outputs
+    for group in plan.groups:
+        grid = statistics.grid(group)
         for node in group.nodes:
             node.meta[GRID_KEY] = grid
+    for node in tensor_inputs(module):
+        if is_whole(node) and node in statistics.ranges:
+            _note_whole_numbers(node, *statistics.ranges[node])
+
+
+def _note_whole_numbers(node: Node, low: float, high: float) -> None:
+    """Counts and lengths are exact codes of the narrowest type that holds all their samples."""
+    if low < _WHOLE_INT16.limits[0] or high > _WHOLE_INT16.limits[1]:
+        node.meta[FLOAT_KEY] = True
+    elif low < 0 or high > torch.iinfo(torch.int8).max:
+        node.meta[GRID_KEY] = _WHOLE_INT16
+
+
+@using_torch_tracers()
+def weight_scales(layer: Node, weight: Tensor, spec: QuantizationSpec) -> Tensor:
+    """The scales that a weight's observer gives, shaped to broadcast to it."""
+    if not weight.isfinite().all():
+        raise SmidgenError(
+            "its weights contain NaN or infinity", "check the checkpoint", trace_origin(layer)
+        )
+    observer = _observer(spec)
+    observer(weight)
+    return along(observer.calculate_qparams()[0].double(), spec.ch_axis or 0, weight.dim())
 
 
 def run_sample(module: GraphModule, sample: Sequence[Tensor], visit: Any = None) -> list[Any]:
@@ -63,7 +162,7 @@ def run_sample(module: GraphModule, sample: Sequence[Tensor], visit: Any = None)
         return run_graph(module, sample, visit)
     except (IndexError, RuntimeError) as error:
         raise SmidgenError(
-            f"the float model fails on a calibration sample: {error}",
+            f"the float model fails on a sample: {error}",
             "give only samples that the model itself can run",
         ) from error
 
@@ -74,20 +173,11 @@ def _observer(spec: QuantizationSpec) -> Any:
     return getattr(made, "activation_post_process", made)
 
 
-def _observe_weights(module: GraphModule, plan: Plan) -> None:
-    constants = Constants(module)
-    for layer, spec in plan.weights.items():
-        if layer.args[1] in constants:  # otherwise the importer refuses the layer
-            weight, observer = constants.value(layer.args[1]), _observer(spec)
-            if not weight.isfinite().all():
-                raise SmidgenError(
-                    "its weights contain NaN or infinity",
-                    "check the checkpoint",
-                    trace_origin(layer),
-                )
-            observer(weight)
-            scales = observer.calculate_qparams()[0].double()
-            layer.meta[SCALES_KEY] = along(scales, spec.ch_axis or 0, weight.dim())
+def _grid_from(observer: Any, group: Group) -> Grid:
+    scale, zero_point = observer.calculate_qparams()
+    with blaming(trace_origin(group.nodes[0])):
+        limits = observer.quant_min, observer.quant_max
+        return Grid.of(float(scale), int(zero_point), *limits, group.spec.dtype)
 
 
 def _not_finite(node: Node) -> SmidgenError:

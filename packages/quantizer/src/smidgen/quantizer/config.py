@@ -27,10 +27,11 @@ class QuantizationConfig:
 
     Attributes:
         activation: For the layer's inputs and its result: per-tensor int8, or symmetric int16.
+            None computes the layer in float.
         weight: For a convolution's or linear layer's weights: symmetric int8.
     """
 
-    activation: QuantizationSpec
+    activation: QuantizationSpec | None
     weight: QuantizationSpec
 
 
@@ -91,6 +92,11 @@ def get_symmetric_a16w8_quantization_config(
     )
 
 
+def get_weight_only_quantization_config(is_per_channel: bool = True) -> QuantizationConfig:
+    """Float activations and arithmetic, with int8 weights, which take a quarter of the flash."""
+    return QuantizationConfig(None, _weights(is_per_channel, False, -127, 127))
+
+
 def _require_static(is_dynamic: bool) -> None:
     if is_dynamic:
         raise SmidgenError("dynamic quantization is not supported", "calibrate with samples")
@@ -148,3 +154,7 @@ def _spec(
         qscheme=scheme,
         ch_axis=0 if per_channel else None,
     )
+
+
+INT16 = get_symmetric_a16w8_quantization_config()
+WEIGHT_ONLY = get_weight_only_quantization_config()

@@ -9,13 +9,22 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from smidgen.artifacts import Build
+from smidgen.artifacts import Build, Report
+from smidgen.artifacts.accuracy import Price
 from smidgen.artifacts.options import Options
 from smidgen.errors import SmidgenError
-from smidgen.ir.graph import TypedGraph, type_of
-from smidgen.quantizer.frontend import import_model
-from smidgen.quantizer.quantizer import Passes, Quantizer, prepare_with
+from smidgen.ir.graph import TypedGraph, origin_of, type_of, types_of
+from smidgen.ir.op import Op
+from smidgen.ir.state import encode_step, visible_inputs
+from smidgen.passes.streaming import streamed
+from smidgen.quantizer.calibrated import Variant
+from smidgen.quantizer.checking.streaming import judge_stream
+from smidgen.quantizer.prepared import Prepared
+from smidgen.quantizer.quantizer import Passes, prepare_with
+from smidgen.quantizer.review import Review, warn_if_poor
+from smidgen.quantizer.widening.costs import Estimate
 
 BuildT = TypeVar("BuildT", bound=Build)
 
@@ -37,7 +46,7 @@ class BackHalf(Generic[BuildT]):
 
     prepare: Passes
     build: Callable[[TypedGraph, Sequence[Tensor]], BuildT]
-    estimate: Callable[[TypedGraph], dict[str, float]] | None = None
+    estimate: Estimate | None = None
     no_float: SmidgenError | None = None
     custom_ops: Iterable[Any] = ()
     keep_unknown: bool = False
@@ -58,34 +67,75 @@ def compile_model(
 
     `quantized` is False for a target that computes in float alone.
     """
-    if validation is not None or options.precision != "int8" or options.min_snr_db != 20:
-        raise SmidgenError("validation, precision and min_snr_db are not supported yet")
-    ours = quantizer if isinstance(quantizer, Quantizer) else Quantizer()
-    imported = import_model(
+    if validation is not None and not options.check and options.precision != "auto":
+        raise SmidgenError("validation samples are for the self-check", "leave out check=False")
+    prepared = Prepared(
         model,
         example_inputs,
+        options,
         calibration=calibration,
+        validation=validation,
         quantizer=quantizer,
-        prepare=partial(prepare_with, ours, back.prepare),
+        prepare=partial(prepare_with, quantizer, back.prepare),
         quantized=quantized,
-        channels_last=options.channels_last,
-        input_dtype=options.input_dtype,
-        input_range=options.input_range,
         custom_ops=back.custom_ops,
         keep_unknown=back.keep_unknown,
+        float_ports=not (quantized and back.no_float),
     )
-    build = back.build(imported.graph, _sample(imported.graph, imported.samples))
+    widens = options.precision == "auto" and prepared.calibrated is not None
+    checks = prepared.can_check and (options.check or widens)
+    if checks:
+        _ = prepared.check  # it reads the validation samples, and may add to the notes
+
+    def build(variant: Variant) -> BuildT:
+        if quantized and back.no_float and (floats := _float_values(variant.graph)):
+            raise SmidgenError(back.no_float.cause, back.no_float.remedy, origin_of(floats[0]))
+        graph = prepared.graph_of(variant)
+        if options.stream_axis is not None:
+            graph = streamed(graph, options.stream_axis, options.stream_step)
+        return back.build(graph, _sample(graph, prepared))
+
+    def describe(built: BuildT) -> tuple[TypedGraph | None, Price]:
+        return (built.graph if options.stream_axis is None else None), _price(built.report)
+
+    built = build(prepared.narrow)
+    if not checks:
+        return built
+    review = Review(prepared, build, describe, back.estimate, back.no_float)
+    variant, built, accuracy = review.run(prepared.narrow, built, widens=widens)
+    notes = built.report.notes
+    if options.stream_axis is not None:
+        samples = [*map(prepared.real_values, prepared.check.test_set.samples)]
+        accuracy, note = judge_stream(prepared.graph_of(variant), built.graph, samples, accuracy)
+        notes = (note, *notes)
+    built.report = replace(built.report, accuracy=accuracy, notes=notes)
     if options.check:
-        build.report = replace(build.report, accuracy=imported.check(build.graph))
-    return build
+        warn_if_poor(accuracy, stacklevel=3)
+    return built
 
 
-def _sample(graph: TypedGraph, samples: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """Input buffers for the self-test: a calibration sample, or else seeded noise."""
-    if samples:
-        return graph.encode(samples[0])
+def _float_values(graph: TypedGraph) -> list[Node]:
+    """The layers first, since an input is float only for their sake."""
+    nodes = [*(node for node, _ in graph.ops(Op)), *graph.inputs]
+    return [node for node in nodes if any(result.is_float for result in types_of(node))]
+
+
+def _price(report: Report) -> Price:
+    cycles = (report.cycles or 0) + (report.npu_cycles or 0)
+    flash = report.estimated_flash_bytes or report.constant_bytes
+    return Price(cycles or None, report.arena_bytes, flash)
+
+
+def _sample(graph: TypedGraph, prepared: Prepared) -> list[Tensor]:
+    """The visible input buffers for the self-test: a calibration sample, or else seeded noise."""
+    if prepared.samples:
+        first, *others = prepared.declared.visible(prepared.real_values(prepared.samples[0]))
+        if (axis := graph.signature.inputs[0].stream_axis) is not None:
+            first = first.narrow(axis, 0, prepared.options.stream_step)
+        return encode_step(graph, [first, *others])
     generator, buffers = torch.Generator().manual_seed(0), []
-    for port, stored in zip(graph.signature.inputs, map(type_of, graph.inputs), strict=True):
+    ports = zip(graph.signature.inputs, map(type_of, graph.inputs), strict=True)
+    for port, stored in visible_inputs(graph.signature, ports):
         low, high = stored.q.limits if stored.quant else (0, (port.limit or 2) - 1)
         codes = torch.randint(low, high + 1, stored.shape, generator=generator)
         buffers.append(codes.to(stored.dtype))

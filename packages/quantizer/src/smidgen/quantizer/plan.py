@@ -1,9 +1,11 @@
-"""Which values are observed, which of them share an observer, and how each is quantized."""
+"""Which calls are float, which values share a quantization, and how each is quantized."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 from torch.fx import GraphModule, Node
@@ -11,15 +13,14 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from smidgen.aten.analysis import Analysis
 from smidgen.aten.registry import SPELLINGS, Role, lookup
-from smidgen.aten.toolkit import (
-    arguments,
-    flat_outputs,
-    is_float,
-    picked_results,
-    tensor_inputs,
-)
-from smidgen.quantizer.config import get_symmetric_a16w8_quantization_config
+from smidgen.aten.toolkit import arguments, flat_outputs, is_float, picked_results, tensor_inputs
+from smidgen.quantizer.config import INT16, QuantizationConfig
+from smidgen.quantizer.float_layers import find_float_nodes
 from smidgen.quantizer.settings import BOUNDARY, Choice, Settings
+from smidgen.quantizer.state import State
+
+Widths: TypeAlias = Mapping[Node, QuantizationConfig | None]
+"""For some calls, a configuration in place of the global one."""
 
 
 @dataclass(frozen=True)
@@ -37,44 +38,76 @@ class Plan:
     Attributes:
         groups: Every observed value is in one.
         weights: For each weighted layer, how its weight is quantized.
-        in_float: The calls that the settings leave in float.
+        in_float: The calls that are computed in float, and the inputs that are stored so.
+        float_outputs: Whether the outputs are stored as floats, whatever computes them.
     """
 
     groups: list[Group]
     weights: dict[Node, QuantizationSpec]
-    in_float: list[Node]
+    in_float: set[Node]
+    float_outputs: bool
 
 
-def make_plan(module: GraphModule, settings: Settings) -> Plan:
-    analysis = Analysis(module, settings.custom)
-    choices = {node: settings.choice(node) for node in (*tensor_inputs(module), *analysis.roles)}
-    leaders = _Leaders()
-    for node, role in analysis.roles.items():
-        for pair in _ties(node, role, analysis):
-            leaders.join(*pair)
+def make_plan(
+    module: GraphModule,
+    analysis: Analysis,
+    settings: Settings,
+    states: Sequence[State] = (),
+    widths: Widths | None = None,
+    apart: Collection[tuple[Node, Node]] = (),
+) -> Plan:
+    """The plan for these settings.
+
+    Args:
+        states: Each leaves in the quantization that it enters in.
+        widths: What a search for a better precision has chosen.
+        apart: Pairs of a `cat` and an operand, which are not to share a quantization.
+    """
+    widths = widths or {}
+    inputs, outputs = tensor_inputs(module), flat_outputs(module)
+    choices = {node: settings.choice(node) for node in (*inputs, *analysis.roles)}
+    choices |= {node: Choice(config) for node, config in widths.items()}
+    in_float = find_float_nodes(inputs, analysis, choices, settings.io, states)
+    integer_calls = [node for node in analysis.roles if node not in in_float]
+
+    leaders = Leaders()
+    for node in integer_calls:
+        for pair in _ties(node, analysis.roles[node], analysis):
+            if pair not in apart or node in analysis.absorbed:
+                leaders.join(*pair)
+    for state in states:
+        leaders.join(state.output, state.input)
+
     # A layer's choice holds for what it reads and for what it writes.
     wishes: dict[Node, list[Choice]] = defaultdict(list)
+    rounded: set[Node] = set()
     for node, choice in choices.items():
-        for value in (node, *analysis.variables(node)):
-            wishes[leaders.of(value)].append(choice)
-    for value in (*tensor_inputs(module), *flat_outputs(module)):
-        if settings.io and value in choices:
-            wishes[leaders.of(value)].append(settings.io)
-    wide = {leaders.of(result) for node in analysis.roles for result in _wide_results(node)}
+        if node not in in_float:
+            for value in (node, *analysis.variables(node)):
+                wishes[leaders.of(value)].append(choice)
+                rounded.add(value)
+        elif node in widths:  # float would gain little if what it reads had been int8
+            for value in analysis.variables(node):
+                if value not in in_float:
+                    wishes[leaders.of(value)].append(Choice(INT16))
+    io = settings.io
+    for value in (*inputs, *outputs):
+        if io and io.activation and value in choices:
+            wishes[leaders.of(value)].append(io)
+            rounded.add(value)
+
+    wide = {leaders.of(result) for node in integer_calls for result in _wide_results(node)}
     members: dict[Node, list[Node]] = defaultdict(list)
     for node in choices:
-        if is_float(node) and node not in analysis.absorbed:
+        if node in rounded and is_float(node) and node not in analysis.absorbed:
             members[leaders.of(node)].append(node)
     specs = {leader: _spec(wishes[leader], wide=leader in wide) for leader in members}
     weights = {}
     for node, role in analysis.roles.items():
         if role is Role.WEIGHTED and (config := choices[node].config):
             weights[node] = _weight_spec(node, config.weight)
-    return Plan(
-        [Group(members[leader], spec) for leader, spec in specs.items() if spec],
-        weights,
-        [node for node in analysis.roles if choices[node].config is None],
-    )
+    groups = [Group(members[leader], spec) for leader, spec in specs.items() if spec]
+    return Plan(groups, weights, in_float, io is not None and not io.activation)
 
 
 def _ties(node: Node, role: Role, analysis: Analysis) -> list[tuple[Node, Node]]:
@@ -98,14 +131,12 @@ def _wide_results(node: Node) -> list[Node]:
 
 def _spec(wishes: list[Choice], *, wide: bool) -> QuantizationSpec | None:
     """Between equally specific wishes the wider wins, so no layer gets less than it asked for."""
-    if Choice(None, BOUNDARY) in wishes:
-        return None
-    specs = [(wish.priority, wish.config.activation) for wish in wishes if wish.config]
+    specs = [(wish.priority, wish.activation) for wish in wishes if wish.activation]
     if not specs:
         return None
     priority, spec = max(specs, key=lambda pair: (pair[0], pair[1].dtype.itemsize))
     if wide and priority < BOUNDARY and spec.dtype != torch.int16:
-        return get_symmetric_a16w8_quantization_config().activation
+        return INT16.activation
     return spec
 
 
@@ -115,7 +146,7 @@ def _weight_spec(node: Node, spec: QuantizationSpec) -> QuantizationSpec:
     return spec if spec.ch_axis is None else replace(spec, ch_axis=spelling.weight_axis)
 
 
-class _Leaders:
+class Leaders:
     """Disjoint sets of nodes."""
 
     def __init__(self) -> None:

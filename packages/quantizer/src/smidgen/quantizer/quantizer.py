@@ -11,14 +11,17 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import quantizer as pt2e
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
+from smidgen.aten.analysis import Analysis
 from smidgen.aten.canonical import canonicalize
 from smidgen.aten.registry import Role
+from smidgen.aten.toolkit import flat_outputs, tensor_inputs
 from smidgen.errors import SmidgenError
 from smidgen.passes import PassManager, annotation_passes
 from smidgen.quantizer.config import QuantizationConfig
 from smidgen.quantizer.plan import make_plan
 from smidgen.quantizer.safe_folding import make_torchao_folding_safe
 from smidgen.quantizer.settings import BOUNDARY, Choice, Rule, Settings, remember_names
+from smidgen.quantizer.state import find_states
 
 Passes: TypeAlias = Callable[[GraphModule], GraphModule]
 
@@ -32,7 +35,7 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
     A layer's configuration holds for its inputs and its result. `set_module_name` and
     `set_module_type` beat `set_global`, and among those two the most recent that matches wins.
     Where two layers that meet disagree, the value between them is the wider one. A configuration
-    of None leaves a layer in float, which only PyTorch can then run.
+    of None leaves a layer in float.
 
     Each setter returns the quantizer.
     """
@@ -85,7 +88,7 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
 
     def prepare_graph(self, module: GraphModule) -> GraphModule:
         """The passes before annotation. A backend's quantizer runs its own pipeline here."""
-        return (COMPILE_PASSES.get() or _shared_passes)(module)
+        return (COMPILE_PASSES.get() or shared_passes)(module)
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Called by PT2E: run the passes, and rewrite the graph in operators that we know."""
@@ -96,15 +99,22 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
     def annotate(self, model: GraphModule) -> GraphModule:
         """Called by PT2E: say where the observers go."""
         self.settings.require_known_names(model)
-        plan = make_plan(model, self.settings)
+        analysis = Analysis(model, self.settings.custom)
+        plan = make_plan(model, analysis, self.settings, find_states(model, analysis))
+        float_io = self.settings.io and not self.settings.io.activation
+        ports = {*tensor_inputs(model), *flat_outputs(model)} if float_io else set()
         shared = {}
         for group in plan.groups:
+            if not ports.isdisjoint(group.nodes):
+                continue
             first = group.nodes[0]
             for node in group.nodes:
                 shared[node] = pt2e.SharedQuantizationSpec(first)
                 _annotation(node).output_qspec = group.spec if node is first else shared[node]
         for node in model.graph.nodes:
-            if node.op == "call_function" and node not in plan.in_float:
+            if node in plan.in_float and node in plan.weights:
+                _annotation(node).input_qspec_map = {node.args[1]: plan.weights[node]}
+            elif node.op == "call_function" and node not in plan.in_float:
                 specs = {arg: shared[arg] for arg in node.all_input_nodes if arg in shared}
                 if node in plan.weights:  # torchao expects the input first and the weight second
                     specs = {node.args[0]: specs.get(node.args[0])}
@@ -116,8 +126,10 @@ class Quantizer(pt2e.Quantizer):  # type: ignore[misc]
         """Called by PT2E. What a target cannot run is refused when the graph is compiled."""
 
 
-def prepare_with(quantizer: Quantizer, passes: Passes, module: GraphModule) -> GraphModule:
+def prepare_with(quantizer: Any, passes: Passes, module: GraphModule) -> GraphModule:
     """`prepare_graph`, with `passes` for the stock ones, also where a subclass calls `super()`."""
+    if not isinstance(quantizer, Quantizer):
+        return passes(module)
     token = COMPILE_PASSES.set(passes)
     try:
         return quantizer.prepare_graph(module)
@@ -125,7 +137,8 @@ def prepare_with(quantizer: Quantizer, passes: Passes, module: GraphModule) -> G
         COMPILE_PASSES.reset(token)
 
 
-def _shared_passes(module: GraphModule) -> GraphModule:
+def shared_passes(module: GraphModule) -> GraphModule:
+    """The passes before annotation that need no backend."""
     prepared: GraphModule = PassManager(annotation_passes())(module).graph_module
     return prepared
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,57 @@ from torch.utils import _pytree as pytree
 from smidgen.errors import SmidgenError
 from smidgen.ir.signature import Port
 from smidgen.ir.types import dtype_name
+from smidgen.samples import find_samples, read_samples
+from smidgen.samples.stored import StoredSamples
+
+_LABEL_KEYS = ("label", "labels", "y", "target", "targets")
+
+
+class SampleReader:
+    """Reads samples in any form that `compile` takes, paths included.
+
+    Args:
+        input_range: What an image's bytes mean.
+        notes: Gets what was done to samples from files.
+    """
+
+    def __init__(self, ports: Sequence[Port], input_range: Any, notes: list[str]) -> None:
+        self._ports, self._input_range, self._notes = ports, input_range, notes
+
+    @staticmethod
+    def reads_files(*sources: Any) -> bool:
+        return any(isinstance(source, str | os.PathLike) for source in sources)
+
+    def samples(self, source: Any) -> Iterator[list[Tensor]]:
+        return samples_of(
+            self._read(source).samples if self.reads_files(source) else source, self._ports
+        )
+
+    def labelled(self, source: Any, classes: int) -> Iterator[tuple[list[Tensor], Tensor | None]]:
+        """Each sample with the classes of its rows, if the source has them."""
+        rows = _batch(self._ports[0])
+        waiting: list[int] = []
+        if self.reads_files(source):
+            stored = self._read(source)
+            source, labels = stored.samples, stored.labels(classes)
+            waiting += [] if labels is None else labels.tolist()
+
+        def items() -> Iterator[Any]:
+            for item in _items(source, len(self._ports)):
+                labels = _labels(item, self._ports)
+                waiting.extend([] if labels is None else labels.tolist())
+                yield item
+
+        for sample in samples_of(items(), self._ports):
+            own = waiting[:rows]
+            del waiting[:rows]
+            # A last, short batch is filled up with its own rows.
+            yield sample, torch.tensor((own * rows)[:rows]) if own else None
+
+    def _read(self, path: Any) -> StoredSamples:
+        stored = read_samples(find_samples(path), self._ports, self._input_range)
+        self._notes += [note for note in stored.notes if note not in self._notes]
+        return stored
 
 
 def samples_of(calibration: Any, ports: Sequence[Port]) -> Iterator[list[Tensor]]:
@@ -35,6 +87,30 @@ def samples_of(calibration: Any, ports: Sequence[Port]) -> Iterator[list[Tensor]
         )
 
 
+def _labels(item: Any, ports: Sequence[Port]) -> Tensor | None:
+    """The class of each row of an item: whole numbers, or one-hot rows, beside its inputs."""
+    if isinstance(item, Mapping):
+        others = [x for key, x in item.items() if str(key).lower() in _LABEL_KEYS]
+    else:
+        inputs = _inputs(item, ports)
+        leaves = [x for x in pytree.tree_leaves(item) if not any(x is own for own in inputs)]
+        numbers = [x for x in leaves if isinstance(x, int)]
+        others = [x for x in leaves if _is_array(x)] or [numbers]
+    if not others:
+        return None
+    given = np.asarray(others[0].detach().cpu() if torch.is_tensor(others[0]) else others[0])
+    if not given.size or given.dtype.kind not in "biuf" or (given % 1).any() or given.min() < 0:
+        return None
+    labels = torch.from_numpy(given.astype(np.int64))
+    rows = math.prod(_inputs(item, ports)[0].shape) // math.prod(ports[0].shape[1:])
+    if labels.numel() == rows:
+        return labels.flatten()
+    one_hot = (
+        labels.numel() % max(rows, 1) == 0 and rows and (labels.reshape(rows, -1).sum(1) == 1).all()
+    )
+    return labels.reshape(rows, -1).argmax(1) if one_hot else None
+
+
 def _batch(port: Port) -> int:
     return port.shape[0] if port.shape else 1
 
@@ -52,7 +128,7 @@ def _items(calibration: Any, inputs: int) -> Iterable[Any]:
     if _is_array(calibration) or isinstance(calibration, Mapping):
         return [calibration]
     arrays = isinstance(calibration, tuple) and all(map(_is_array, calibration))
-    if arrays and (inputs > 1 or len({x.ndim for x in calibration}) > 1):
+    if arrays and (inputs > 1 or len({(x.ndim, x.shape[1:]) for x in calibration}) > 1):
         return [calibration]  # all of each input, or the input and its labels
     if isinstance(calibration, str | bytes) or not (
         isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
@@ -75,6 +151,8 @@ def _inputs(item: Any, ports: Sequence[Port]) -> list[Any]:
     found = [named.get(port.name, _by_suffix(named, port.name)) for port in ports]
     if all(x is not None for x in found):
         return found
+    if not isinstance(item, Mapping) and (mixed := _by_name_then_place(arrays, ports)):
+        return mixed
     names = ", ".join(port.name for port in ports)
     if len(ports) == 1 and len(named) == len(arrays) > 1:  # only its size tells the input
         size = math.prod(ports[0].shape[1:])
@@ -86,6 +164,17 @@ def _inputs(item: Any, ports: Sequence[Port]) -> list[Any]:
             "give each item as a tuple in the order of forward(), or as a dict with those names",
         )
     return [x for _, x in arrays[: len(ports)]]
+
+
+def _by_name_then_place(arrays: Sequence[tuple[Any, Any]], ports: Sequence[Port]) -> list[Any]:
+    """For arguments of which only some are dicts; empty if the item does not fit that."""
+    named = {str(key).lower(): x for key, x in arrays if key is not None}
+    nameless = (x for key, x in arrays if key is None)
+    found = [named.get(port.name, _by_suffix(named, port.name)) for port in ports]
+    if all(x is None for x in found):
+        return []
+    found = [next(nameless, None) if x is None else x for x in found]
+    return [] if any(x is None for x in found) else found
 
 
 def _by_suffix(named: Mapping[str, Any], name: str) -> Any:

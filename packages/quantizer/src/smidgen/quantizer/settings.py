@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from smidgen.aten.analysis import takes_batch_norm
 from smidgen.aten.registry import Role
@@ -23,6 +24,10 @@ class Choice(NamedTuple):
 
     config: QuantizationConfig | None
     priority: int = 0
+
+    @property
+    def activation(self) -> QuantizationSpec | None:
+        return self.config.activation if self.config else None
 
 
 SPECIFIC, BOUNDARY = 1, 2
@@ -55,6 +60,12 @@ class Settings:
     def choice(self, node: Node) -> Choice:
         rule = next((rule for rule in reversed(self.rules) if rule.matches(node)), None)
         return Choice(rule.config, SPECIFIC) if rule else Choice(self.default)
+
+    @property
+    def all_float(self) -> bool:
+        """Whether no value is quantized, so that nothing needs calibration."""
+        configs = [self.default, *(rule.config for rule in self.rules), self.io and self.io.config]
+        return not any(config and config.activation for config in configs)
 
     def require_known_names(self, module: GraphModule) -> None:
         known = _names_in(module)

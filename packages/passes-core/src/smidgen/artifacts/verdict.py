@@ -1,0 +1,94 @@
+"""The self-check's findings in words, for the warning, the terminal and the page alike."""
+
+from __future__ import annotations
+
+from smidgen.artifacts.accuracy import BEST_SNR_DB, Accuracy, OutputAccuracy, Price, WidenedLayer
+
+_WORTH_SAYING_DB = 3.0
+"""The worst case is named when it is this much below the whole output's ratio."""
+
+_MOST_NAMED = 3
+
+
+def worst_output(accuracy: Accuracy) -> OutputAccuracy:
+    """The output that a headline should show."""
+
+    def rank(output: OutputAccuracy) -> tuple[bool, float]:
+        ratios = (output.worst_db, output.snr_db)
+        return not output.poor, min((x for x in ratios if x is not None), default=BEST_SNR_DB)
+
+    return min(accuracy.outputs, key=rank)
+
+
+def describe_accuracy(output: OutputAccuracy) -> str:
+    """Such as `31.4 dB SNR, 12.0 dB on the quietest samples, 98% agree`."""
+    parts = []
+    if output.snr_db is not None:
+        parts.append("exact" if output.snr_db >= BEST_SNR_DB else f"{output.snr_db:.1f} dB SNR")
+        shown_above = output.snr_db - (0.05 if output.poor else _WORTH_SAYING_DB)
+        if output.worst_db is not None and output.worst_db < shown_above:
+            parts.append(f"{output.worst_db:.1f} dB {output.worst_case or 'without its mean'}")
+    if output.top1 is not None and output.float_top1 is not None:
+        parts.append(f"top-1 {output.top1:.1%} (float {output.float_top1:.1%})")
+    elif output.agreement is not None:
+        parts.append(f"{output.agreement:.0%} agree")
+    return ", ".join(parts)
+
+
+def describe_samples(accuracy: Accuracy) -> str:
+    """Such as `16 samples and a stream of 400 steps`."""
+    kind = "validation sample" if accuracy.unseen else "sample"
+    text = f"{accuracy.samples:,} {kind}{'' if accuracy.samples == 1 else 's'}"
+    return f"{text} and a stream of {accuracy.steps:,} steps" if accuracy.steps else text
+
+
+def describe_prices(before: Price, after: Price) -> str:
+    """Such as `RAM 96 to 192 bytes, flash 900 to 950 bytes`, for the figures that both have."""
+    figures = (
+        ("RAM", before.arena_bytes, after.arena_bytes, " bytes"),
+        ("flash", before.flash_bytes, after.flash_bytes, " bytes"),
+        ("estimated cycles", before.cycles, after.cycles, ""),
+    )
+    return ", ".join(
+        f"{label} {old:,} to {new:,}{unit}"
+        for label, old, new, unit in figures
+        if old is not None and new is not None
+    )
+
+
+def name_widened(layers: tuple[WidenedLayer, ...]) -> str:
+    """Such as `'a', 'b' in int16 and 'c' in float32`."""
+    phrases = []
+    for precision in dict.fromkeys(layer.precision for layer in layers):
+        names = [repr(layer.layer) for layer in layers if layer.precision == precision]
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        phrases.append(f"{', '.join(names[:_MOST_NAMED])}{more} in {precision}")
+    return "; ".join(phrases)
+
+
+def describe_widening(accuracy: Accuracy) -> list[str]:
+    """Sentences on what `precision="auto"` widened, why, and at what cost."""
+    widening = accuracy.widening
+    if widening is None:
+        return []
+    lines = []
+    if widening.layers:
+        lines.append(f"Widened: {name_widened(widening.layers)}.")
+        lines.append(f"Without that: {_poor_outputs(widening.narrow_outputs)}.")
+        if prices := describe_prices(widening.before, widening.after):
+            lines.append(f"It takes {prices}.")
+    return [*lines, widening.remark] if widening.remark else lines
+
+
+def warning_lines(accuracy: Accuracy) -> list[str]:
+    """What to say when the self-check is poor; nothing when it is not."""
+    if not accuracy.poor:
+        return []
+    lines = [f"the results are far from the float model's ({_poor_outputs(accuracy.outputs)})."]
+    if accuracy.culprits:
+        lines.append(f"The layers that lose most: {', '.join(map(repr, accuracy.culprits))}.")
+    return lines + accuracy.advice.splitlines()
+
+
+def _poor_outputs(outputs: tuple[OutputAccuracy, ...]) -> str:
+    return "; ".join(f"{each.name}: {describe_accuracy(each)}" for each in outputs if each.poor)

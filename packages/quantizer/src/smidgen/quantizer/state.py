@@ -1,0 +1,166 @@
+"""Finding the outputs that firmware will feed back as inputs.
+
+A model does not say so, and equal shapes alone prove nothing: `a + b` has them too.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from smidgen.aten.analysis import Analysis
+from smidgen.aten.registry import Role
+from smidgen.aten.toolkit import (
+    arguments,
+    flat_outputs,
+    input_name,
+    is_float,
+    is_op,
+    picked_results,
+    run_graph,
+    shape_of,
+    tensor_inputs,
+)
+
+_STATE_NAME = re.compile(r"state|hidden|cache|carry|(^|_)(h|c|hx|cx|ema)_?\d*(_in|_prev)?$")
+
+_SLOW_STEPS = 16
+"""A state that moves fewer int8 steps than this remembers, and so adds up, many roundings."""
+
+
+class State(NamedTuple):
+    """An output that is an input at the next run."""
+
+    input: Node
+    output: Node
+
+
+def find_states(
+    module: GraphModule,
+    analysis: Analysis,
+    neighbours: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]] = (),
+) -> list[State]:
+    """The pairs that the samples, a recurrent layer or the input's name show to be state.
+
+    Args:
+        neighbours: Some pairs of samples that came directly after each other.
+    """
+    possible = possible_states(module)
+    if not possible:
+        return []
+    named = [pair for pair in possible if _STATE_NAME.search(input_name(pair.input).lower())]
+    recurrent = [pair for pair in possible if _is_recurrent(pair, analysis)]
+    # States are returned last and in their order, so pairing from the end is right for (h, c).
+    ranked = [*_seen_fed_back(module, possible, neighbours), *recurrent[::-1], *named[::-1]]
+    states: list[State] = []
+    for pair in ranked:
+        if all(
+            pair.input is not other.input and pair.output is not other.output for other in states
+        ):
+            states.append(pair)
+    return sorted(states, key=possible.index)
+
+
+def possible_states(module: GraphModule) -> list[State]:
+    """Each input, beside others, with each output of its shape that depends on it."""
+    inputs = tensor_inputs(module)
+    outputs = dict.fromkeys(x for x in flat_outputs(module) if isinstance(x, Node) and is_float(x))
+    pairs = []
+    for node in filter(is_float, inputs if len(inputs) > 1 else ()):
+        alike = [x for x in outputs if x is not node and _same_shape(x, node)]
+        reached = _downstream(node) if alike else set()
+        pairs += [State(node, output) for output in alike if output in reached]
+    return pairs
+
+
+def sticking_calls(
+    module: GraphModule,
+    analysis: Analysis,
+    states: Sequence[State],
+    neighbours: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]],
+) -> list[Node]:
+    """The calls that update a state whose change in one step int8 would round away.
+
+    A delay line has none, since it only moves values.
+    """
+    inputs, calls = tensor_inputs(module), []
+    for state in states:
+        if not is_float(state.input) or not neighbours:
+            continue
+        at = inputs.index(state.input)
+        before, after = (torch.stack([pair[side][at] for pair in neighbours]) for side in (0, 1))
+        step = (after.max().clamp(min=0) - after.min().clamp(max=0)) / 255
+        if (after - before).square().mean().sqrt() < _SLOW_STEPS * step:
+            between = _downstream(state.input) & _upstream(state.output)
+            moves = (Role.SHARED, Role.RESULT)
+            calls += [x for x, role in analysis.roles.items() if x in between and role not in moves]
+    return calls
+
+
+def _upstream(end: Node) -> set[Node]:
+    reached, pending = {end}, [end]
+    while pending:
+        sources = set(pending.pop().all_input_nodes) - reached
+        reached |= sources
+        pending += sources
+    return reached
+
+
+def _same_shape(a: Node, b: Node) -> bool:
+    """As text, since comparing sizes that are dynamic would fix them."""
+    return str(shape_of(a)) == str(shape_of(b))
+
+
+def _downstream(start: Node) -> set[Node]:
+    reached, pending = set(), [start]
+    while pending:
+        users = pending.pop().users.keys() - reached
+        reached |= users
+        pending += users
+    return reached
+
+
+def _seen_fed_back(
+    module: GraphModule,
+    possible: Sequence[State],
+    neighbours: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]],
+) -> list[State]:
+    inputs, outputs, seen = tensor_inputs(module), flat_outputs(module), []
+    for earlier, later in neighbours:
+        results = run_graph(module, earlier)
+        for pair in possible:
+            before, after = (sample[inputs.index(pair.input)] for sample in (earlier, later))
+            result = results[outputs.index(pair.output)]
+            if torch.dist(result, after) < 0.01 * torch.dist(before, after):
+                seen.append(pair)
+    return seen
+
+
+def _is_recurrent(pair: State, analysis: Analysis) -> bool:
+    """Whether they are the first and the last of one state of a recurrent layer."""
+    entering = _views(pair.input, analysis)
+    for layer in {user for view in entering for user in view.users}:
+        if is_op(layer, "smidgen::recurrent"):
+            results = picked_results(layer)
+            for index, given in enumerate(arguments(layer)[1:3]):  # hidden, then cell
+                leaving = _views(results[index], analysis) if index in results else set()
+                if given in entering and pair.output in leaving:
+                    return True
+    return False
+
+
+def _views(start: Node, analysis: Analysis) -> set[Node]:
+    found, pending = {start}, [start]
+    while pending:
+        value = pending.pop()
+        for user in value.users.keys() - found:
+            passed_on = is_op(user, "smidgen::alongside") and user.args[0] is value
+            if passed_on or analysis.roles.get(user) in (Role.SHARED, Role.RESULT):
+                found.add(user)
+                pending.append(user)
+    return found
