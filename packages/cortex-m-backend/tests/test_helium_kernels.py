@@ -8,11 +8,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from smidgen.cortex_m.kernels import helium
+from smidgen.cortex_m.kernels import armv6m, helium
 from smidgen.cortex_m.kernels.kernel import Input, Kernel, Loop
 from smidgen.firmware import RunError
 from smidgen.ir import TensorType, UnsupportedError, ops
 from smidgen.ir.types import BOOLEAN, Quant
+from smidgen_testing.float_layers import on_floats
 from smidgen_testing.kernel_rig import check_estimates, check_layers
 from smidgen_testing.layers import Case, LayerFactory
 
@@ -220,6 +221,17 @@ def test_every_int8_case_has_an_exact_kernel(family):
 def test_extreme_parameters_in_every_width(dtype, output_dtype, part):
     make = LayerFactory(seed=2, extreme=True, dtype=dtype, output_dtype=output_dtype)
     check_layers(all_cases(make)[part], "cortex-m55", select=trapping)
+
+
+@pytest.mark.parametrize(("core", "family"), [("cortex-m55", helium), ("cortex-m0plus", armv6m)])
+def test_copies_move_floats(core, family):
+    cases = [
+        on_floats(ops.Permute((1, 0)), (33, 18)),
+        on_floats(ops.Slice((1, 3), (3, 18), (1, 2)), (4, 40)),
+        on_floats(ops.Concat(1), (4, 7), (4, 1)),
+    ]
+    results = check_layers(cases, core, select=family.candidates)
+    assert len({id(result.case) for result in results}) == len(cases)
 
 
 def test_the_alignment_probe_traps():

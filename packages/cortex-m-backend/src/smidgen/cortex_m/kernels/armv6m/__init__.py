@@ -44,7 +44,7 @@ __all__ = ["candidates", "mean_taps", "whole_windows", "ceil_div", "round_up", "
 
 def candidates(layer: Layer) -> Iterator[Offer]:
     """The Armv6-M kernels for a layer, or why it has none."""
-    if isinstance(layer.op, REARRANGING) and not layer.output.dtype.is_floating_point:
+    if isinstance(layer.op, REARRANGING):
         yield from dict.fromkeys(rearrange(layer))
     elif all(x.quant for x in (*layer.inputs, layer.output)):
         yield from dict.fromkeys(_quantized(layer))

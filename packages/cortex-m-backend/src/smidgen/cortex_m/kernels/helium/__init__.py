@@ -77,11 +77,9 @@ _KERNELS: dict[type[Op], Callable[[Layer, Any], Iterator[Offer]]] = {
 def candidates(layer: Layer) -> Iterator[Offer]:
     """The Helium kernels for a layer, or why it has none."""
     kind, signed = type(layer.op), {torch.int8, torch.int16}
-    if layer.output.dtype.is_floating_point:
-        return
     if kind in REARRANGING:
         yield copies.rearrange(layer)
-    elif kind in _KERNELS:
+    elif kind in _KERNELS and not layer.output.dtype.is_floating_point:
         readable = signed | {torch.uint8} if kind is ops.Requantize else signed
         typed = all(x.quant and x.dtype in readable for x in layer.inputs)
         if typed and layer.output.dtype in signed:
