@@ -23,13 +23,13 @@ from typing import get_args
 
 from benchmarks import mlperf_tiny, recorded
 from benchmarks.checks import accuracy_row, require_same_bits
-from benchmarks.cycle_tool import FLASH_MODEL, CycleTool
+from benchmarks.cycle_tool import FLASH_MODEL, CycleTool, tool_folder
 from benchmarks.mlperf_tiny import Benchmark
 from benchmarks.tables import print_table
 from smidgen.artifacts import Report
 from smidgen.artifacts.options import Optimize
 from smidgen.cortex_m import CortexMBuild, CortexMPassManager, CortexMQuantizer, compile_graph
-from smidgen.errors import SmidgenError
+from smidgen.errors import BudgetError
 from smidgen.ir import TypedGraph
 from smidgen.quantizer import import_model
 
@@ -95,10 +95,9 @@ def build_for(
     build = partial(compile_graph, transformed, target=core, name="tiny", optimize=optimize)
     try:
         return build(flash_budget=flash)
-    except SmidgenError as error:
-        if flash is None:
-            raise
-        print(f"Built for {core} without CMSIS-NN's flash as the budget: {error.cause}.")
+    except BudgetError as error:
+        cause = error.cause.splitlines()[0]
+        print(f"Built for {core} without CMSIS-NN's flash as the budget: {cause}.")
         return build()
 
 
@@ -127,12 +126,13 @@ def print_profile(measurement: Measurement) -> None:
             "x".join(map(str, layer.shape)),
             layer.macs or None,
             layer.instructions,
-            layer.instructions / layer.macs if layer.macs and layer.instructions else None,
+            layer.cycles,
+            layer.cycles / layer.macs if layer.macs and layer.cycles else None,
             layer.constant_bytes,
         ]
         for layer in measurement.report.layers
     )
-    header = "Layer", "Kernel", "Output", "MACs", "Instructions", "Per MAC", "Constants"
+    header = "Layer", "Kernel", "Output", "MACs", "Instructions", "Cycles", "Per MAC", "Constants"
     removal = "" if measurement.removal else ", without channel removal"
     print_table(f"{measurement.model} on {measurement.core}{removal}", header, rows)
 
@@ -244,19 +244,17 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=Path, help="a folder with the models' weights and samples")
     add("--baselines", type=Path, help="a folder with CMSIS-NN's figures")
-    add("--cycles", type=Path, help="a folder with the tool cycles.py, to price each run")
+    add("--cycles", type=tool_folder, help="a folder with the tool cycles.py, to price each run")
     add("--model", action="append", choices=mlperf_tiny.NAMES, help="only this one; may repeat")
     add("--core", action="append", help="only this one; may repeat")
     add("--optimize", choices=get_args(Optimize), default="speed")
-    add("--profile", action="store_true", help="print each layer's instructions too")
+    add("--profile", action="store_true", help="print each layer's figures too")
     add("--quick", action="store_true", help="skip accuracy and the runs without channel removal")
     add("--record", action="store_true", help="record the counts for random weights")
     options = parser.parse_args(arguments)
-    for folder in filter(None, (options.data, options.baselines, options.cycles)):
+    for folder in filter(None, (options.data, options.baselines)):
         if not folder.is_dir():
             parser.error(f"there is no folder {folder}")
-    if options.cycles and not (options.cycles / "cycles.py").is_file():
-        parser.error(f"there is no cycles.py in {options.cycles}")
     if options.record and (options.data or options.optimize != "speed"):
         parser.error("the record is for random weights and --optimize speed")
     return options

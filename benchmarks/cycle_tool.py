@@ -7,6 +7,7 @@ the build is linked here into a program of its own that runs it once.
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import subprocess
 import sys
@@ -60,6 +61,13 @@ SECTIONS {{
     /DISCARD/ : {{ *(.ARM.exidx*) }}
 }}
 """
+
+
+def tool_folder(text: str) -> Path:
+    """Checks a command's argument."""
+    if not Path(text, "cycles.py").is_file():
+        raise argparse.ArgumentTypeError(f"there is no cycles.py in {text}")
+    return Path(text)
 
 
 class CycleTool:

@@ -1,6 +1,9 @@
-"""Instructions per MAC over random layer shapes, to find the shapes that kernels handle badly.
+"""Cycles per MAC over random layer shapes, to find the shapes that kernels handle badly.
 
     PYTHONPATH=testing python -m benchmarks.sweep [--core cortex-m4] [--family depthwise]
+
+Each layer is compiled as a model of its own, and its cycles are `report.cycles`, an estimate. With
+--cycles DIR an outside tool prices each too, on five cores, and the two are compared.
 
 Every layer must give the reference's bits. An outlier has at least 16 channels in and out, and
 takes over twice its family's median. For pools and elementwise ops, a MAC is one element read.
@@ -11,15 +14,22 @@ from __future__ import annotations
 import argparse
 import math
 import statistics
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
-from benchmarks.cortex_m import CORES
+import torch
+
+from benchmarks.cortex_m import CORES, PRICED_CORES
+from benchmarks.cycle_tool import CycleTool, tool_folder
 from benchmarks.tables import print_table
-from smidgen_testing.kernel_rig import Result, check_layers
+from smidgen.cortex_m import compile_graph
+from smidgen.ir import Builder
 from smidgen_testing.layers import Case, LayerFactory
 
 MANY_CHANNELS, OUTLIER_RATIO = 16, 2
+MOST_ERROR = 10
 MOST_MACS, MOST_BYTES = 1_500_000, 40_000
 
 
@@ -116,41 +126,90 @@ def describe(case: Case) -> str:
     return text
 
 
-def is_outlier(result: Result, rate: float, median: float) -> bool:
-    channels = min(result.case.inputs[0].shape[-1], result.case.output.shape[-1])
-    return channels >= MANY_CHANNELS and rate > OUTLIER_RATIO * median
+class Sample(NamedTuple):
+    """One layer on one core.
+
+    Attributes:
+        rate: Estimated cycles for each MAC.
+        error: By how many percent the estimate exceeds the cycle tool's figure.
+    """
+
+    case: Case
+    kernel: str
+    rate: float
+    error: float | None
+
+
+def measure(case: Case, core: str, tool: CycleTool | None) -> Sample:
+    builder = Builder()
+    inputs = [builder.input(f"x{index}", x) for index, x in enumerate(case.inputs)]
+    build = compile_graph(builder.finish(builder.add(case.op, *inputs)), target=core)
+    buffers, cycles = case.sample(0), build.report.cycles
+    assert cycles is not None
+    ((output,),) = build.execute([buffers], "qemu")
+    if not torch.equal(output, case.reference(buffers)):
+        sys.exit(f"{case} differs on {core}")
+    error = None
+    if tool and tool.knows(core):
+        error = 100 * (cycles / tool.estimate(build.files, build.interface, buffers).cycles - 1)
+    kernels = ", ".join(dict.fromkeys(layer.kernel for layer in build.report.layers))
+    return Sample(case, kernels, cycles / work_of(case), error)
+
+
+def is_outlier(sample: Sample, median: float) -> bool:
+    channels = min(sample.case.inputs[0].shape[-1], sample.case.output.shape[-1])
+    return channels >= MANY_CHANNELS and sample.rate > OUTLIER_RATIO * median
+
+
+def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.sweep", description=__doc__)
+    add = parser.add_argument
+    add("--core", action="append", help="only this one; may repeat")
+    add("--family", action="append", choices=FAMILIES, help="only this one; may repeat")
+    add("--count", type=int, default=12, help="layers of each family")
+    add("--seed", type=int, default=0)
+    add("--cycles", type=tool_folder, help="a folder with the tool cycles.py, to price each layer")
+    add("--brief", action="store_true", help="print only the summary and the outliers")
+    return parser.parse_args(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.sweep", description=__doc__)
-    add = parser.add_argument
-    add("--core", action="append", help=f"instead of {', '.join(CORES)}; may repeat")
-    add("--family", action="append", choices=FAMILIES, help="only this one; may repeat")
-    add("--count", type=int, default=24, help="layers of each family")
-    add("--seed", type=int, default=0)
-    add("--brief", action="store_true", help="print only the summary and the outliers")
-    options = parser.parse_args(arguments)
-
-    header = "Core", "Family", "Layer", "Kernel", "Per MAC"
+    options = parse_options(arguments)
+    tool = CycleTool(options.cycles) if options.cycles else None
+    if tool is None:
+        print("No --cycles was given: cycles are Smidgen's own estimate, and are not compared.")
+    header = "Core", "Family", "Layer", "Kernel", "Per MAC", "Off by, %"
     summary: list[Sequence[object]] = []
     outliers: list[Sequence[object]] = []
-    for core in options.core or CORES:
-        for family in options.family or FAMILIES:
-            results = check_layers(draw(family, options.count, options.seed), core, profile=True)
-            rates = [result.instructions / work_of(result.case) for result in results]
-            median, rows = statistics.median(rates), []
-            for rate, result in sorted(zip(rates, results, strict=True), key=lambda pair: pair[0]):
-                rows.append((core, family, describe(result.case), result.kernel.name, rate))
-                if is_outlier(result, rate, median):
-                    outliers.append((*rows[-1], rate / median))
-            summary.append((core, family, min(rates), median, max(rates)))
-            if not options.brief:
-                print_table(f"{family} on {core}", header[2:], (row[2:] for row in rows))
-    print_table("Instructions per MAC", ("Core", "Family", "Least", "Median", "Most"), summary)
+    misjudged: list[Sequence[object]] = []
+    cores = options.core or (PRICED_CORES if tool else CORES)
+    for core, family in product(cores, options.family or FAMILIES):
+        samples = [measure(case, core, tool) for case in draw(family, options.count, options.seed)]
+        samples.sort(key=lambda each: each.rate)
+        median, rows = statistics.median(each.rate for each in samples), []
+        for each in samples:
+            rows.append((core, family, describe(each.case), each.kernel, each.rate, each.error))
+            if is_outlier(each, median):
+                outliers.append((*rows[-1], each.rate / median))
+            if abs(each.error or 0) > MOST_ERROR:
+                misjudged.append(rows[-1])
+        worst = max(
+            (each.error for each in samples if each.error is not None), key=abs, default=None
+        )
+        summary.append((core, family, samples[0].rate, median, samples[-1].rate, worst))
+        if not options.brief:
+            print_table(f"{family} on {core}", header[2:], (row[2:] for row in rows))
+
+    columns = "Core", "Family", "Least", "Median", "Most", "Off by at most, %"
+    print_table("Estimated cycles per MAC", columns, summary)
     if outliers:
         print_table("Outliers", (*header, "Times the median"), outliers)
     else:
         print("\nThere are no outliers.")
+    if misjudged:
+        print_table(f"Estimates more than {MOST_ERROR} % from the tool's", header, misjudged)
+    elif tool:
+        print(f"\nEvery estimate is within {MOST_ERROR} % of the tool's.")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """What is particular to the DSP kernels. `test_kernels.py` covers their shapes."""
 
+from dataclasses import replace
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -8,10 +11,12 @@ from smidgen.cortex_m.kernels import dsp
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
 from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import Builder, Quant, Rescale, TensorType, ops
-from smidgen_testing.kernel_rig import check_layers
+from smidgen_testing import layer_families
+from smidgen_testing.kernel_rig import check_estimates, check_layers
 from smidgen_testing.layers import Case, LayerFactory
 
 pytestmark = pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")
+both_schedules = pytest.mark.parametrize("core", ["cortex-m4", "cortex-m7"])
 
 
 class Saturating(Case):
@@ -34,8 +39,8 @@ def pairing_of(case):
     return Pairing.of(fold_channels(case.op, case.inputs[0]), 1)
 
 
-def check_on_dsp(cases):
-    results = check_layers(cases, "cortex-m4", select=dsp.candidates)
+def check_on_dsp(cases, core="cortex-m4"):
+    results = check_layers(cases, core, select=dsp.candidates)
     assert len({id(result.case) for result in results}) == len(cases)
 
 
@@ -76,7 +81,97 @@ def test_adding_a_convolution_to_its_own_input_needs_about_one_tensor():
     op = conv.op
     graph = b.finish(b.add(ops.Add(quant=Quant(2 * op.q.scale)), x, b.add(op, x)))
     build = compile_graph(graph, target="cortex-m4", name="skip")
-    assert [layer.kernel for layer in build.report.layers] == ["dsp convolution 2x4 + add"]
+    (layer,) = build.report.layers
+    assert layer.kernel.startswith("dsp convolution") and layer.kernel.endswith(" + add")
     assert build.report.arena_bytes < 1.2 * conv.output.nbytes
     samples = [conv.sample(0)]
     assert torch.equal(build.execute(samples, "qemu")[0][0], graph.execute(samples[0])[0])
+
+
+def offered(name):
+    """Selects the family's kernels that have `name` in theirs."""
+
+    def select(layer):
+        return [each for each in dsp.candidates(layer) if name in getattr(each, "name", "")]
+
+    return select
+
+
+@both_schedules
+def test_every_candidate_of_some_layers_of_each_family(core):
+    cases = [
+        case
+        for family in layer_families.FAMILIES
+        for case in layer_families.cases(family, 2, 5)
+        + layer_families.cases(family, 1, 6, wide=True)
+    ]
+    check_layers(cases, core, select=dsp.candidates)
+
+
+@both_schedules
+def test_tiles_at_every_remainder_of_pixels_channels_and_steps(core):
+    make = LayerFactory(7)
+    depths = 2, 9, 10, 11, 35, 37, 72, 74, 130
+    cases = [make.conv((1, 1, 2 + n, depth), 9 - n) for n, depth in enumerate(depths)]
+    check_on_dsp(cases, core)
+
+
+@both_schedules
+def test_depthwise_lines_of_every_length(core):
+    make, windows = LayerFactory(8), [(3, 1), (5, 1), (7, 1), (3, 2), (5, 2), (4, 3)]
+    cases = [
+        make.depthwise((1, 2, length * stride, 2), kernel, stride)
+        for length, (kernel, stride) in zip(range(2, 20), cycle(windows))
+    ]
+    check_on_dsp(cases, core)
+
+
+def test_depthwise_bands_with_any_padding():
+    make = LayerFactory(9)
+    cases = [
+        make.depthwise((2, 23, 26, 2)),
+        make.depthwise((1, 37, 29, 3), 5, 2),
+        make.depthwise((1, 30, 25, 2), 3, 1, (7, 6, 0, 4)),  # some bands are all padding
+        make.depthwise((1, 27, 31, 2), 3, 1, 0, (2, 3)),
+        make.depthwise((1, 1, 601, 2), (1, 9)),
+        make.depthwise((1, 401, 3, 2), 3),
+        LayerFactory(9, dtype=torch.int16).depthwise((1, 29, 24, 2)),
+    ]
+    results = check_layers(cases, "cortex-m4", select=offered("bands"))
+    assert len({id(result.case) for result in results}) == len(cases)
+
+
+@both_schedules
+def test_winograd_is_exact(core):
+    make = LayerFactory(10)
+    cases = [
+        make.conv((2, 3, 4, 8), 5, 3, padding=1),
+        make.conv((1, 5, 8, 12), 4, (2, 3), (2, 1)),
+        make.conv((1, 2, 2, 96), 4, 3, padding=(1, 1, 2, 0)),
+        make.conv((1, 14, 1, 16), 6, (3, 1), padding="same"),
+        make.conv((1, 1, 2, 16), 7, (1, 3), padding="same"),
+        make.residual_conv((1, 4, 4, 8), 8, 3, padding=1),
+        LayerFactory(10, output_dtype=torch.int16).conv((1, 3, 4, 8), 4, 3, padding=1),
+    ]
+    plain = make.conv((1, 3, 6, 56), 4, 3)
+    signs = torch.tensor([[1, 1, 1], [-1, -1, -1], [1, -1, 1], [-1, 1, -1]], dtype=torch.int8)
+    values = (127 * signs)[:, None, :, None].expand(4, 3, 3, 56).contiguous()
+    scales = plain.op.weights.scales / 16
+    weights = ops.Weights(values, values.flatten(1).sum(1) * plain.inputs[0].q.zero_point, scales)
+    cases.append(Saturating(replace(plain.op, weights=weights), plain.inputs))
+    assert len(check_layers(cases, core, select=offered("Winograd"))) == len(cases)
+
+
+def test_estimated_instructions_are_those_that_run():
+    make = LayerFactory(11)
+    cases = [
+        make.conv((1, 7, 8, 16), 9, 3, padding=1),
+        make.residual_conv((1, 5, 5, 70), 6),
+        make.depthwise((1, 27, 22, 3), 5),
+        make.depthwise((1, 1, 500, 3), (1, 5)),
+        make.linear((1, 150), 10),
+        make.max_pool((1, 9, 9, 6), 3, 2, 1),
+        make.mul((1, 5, 5, 19), (1, 1, 1, 19)),
+        make.matmul(1, 7, 40, 5),
+    ]
+    check_estimates(cases, "cortex-m4", dsp.candidates)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
@@ -74,12 +75,12 @@ class Axis:
         runs = ((taps, list(outputs)) for taps, outputs in groupby(range(self.size), self.taps))
         return [Region(range(outputs[0], outputs[-1] + 1), taps) for taps, outputs in runs]
 
-    @property
+    @cached_property
     def border_share(self) -> float:
         """The share of the windows that reach into the padding."""
         return self._mean_over_windows(lambda taps: taps < self.kernel)
 
-    @property
+    @cached_property
     def inside_share(self) -> float:
         """The share of all windows' taps that fall inside the input."""
         return self._mean_over_windows(lambda taps: taps / self.kernel)

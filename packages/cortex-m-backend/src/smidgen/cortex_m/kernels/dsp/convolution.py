@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
-from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.dsp import tile as tiles
 from smidgen.cortex_m.kernels.dsp.instructions import (
     FLASH_CACHE_BYTES,
     MAX_OFFSET,
     DspAssembler,
     issues_two,
+    looped_bytes,
     words_of,
 )
 from smidgen.cortex_m.kernels.dsp.lanes import Add
@@ -28,6 +29,7 @@ from smidgen.cortex_m.kernels.dsp.residual import Residual, TileAdder
 from smidgen.cortex_m.kernels.dsp.tile import Tile, TileFrame
 from smidgen.cortex_m.kernels.dsp.walk import SOURCE, StagedWindows, Walk
 from smidgen.cortex_m.kernels.dsp.widening import SLOT, Widening
+from smidgen.cortex_m.kernels.dsp.winograd import paired_outputs, winograd_tile
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
@@ -51,7 +53,7 @@ _DUAL_ISSUE_STEPS, _LEAST_FAST_STEPS, _SHORT_STEPS, _COMPACT_STEPS = 36, 8, 5, 2
 """The steps of multiplying that are written out."""
 
 _LARGE_WINDOW_WORDS = 64
-"""From here on, a tile of one pixel saves scratch that is worth having."""
+"""From here on, a tile of fewer pixels saves scratch that is worth having."""
 
 
 @dataclass(frozen=True)
@@ -110,31 +112,54 @@ def convolution(
         return _Convolution(windows, widening, tile, target, residual.step if residual else None)
 
     pairs = 2 if len(channels) // groups >= 4 else 1
-    tiles = _fast_tiles(windows.geometry.pixels, pairs, pairing)
-    plans = [_unrolled(plan(*tile, _SHORT_STEPS, _WIDENED_WORDS)) for tile in tiles]
-    if plans[0].widening.words >= _LARGE_WINDOW_WORDS:
+    words = ceil_div(windows.nbytes, 2 * shape.input_width)
+    fast = _fast_tiles(windows.geometry.pixels, words, pairs, mixed=pairing.mixed)
+    plans = [_unrolled(plan(*tile, _SHORT_STEPS, _WIDENED_WORDS)) for tile in fast]
+    if words >= _LARGE_WINDOW_WORDS:
         plans.append(plan(1, pairs, _LEAST_FAST_STEPS, _WIDENED_WORDS))
-    plans.append(plan(*tiles[0], _SHORT_STEPS, _WIDENED_WORDS))
+    plans.append(plan(*fast[0], _SHORT_STEPS, _WIDENED_WORDS))
     plans.append(plan(2, 1, _COMPACT_STEPS, 1))
+    if groups == 1 and (paired := paired_outputs(shape, pairing)):
+        yield _kernel(paired, channels, 1, _winograd(paired, plans[0]), residual)
     for each in dict.fromkeys(plans):
         yield _kernel(shape, channels, groups, each, residual)
 
 
-def _fast_tiles(pixels: int, pairs: int, pairing: Pairing) -> list[tuple[int, int]]:
-    """The pixels and the pairs of channels of the tiles that could be the fastest."""
-    wide = min((3, 4), key=lambda size: round_up(pixels, size)), 1
+def _fast_tiles(pixels: int, words: int, pairs: int, *, mixed: bool) -> list[tuple[int, int]]:
+    """The pixels and the pairs of channels of the tiles that could be the fastest.
+
+    Two pixels by four channels take a little fewer cycles than the wider tiles, but read up to
+    twice the weights from flash, whose wait states no estimate counts. So that tile is offered only
+    where it has more to give: half of a large scratch, or fewer pixels computed twice.
+    """
     if pixels <= 2:
         return [(pixels, pairs)]
-    return [wide, (2, pairs)] if pairing.mixed and pairs > 1 else [wide]
+    wide = min((3, 4), key=lambda size: round_up(pixels, size))
+    saves = words >= _LARGE_WINDOW_WORDS or round_up(pixels, wide) > 1.02 * round_up(pixels, 2)
+    return [(wide, 1), (2, pairs)] if saves and mixed and pairs > 1 else [(wide, 1)]
+
+
+def _winograd(paired: Geometry, direct: _Convolution) -> _Convolution:
+    steps = _DUAL_ISSUE_STEPS // 3 if issues_two(direct.target) else _LEAST_FAST_STEPS
+    widening, tile = winograd_tile(paired, direct.tile.pairing, steps)
+    windows = StagedWindows(replace(paired, batch=1), paired.input_pixel_bytes)
+    return replace(direct, windows=windows, widening=widening, tile=tile)
 
 
 def _unrolled(plan: _Convolution) -> _Convolution:
-    """With as many steps written out as leave the whole routine in the core's cache."""
-    steps = _DUAL_ISSUE_STEPS
-    if not issues_two(plan.target):
-        room = FLASH_CACHE_BYTES - _routine(plan).size
-        steps = max(plan.tile.unroll + room // plan.tile.step_bytes, _LEAST_FAST_STEPS)
-    return replace(plan, tile=plan.tile.with_steps(steps))
+    """With as many steps written out as leave the loop over the tiles in the core's cache."""
+
+    def with_steps(steps: int) -> _Convolution:
+        return replace(plan, tile=plan.tile.with_steps(max(steps, _LEAST_FAST_STEPS)))
+
+    if issues_two(plan.target):
+        return with_steps(_DUAL_ISSUE_STEPS)
+    room = FLASH_CACHE_BYTES - looped_bytes(_routine(plan))
+    longest = with_steps(plan.tile.unroll + room // plan.tile.step_bytes)
+    excess = looped_bytes(_routine(longest)) - FLASH_CACHE_BYTES
+    if excess <= 0:
+        return longest
+    return with_steps(longest.tile.unroll - ceil_div(excess, plan.tile.step_bytes))
 
 
 def _kernel(
@@ -152,7 +177,7 @@ def _kernel(
     elif shape.padded:
         rest += (padding,)
     routine = _routine(plan)
-    kind = f"{routine.name} {plan.tile.pixels}x{plan.tile.group}{' + add' if residual else ''}"
+    kind = f"{routine.name} {plan.tile.name}{' + add' if residual else ''}"
     name = kernel_name(kind, compact=plan.widening.unroll == 1)
     return Kernel(name, _calls(shape, groups, routine, rest), plan.scratch_bytes, leads, overread)
 
@@ -175,9 +200,9 @@ def _calls(
 
 def _packed_weights(channels: Channels, groups: int, plan: _Convolution) -> Data:
     """Each group's weights in turn, with the stride of a loop over the groups."""
-    pairing, order, size = plan.tile.pairing, plan.widening.order(), plan.tile.channels
+    size = plan.tile.channels
     each = [channels.pick(slice(first, first + size)) for first in range(0, len(channels), size)]
-    content = pairing.unpacked(each, order, plan.tile.group)
+    content = plan.tile.packed_weights(each, plan.widening.order())
     return Data(content, "weights", element="int32_t", stride=len(content) // groups * (groups > 1))
 
 
@@ -190,8 +215,8 @@ def _routine(plan: _Convolution) -> Routine:
     shape, tile = plan.windows.geometry, plan.tile
     asm = DspAssembler(
         "pointwise" if shape.taps == 1 else "convolution",
-        f"{shape.rows.kernel}x{shape.columns.kernel} convolution from {shape.depth} to "
-        f"{shape.channels} channels over {plan.pixels} pixels, {tile.pixels} at a time",
+        f"{plan.pixels} windows of {shape.rows.kernel}x{shape.columns.kernel}x{shape.depth} inputs "
+        f"to {shape.channels} outputs each, in {tile.name} tiles",
         plan.target,
     )
     frame = TileFrame(asm)

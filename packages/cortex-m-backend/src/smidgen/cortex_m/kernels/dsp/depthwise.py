@@ -22,6 +22,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     DspAssembler,
     in_each_lane,
     issues_two,
+    looped_bytes,
 )
 from smidgen.cortex_m.kernels.dsp.lines import PLANE, WEIGHTS, ChannelFrame, Lines, LineWriter
 from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
@@ -134,15 +135,16 @@ def _lead(shape: Geometry, plane: Plane) -> int:
 
 
 def _fastest(plan: _Depthwise) -> _Depthwise:
-    """With the window's rows written out, if the routine then stays in the core's cache."""
+    """With the window's rows written out and long blocks, as far as the core's cache allows."""
+    room = FLASH_CACHE_BYTES * (2 if issues_two(plan.target) else 1)
     lines = replace(plan.lines, unrolled=True)
     unrolled = replace(plan, lines=lines)
-    if lines.across.kernel == 1:
-        return unrolled
-    room = FLASH_CACHE_BYTES * (2 if issues_two(plan.target) else 1)
     least_bytes = 3 * lines.across.kernel * sum(block.instructions for block, _ in lines.blocks)
-    fits = lines.reachable and least_bytes < room and _routine(unrolled).size <= room
-    return unrolled if fits else plan
+    if lines.reachable and least_bytes < room and looped_bytes(_routine(unrolled)) <= room:
+        return unrolled
+    if lines.across.kernel > 1:
+        return plan
+    return replace(plan, lines=replace(lines, longest=_LONGEST_BLOCK // 2))
 
 
 def _kernel(shape: Geometry, channels: Channels, plan: _Depthwise) -> Kernel:

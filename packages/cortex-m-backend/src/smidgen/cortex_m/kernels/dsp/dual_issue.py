@@ -19,7 +19,7 @@ from smidgen.cortex_m.cost.m7_pipeline import Demands, M7Pipeline
 
 _WINDOW = 12
 _FLAGS, _MEMORY = 1 << 16, 1 << 17
-_SETS_FLAGS = re.compile(r"cm[pn]|tst|(add|sub|mov|lsl|lsr|asr)s|ssub(8|16)")
+_SETS_FLAGS = re.compile(r"cm[pn]|tst|(add|sub|mov|lsl|lsr|asr)s|s(add|sub)(8|16)")
 
 
 class _Waiting(NamedTuple):

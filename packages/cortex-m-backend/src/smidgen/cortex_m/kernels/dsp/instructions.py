@@ -8,7 +8,7 @@ from itertools import count
 
 import torch
 
-from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
+from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Routine, Shifted, Thumb2Assembler
 from smidgen.cortex_m.assembler.program import Comment, Instruction, Line
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp import allocation
@@ -33,6 +33,12 @@ def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
 
 FREE_REGISTERS = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14)
 """What a loop with two pointers has left."""
+
+
+def looped_bytes(routine: Routine) -> int:
+    """The code that can run more than once in a call: all but its first block."""
+    blocks = routine.flow.blocks
+    return routine.size - blocks[1].address if len(blocks) > 1 else 0
 
 
 def issues_two(target: Target) -> bool:
@@ -72,6 +78,7 @@ class DspAssembler(Thumb2Assembler):
     smulwt = Opcode[Reg, Reg, Reg]()
     smmla = Opcode[Reg, Reg, Reg, Reg]()
     smmlar = Opcode[Reg, Reg, Reg, Reg]()
+    sadd16 = Opcode[Reg, Reg, Reg]()
     ssub8 = Opcode[Reg, Reg, Reg]()
     ssub16 = Opcode[Reg, Reg, Reg]()
     sel = Opcode[Reg, Reg, Reg]()

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from smidgen.cortex_m.assembler import Reg
@@ -40,17 +39,17 @@ class WindowRow:
     stride: int
     dilation: int
 
-    @cached_property
-    def words(self) -> list[int]:
+    @property
+    def words(self) -> range:
         """The first tap of each word of weights. The next tap, if there is one, shares the word."""
         if self.dilation == 1 and self.stride % 2:
-            return list(range(max(1, self.taps - 1)))
-        return list(range(0, self.taps, 2))
+            return range(max(1, self.taps - 1))
+        return range(0, self.taps, 2)
 
     def places(self, tap: int) -> list[int]:
         """The halfwords of the row's words that hold a tap."""
-        starts = enumerate(self.words)
-        return [2 * word + tap - first for word, first in starts if 0 <= tap - first < 2]
+        words = self.words
+        return [2 * words.index(tap - half) + half for half in (1, 0) if tap - half in words]
 
     def products(self, outputs: int) -> list[Product]:
         """What a block of outputs needs, if its first input starts a word."""

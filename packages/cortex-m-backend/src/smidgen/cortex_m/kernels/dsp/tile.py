@@ -15,12 +15,17 @@ On a Cortex-M7 all else of a 3 x 2 step issues beside the six `smlad`, which mak
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from smidgen.cortex_m.assembler import R0, R1, R2, Mem, Reg
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R4, Mem, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, Cursor, DspAssembler
 from smidgen.cortex_m.kernels.dsp.pairs import Pair, Pairing
+from smidgen.cortex_m.kernels.kernel import Unpacked
+from smidgen.cortex_m.kernels.weights import Channels
 
 WIDENED, WEIGHTS = R0.named("widened"), R1.named("weights")
 
@@ -56,6 +61,10 @@ class Tile:
     unroll: int
 
     @property
+    def name(self) -> str:
+        return f"{self.pixels}x{self.group}"
+
+    @property
     def group(self) -> int:
         """The channels that are computed together."""
         return 2 * self.pairs
@@ -64,9 +73,17 @@ class Tile:
     def step_bytes(self) -> int:
         """About the code of one step."""
         unpacking = self.pairs * (1 if self.pairing.mixed else 2)
-        return 4 * (self.pixels * self.group + unpacking) + ceil_div(
-            5 * (self.pixels + self.pairs), 2
-        )
+        loads = self.pixels + self.pairs  # about one in four needs a long encoding
+        return 4 * (self.pixels * self.group + unpacking) + ceil_div(5 * loads, 2)
+
+    @property
+    def group_bytes(self) -> int:
+        """Of the packed weights."""
+        return 4 * self.pairs * (4 + self.words)
+
+    def packed_weights(self, groups: Sequence[Channels], order: Tensor) -> Unpacked:
+        """For each of the convolution's groups in turn. `order` is that of the widened inputs."""
+        return self.pairing.unpacked(groups, order, self.group)
 
     def with_steps(self, most: int) -> Tile:
         """With at most so many steps written out. Limits that give the same code compare equal."""
@@ -84,25 +101,30 @@ class Tile:
         fitting = (split for split in splits if split[0] + split[1] <= self.unroll)
         return min(fitting, key=lambda split: (split[2], split[0] + split[1]))
 
+    def loop_end(self) -> int:
+        """How far the innermost loop moves `WIDENED`."""
+        _, size, turns = self.split()
+        return 4 * self.pixels * size * turns
+
     def prepare(self, asm: DspAssembler, frame: TileFrame, weights: Reg, widened: Reg) -> None:
         """Fill in the frame, for all tiles of a call. Uses r4."""
-        spare = FREE_REGISTERS[2]
+        spare = R4
         asm.str_(widened, frame.widened)
-        _, size, turns = self.split()
-        if turns:
-            asm.add_constant(spare, widened, 4 * self.pixels * size * turns)
+        if self.loop_end():
+            asm.add_constant(spare, widened, self.loop_end())
             asm.str_(spare, frame.loop_end)
         if self.channels > self.group:
-            group_bytes = 4 * self.pairs * (4 + self.words)
-            asm.add_constant(spare, weights, self.channels // self.group * group_bytes)
+            asm.add_constant(spare, weights, self.channels // self.group * self.group_bytes)
             asm.str_(spare, frame.weights_end)
 
     def emit(self, asm: DspAssembler, frame: TileFrame) -> None:
         """Compute the tile from `WIDENED` and `WEIGHTS`, into the address in r2."""
-        _TileWriter(asm, self, frame).channels()
+        TileWriter(asm, self, frame).channels()
 
 
-class _TileWriter:
+class TileWriter:
+    """Emits a tile's loops, and shares out the registers."""
+
     def __init__(self, asm: DspAssembler, tile: Tile, frame: TileFrame) -> None:
         self._asm, self._tile, self._frame = asm, tile, frame
         free = list(FREE_REGISTERS)
@@ -111,7 +133,6 @@ class _TileWriter:
             high, low = free.pop().named("sum"), free.pop().named("sum")
             return Pair(low, high)
 
-        # The last pixel's sums start as the biases of all, and low registers load in 16 bits.
         self._sums = [[pair() for _ in range(tile.pairs)] for _ in range(tile.pixels)]
         operands = tile.pixels + tile.pairs + (not tile.pairing.mixed)
         has_spare = len(free) > operands and not asm.dual_issue
@@ -140,7 +161,7 @@ class _TileWriter:
         if not turns:
             with asm.straight(self._pool):
                 self._start(head)
-                self._finish(head, 0)
+                self._finish(head)
             return
         with asm.straight(self._pool):
             self._start(head)
@@ -154,18 +175,23 @@ class _TileWriter:
             asm.cmp(WIDENED, end)
         asm.branch(top, "ne", turns=turns)
         with asm.straight(self._pool):
-            self._finish(head, size * turns)
+            self._finish(head)
 
     def _start(self, steps: int) -> None:
+        """The last pixel's sums start as the biases of all."""
         self._asm.comment("multiply, starting from the biases")
         for index, bias in enumerate(total for pair in self._sums[-1] for total in pair):
             self._asm.ldr(bias, WEIGHTS[4 * index])
         for word in range(steps):
             self._step(word)
 
+    def _inputs(self, word: int) -> list[Mem]:
+        pixels = self._tile.pixels
+        return [WIDENED[4 * (word * pixels + pixel)] for pixel in range(pixels)]
+
     def _step(self, word: int) -> None:
         asm, tile = self._asm, self._tile
-        inputs = [WIDENED[4 * (word * tile.pixels + pixel)] for pixel in range(tile.pixels)]
+        inputs = self._inputs(word)
         held = [asm.fetch(each, "inputs") for each in inputs] if self._holds_inputs else None
         for pair in range(tile.pairs):
             weights = asm.fetch(WEIGHTS[4 * (tile.group + word * tile.pairs + pair)], "weights")
@@ -173,15 +199,26 @@ class _TileWriter:
             start = sums[-1] if word == 0 else None
             tile.pairing.multiply(asm, weights, held or inputs, sums, start)
 
-    def _finish(self, head: int, looped: int) -> None:
-        """Rescale and store, after a loop of so many steps. The flags then tell what is left."""
+    def _finish(self, head: int) -> None:
+        """Store the group and move on to the next. The flags then tell what is left."""
+        asm, tile = self._asm, self._tile
+        multipliers = 4 * (tile.group + head * tile.pairs)
+        self._store(multipliers, tile.group * tile.pairing.scaling.width)
+        if tile.channels > tile.group:
+            end = asm.fetch(self._frame.weights_end, "end")
+            asm.add_constant(WIDENED, WIDENED, -tile.loop_end())
+            asm.add_constant(WEIGHTS, WEIGHTS, multipliers + 4 * tile.group)
+            asm.cmp(WEIGHTS, end)
+
+    def _store(self, multipliers: int, step: int) -> None:
+        """Rescale by the words at that offset in the weights, store, and move on by `step`."""
         asm, tile, frame = self._asm, self._tile, self._frame
-        scaling, multipliers = tile.pairing.scaling, 4 * (tile.group + head * tile.pairs)
+        scaling = tile.pairing.scaling
         asm.comment("rescale and store")
         pointer = self._output
         if isinstance(pointer, Mem):
             pointer = asm.fetch(pointer, "output")
-        output, step = Cursor(asm, pointer), tile.group * scaling.width
+        output = Cursor(asm, pointer)
         for high in 1, 0:  # a high sum still needs its low one
             addend = asm.fetch(frame.addends + 4 * high, "addend")
             for pair in reversed(range(tile.pairs)):
@@ -194,10 +231,5 @@ class _TileWriter:
                     code = tile.pairing.finish(asm, sums, multiplier, addend, high=bool(high))
                     offset = pixel * tile.pixel_bytes + channel * scaling.width
                     scaling.store(asm, code, output.at(offset, then=None if offset else step))
-        if tile.channels > tile.group:
-            end = asm.fetch(frame.weights_end, "end")
-            output.move_to(step)
-            asm.move(self._output, pointer)
-            asm.add_constant(WIDENED, WIDENED, -4 * tile.pixels * looped)
-            asm.add_constant(WEIGHTS, WEIGHTS, multipliers + 4 * tile.group)
-            asm.cmp(WEIGHTS, end)
+        output.move_to(step)
+        asm.move(self._output, pointer)
