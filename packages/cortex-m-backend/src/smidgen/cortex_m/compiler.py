@@ -107,7 +107,7 @@ def build_converted(
         arena_alignment=plan.alignment,
         inputs=[*map(plan.address, plan.program.inputs)],
         outputs=[*map(plan.address, plan.program.outputs)],
-        layers=[(each.step.node, each.address) for each in listed],
+        layers=[(each.node, each.address) for each in listed],
         self_test=self_test,
         core=target.name,
         fallible=any(call.checked for call in calls),

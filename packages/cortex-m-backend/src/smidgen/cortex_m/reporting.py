@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from smidgen.artifacts import BufferReport, LayerReport, Report
+from smidgen.artifacts.figures import counted
 from smidgen.artifacts.options import Options
 from smidgen.artifacts.report import TradeOff
-from smidgen.cortex_m.arena import Plan
+from smidgen.cortex_m.arena import Plan, Step
+from smidgen.cortex_m.arena.rows.group import RowGroup
 from smidgen.cortex_m.codegen.sources import Listed, listed_steps
 from smidgen.cortex_m.cost.cycles import work_of
-from smidgen.cortex_m.cost.flash import Footprint, footprints, total_flash
+from smidgen.cortex_m.cost.flash import Footprint, bill_of, footprints, total_flash
 from smidgen.cortex_m.cost.stack import estimate_stack
-from smidgen.cortex_m.kernels.kernel import Work
 from smidgen.cortex_m.kernels.selection import candidates_of
 from smidgen.cortex_m.schedule import Schedule
+from smidgen.cortex_m.schedule.drafts import work_of_plan
 from smidgen.cortex_m.targets import Target
 from smidgen.firmware import Interface
-from smidgen.ir import Signature, TypedGraph, types_of
+from smidgen.ir import Signature, TypedGraph
 
 
 def report_of(
@@ -26,7 +28,11 @@ def report_of(
 ) -> Report:
     plan = schedule.plan
     listed, flash = listed_steps(plan), footprints(plan.program.steps, target)
-    work = _work_of(plan, target)
+    work = work_of_plan(plan, target)
+    details: dict[str, str | int | float] = {"optimize": options.optimize}
+    if groups := [step.group for step in plan.program.steps if step.group]:
+        details["row groups"] = len(groups)
+        details["rings that wrap"] = sum(group.wrapping_rings for group in groups)
     return Report.of(
         graph,
         name=interface.name,
@@ -35,7 +41,7 @@ def report_of(
         constant_bytes=sum(each.constants for each in flash.values()),
         cycles=round(work.cycles),
         clock_mhz=options.clock_mhz and float(options.clock_mhz),
-        layers=tuple(_layer_report(each, flash[each.step], target) for each in listed),
+        layers=tuple(_layer_reports(listed, flash, target)),
         buffers=_buffer_reports(plan, listed, graph.signature),
         estimated_flash_bytes=total_flash(plan.program.steps, target),
         estimated_stack_bytes=estimate_stack(step.kernel for step in flash),
@@ -43,17 +49,38 @@ def report_of(
         trade_offs=tuple(
             TradeOff(arena_bytes=ram, cycles=cycles) for ram, cycles in schedule.curve
         ),
-        details={"optimize": options.optimize},
+        details=details,
     )
 
 
-def _work_of(plan: Plan, target: Target) -> Work:
-    total = Work()
-    for step in plan.program.steps:
-        total += work_of(step.kernel, target)
-        if step.body:
-            total += _work_of(step.body, target) * types_of(step.node)[0].shape[0]
-    return total
+def _layer_reports(
+    listed: Sequence[Listed], flash: Mapping[Step, Footprint], target: Target
+) -> Iterator[LayerReport]:
+    numbers: dict[RowGroup, int] = {}
+    for each in listed:
+        if group := each.step.group:
+            yield _member_report(each, group, numbers.setdefault(group, len(numbers) + 1), target)
+        else:
+            yield _layer_report(each, flash[each.step], target)
+
+
+def _member_report(listed: Listed, group: RowGroup, number: int, target: Target) -> LayerReport:
+    assert listed.stage is not None
+    stage, kernel = group.chain.stages[listed.stage], group.summary(listed.stage)
+    reason = f"{counted(stage.band, 'row')} at a time"
+    if stage.ring_rows > stage.band:
+        reason += f", into a ring of {stage.ring_rows}"
+    if kernel.name.startswith("portable") and not stage.rowwise.accumulates:
+        reason += f"; {stage.rowwise.candidates(stage.band).why_portable}"
+    pieces = bill_of(kernel.packed(), target).pieces
+    return LayerReport.of(
+        listed.node,
+        kernel=kernel.name,
+        reason=reason,
+        group=number,
+        constant_bytes=sum(piece.size for piece in pieces if piece.constant),
+        cycles=round(work_of(kernel, target).cycles),
+    )
 
 
 def _layer_report(listed: Listed, flash: Footprint, target: Target) -> LayerReport:
@@ -83,9 +110,10 @@ def _buffer_reports(
 ) -> tuple[BufferReport, ...]:
     program = plan.program
     roles = {step.scratch: (step.scratch.name, "scratch") for step in program.steps if step.scratch}
+    in_arena = signature.inputs[len(signature.inputs) - len(program.inputs) :]
     for kind, ports, views in (
         ("output", signature.outputs, program.outputs),
-        ("input", signature.inputs, program.inputs),
+        ("input", in_arena, program.inputs),
     ):
         roles |= {view.buffer: (port.name, kind) for port, view in zip(ports, views, strict=True)}
     times, final = [each.time for each in listed], max(len(listed) - 1, 0)

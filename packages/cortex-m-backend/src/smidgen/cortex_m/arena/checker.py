@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from smidgen.cortex_m.arena.program import Buffer, Plan, Step, View
+from smidgen.cortex_m.arena.rows.proof import check_group
 from smidgen.ir import SmidgenError, blaming, origin_of
 
 _GARBAGE = -1
@@ -30,6 +31,8 @@ def check_plan(plan: Plan) -> None:
             _check_operands(plan, step)
             for view in step.reads:
                 arena.read(view)
+            if step.group:
+                check_group(plan, step, _require)
             if step.scratch:
                 arena.spoil(View.of(step.scratch))
             for view in step.outputs:

@@ -19,7 +19,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from smidgen.cortex_m.arena.program import WORD, Buffer, Overlap, Program, round_up
+from smidgen.cortex_m.arena.program import WORD, Buffer, Overlap, Program
+from smidgen.cortex_m.kernels.counts import round_up
 
 Addresses: TypeAlias = dict[Buffer, int]
 

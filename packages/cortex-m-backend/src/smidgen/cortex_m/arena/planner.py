@@ -15,6 +15,7 @@ from smidgen.cortex_m.arena.moves import plan_with_moves
 from smidgen.cortex_m.arena.ordering import reorder
 from smidgen.cortex_m.arena.placement import Packing
 from smidgen.cortex_m.arena.program import Plan, Program, Step
+from smidgen.cortex_m.arena.rows.group import NO_KERNEL
 from smidgen.cortex_m.kernels import portable
 from smidgen.cortex_m.kernels.kernel import Input, Kernel, Output
 from smidgen.ir import TypedGraph, UnsupportedError, ops, origin_of
@@ -43,6 +44,15 @@ def ordered_program(graph: TypedGraph, outer: Sequence[Input | Output] | None = 
     program = min(map(reorder, programs), key=lambda each: each.peak)
     _check_size(program)
     return program
+
+
+def fetching_input(program: Program, node: Node) -> Program:
+    """The program with a step that fetches its first input just before that is first read."""
+    first, *others = program.inputs
+    steps = program.steps
+    time = next((time for time, step in enumerate(steps) if first.buffer in step.buffers), 0)
+    fetch = Step(node, NO_KERNEL, (), (first,), role="fetch")
+    return Program((*steps[:time], fetch, *steps[time:]), tuple(others), program.outputs)
 
 
 def layouts(program: Program) -> Iterator[Plan]:
@@ -82,6 +92,8 @@ def plan_like(plan: Plan, kernel_of: Callable[[Node], Kernel]) -> Plan:
         if step.body:
             body = plan_like(step.body, kernel_of)
             return with_kernel(step, loop_kernel(step.node, body), body)
+        if step.group:
+            return replace(step.group.portable().step(), inputs=step.inputs, outputs=step.outputs)
         if step.role == "layer":
             return with_kernel(step, kernel_of(step.node))
         return with_kernel(step, portable.copy(step.outputs[0].size))

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from torch.fx import Node
 
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import Data, Input, Kernel, Output
 
+if TYPE_CHECKING:
+    from smidgen.cortex_m.arena.rows.group import RowGroup
+
 WORD = 4
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 @dataclass(eq=False)
@@ -67,8 +67,10 @@ class Step:
     Attributes:
         node: The node whose value it writes.
         role: `layer` computes that value, and `copy` and `move` only carry it. The input and the
-            output of a move may overlap in any way.
+            output of a move may overlap in any way. `fetch` gets an input from the user's
+            callback, and can only be part of a group.
         body: For a `Scan`, the plan of its body, whose arena is the step's scratch.
+        group: Layers that run row by row. `node` is the last, and `kernel` sums them all up.
     """
 
     node: Node
@@ -76,8 +78,9 @@ class Step:
     inputs: tuple[Place, ...]
     outputs: tuple[View, ...]
     scratch: Buffer | None = None
-    role: Literal["layer", "copy", "move"] = "layer"
+    role: Literal["layer", "copy", "move", "fetch"] = "layer"
     body: Plan | None = None
+    group: RowGroup | None = None
 
     @property
     def with_body(self) -> list[Step]:
@@ -174,6 +177,14 @@ class Program:
         """The buffers that are live just before the step `start` or just before `stop`."""
         return {*self._live_before[start], *self._live_before[stop]}
 
+    def live_bytes(self, time: int) -> int:
+        """The bytes that are live just before a step."""
+        return self._live_bytes[time]
+
+    @cached_property
+    def _live_bytes(self) -> list[int]:
+        return [sum(buffer.room for buffer in live) for live in self._live_before]
+
     @cached_property
     def _live_before(self) -> list[list[Buffer]]:
         live: list[list[Buffer]] = [[] for _ in range(len(self.steps) + 1)]
@@ -199,7 +210,7 @@ class Program:
         ports = ({view.buffer for view in views} for views in (self.inputs, self.outputs))
         return max(sum(buffer.room for buffer in group) for group in ports)
 
-    @property
+    @cached_property
     def peak(self) -> int:
         """The highest demand."""
         return max([*self.demand, self.port_bytes])

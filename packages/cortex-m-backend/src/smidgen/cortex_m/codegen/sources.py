@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
+from torch.fx import Node
+
 from smidgen.cortex_m.arena import Place, Plan, Step, View
 from smidgen.cortex_m.arena.lowering import keeps_history
+from smidgen.cortex_m.codegen.groups import group_statements
 from smidgen.cortex_m.codegen.writer import Operands, Pointer, SourceWriter
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.firmware import Interface, c_comment, render_sources
@@ -25,12 +28,20 @@ class Listed:
         address: Of its result in the arena.
         runs: How often it runs, which is more than once in a loop.
         time: The index of the step, or of the outermost loop around it, in the program.
+        stage: If the step is a row group, which of its layers this is.
     """
 
     step: Step
     address: int
     runs: int
     time: int
+    stage: int | None = None
+
+    @property
+    def node(self) -> Node:
+        if self.step.group and self.stage is not None:
+            return self.step.group.chain.stages[self.stage].rowwise.step.node
+        return self.step.node
 
 
 def listed_steps(plan: Plan) -> list[Listed]:
@@ -41,7 +52,11 @@ def listed_steps(plan: Plan) -> list[Listed]:
             start, turns = base + inner.addresses[step.scratch], types_of(step.node)[0].shape[0]
             for each in step.body.program.steps:
                 yield from walk(step.body, each, start, runs * turns, time)
-        if _is_listed(step):
+        if step.group:
+            for number, stage in enumerate(step.group.chain.stages):
+                if stage.rowwise.layer:  # the trace gives each band's own address
+                    yield Listed(step, 0, runs, time, number)
+        elif _is_listed(step):
             yield Listed(step, base + inner.address(step.outputs[0]), runs, time)
 
     steps = enumerate(plan.program.steps)
@@ -101,9 +116,10 @@ def _run_beside_arena(writer: SourceWriter, interface: Interface, plan: Plan) ->
         f"{storage}uint8_t ram[{plan.size}] __attribute__((aligned({plan.alignment})));",
         "uint8_t *const ports = (uint8_t *)arena;",
     ]
+    in_arena = interface.inputs[len(interface.inputs) - len(plan.program.inputs) :]
     lines = [
         f"memcpy(ram + {plan.address(view)}, ports + {port.offset}, {view.size});"
-        for port, view in zip(interface.inputs, plan.program.inputs, strict=True)
+        for port, view in zip(in_arena, plan.program.inputs, strict=True)
     ]
     lines += [*_Body(writer, show).steps(plan), ""]
     lines += [
@@ -153,5 +169,9 @@ class _Body:
         layer = origin_of(step.node).layer
         shape = "x".join(map(str, types_of(step.node)[0].shape))
         lines = ["", f"/* {c_comment(layer)}: {c_comment(step.kernel.name)}, giving {shape} */"]
+        if step.group:
+            stages = step.group.chain.stages
+            indices = [next(self.indices) if each.rowwise.layer else None for each in stages]
+            return lines + group_statements(self.writer, step.group, operands, indices)
         lines += self.writer.statements(step.kernel, operands, layer, loop_body)
         return lines + (self.after(next(self.indices)) if _is_listed(step) else [])

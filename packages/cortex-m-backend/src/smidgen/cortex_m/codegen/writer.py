@@ -42,6 +42,18 @@ class Pointer:
         strides = (*self.strides, (counter, stride)) if stride and counter else self.strides
         return Pointer(self.offset + offset, self.data, strides)
 
+    @property
+    def terms(self) -> str:
+        """What is added to its base, in C."""
+        terms = f" + {self.offset}" if self.offset else ""
+        for counter, stride in self.strides:
+            terms += f" {'-' if stride < 0 else '+'} {abs(stride)} * {counter}"
+        return terms
+
+    @property
+    def arena_offset(self) -> str:
+        return self.terms.removeprefix(" + ") or "0"
+
 
 @dataclass(frozen=True)
 class Operands:
@@ -200,9 +212,7 @@ class SourceWriter:
         return self._pointer(operands.locate(argument, counter))
 
     def _pointer(self, pointer: Pointer) -> str:
-        terms = f" + {pointer.offset}" if pointer.offset else ""
-        for counter, stride in pointer.strides:
-            terms += f" {'-' if stride < 0 else '+'} {abs(stride)} * {counter}"
+        terms = pointer.terms
         if pointer.data is None:
             return f"ram{terms}"
         cast = "(const uint8_t *)" if terms and pointer.data.element != "uint8_t" else ""

@@ -7,9 +7,10 @@ block that can come before it, since a stall or a dual issue can span the two.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from weakref import WeakKeyDictionary
 
-from smidgen.cortex_m.assembler.flow import Block, Edge
+from smidgen.cortex_m.assembler.flow import Block, Edge, Flow
 from smidgen.cortex_m.assembler.operands import PC
 from smidgen.cortex_m.cost.decoding import Decoded, Kind, decode
 from smidgen.cortex_m.cost.timing import TIMINGS, Timing
@@ -22,6 +23,10 @@ _CALL, _ARGUMENT, _STACK_ARGUMENT, _TURN = Work(2, 1), Work(1.5, 1), Work(1, 1),
 
 _CONTEXT = 8
 """The instructions before a block that can still delay it."""
+
+
+_decoded: WeakKeyDictionary[Block, list[Decoded]] = WeakKeyDictionary()
+_priced: WeakKeyDictionary[Flow, dict[Hashable, Work]] = WeakKeyDictionary()
 
 
 def work_of(kernel: Kernel, target: Target) -> Work:
@@ -42,13 +47,20 @@ def work_of_call(call: Call, target: Target) -> Work:
     if isinstance(call.function, CFunction):
         return work + call.work
     flow, timing = call.function.flow, TIMINGS[target.cpu]
-    edges = flow.edges(call.counts)
+    known, key = _priced.setdefault(flow, {}), (timing, *call.counts.items())
+    if key not in known:
+        known[key] = _work_of_routine(flow, call.counts, timing)
+    return work + known[key]
+
+
+def _work_of_routine(flow: Flow, counts: Mapping[str, float], timing: Timing) -> Work:
+    edges = flow.edges(counts)
     cycles, instructions = _mispredictions(edges) * timing.misprediction, 0.0
     for edge in (Edge(Block(), flow.blocks[0], False, 1), *edges):
         if edge.runs:
             cycles += edge.runs * _cycles_along(edge, timing)
             instructions += edge.runs * len(edge.target.instructions if edge.target else ())
-    return work + Work(cycles, instructions)
+    return Work(cycles, instructions)
 
 
 def _mispredictions(edges: list[Edge]) -> float:
@@ -58,9 +70,6 @@ def _mispredictions(edges: list[Edge]) -> float:
         if edge.source.last.odds:
             ways[edge.source][edge.taken] += edge.runs
     return sum(map(min, ways.values()))
-
-
-_decoded: WeakKeyDictionary[Block, list[Decoded]] = WeakKeyDictionary()
 
 
 def _code(block: Block) -> list[Decoded]:

@@ -11,8 +11,8 @@ from functools import cache
 from typing import NamedTuple
 
 from smidgen.cortex_m.arena import Place, Step
-from smidgen.cortex_m.arena.program import round_up
 from smidgen.cortex_m.codegen.library import needed_by
+from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import CFunction, Data, Field, Kernel, Loop, Struct
 from smidgen.cortex_m.targets import Target
 

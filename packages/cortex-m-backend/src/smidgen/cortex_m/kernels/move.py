@@ -1,4 +1,4 @@
-"""The kernel that moves a tensor within the arena.
+"""The kernels that move a tensor, or some rows of one, within the arena.
 
 It is not `memmove`, since C libraries copy byte by byte when the destination overlaps from above,
 which is the direction that the planner moves in.
@@ -13,13 +13,42 @@ from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Output
 
 _BLOCK = (R4, R5, R6, R7)
 _BLOCK_BYTES = 4 * len(_BLOCK)
+_UNROLL = 4
 
 
 def move_kernel(nbytes: int) -> Kernel:
     """Moves whole words, which the planner reserves, between addresses that may overlap."""
     words = -(-nbytes // 4)
     counts = {"blocks": words // len(_BLOCK), "words": words % len(_BLOCK)}
-    return Kernel("move", (Call(_routine(), (Input(), Output(), 4 * words), counts=counts),))
+    return Kernel(
+        "move", (Call(_routine(), (Input(), Output(), 4 * words), counts=counts, names=("bytes",)),)
+    )
+
+
+def copy_kernel(nbytes: int) -> Kernel:
+    """Copies whole words to a place that is lower, or apart."""
+    blocks, rest = divmod(nbytes, _UNROLL * _BLOCK_BYTES)
+    counts = {"blocks": blocks, "words": rest // 4}
+    call = Call(_copy_routine(), (Input(), Output(), nbytes), counts=counts, names=("bytes",))
+    return Kernel("copy", (call,))
+
+
+@cache
+def _copy_routine() -> Routine:
+    source, target, left = R0.named("source"), R1.named("target"), R2.named("bytes left")
+    asm = Assembler("copy", "Copies words, from the first to the last.")
+    for name, registers, unroll in (("blocks", _BLOCK, _UNROLL), ("words", (R3,), 1)):
+        nbytes, test = 4 * len(registers) * unroll, asm.label(f"{name}_left")
+        asm.branch(test)
+        top = asm.place(name)
+        for _ in range(unroll):
+            asm.ldm(source.updated, registers)
+            asm.stm(target.updated, registers)
+        asm.place(test)
+        asm.subs(left, left, nbytes)
+        asm.branch(top, "ge", times=name)
+        asm.adds(left, left, nbytes)
+    return asm.finish()
 
 
 @cache

@@ -9,17 +9,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from smidgen.cortex_m.schedule import refusals
+from smidgen.cortex_m.schedule.groups import Groups
 from smidgen.cortex_m.schedule.segments import Choice, Option, Segment
 
 _CAP_RATIO = 1.01
 """From one cap to the next."""
-
-Groups = Callable[[int, Sequence[bool]], Iterable[Segment]]
-"""The row groups that fit a cap, given the steps whose best kernel does not."""
 
 
 def _cap(rung: int) -> int:
@@ -57,6 +56,8 @@ class Levels:
     Args:
         singles: A segment for each step.
         floor: The RAM that the model's inputs or outputs need in any case.
+        groups: Row groups. One always holds a step that cannot run by itself.
+        groups_save_ram: Whether groups are also formed to keep under a cap.
     """
 
     def __init__(
@@ -65,7 +66,9 @@ class Levels:
         fused: Sequence[Segment],
         floor: int,
         flash_price: float,
-        groups: Groups | None = None,
+        groups: Groups,
+        *,
+        groups_save_ram: bool = False,
     ) -> None:
         self._singles, self._fused, self._groups = singles, fused, groups
         self._floor, self._flash_price = floor, flash_price
@@ -75,14 +78,16 @@ class Levels:
             for choice in segment.choices
             for piece in {piece for option in choice for piece in option.bill.pieces}
         )
+        self._groups_save_ram = groups_save_ram
         self._costs: dict[Option, float] = {}
         self._found: dict[int, Level | None] = {}
 
     @cached_property
     def top(self) -> Level:
         """The cheapest level of all."""
-        level = self._shortest_path([*self._singles, *self._fused], math.inf)
-        assert level is not None
+        level = self._shortest_path(math.inf)
+        if level is None:
+            raise refusals.input_not_by_rows(self._groups.program)
         return level
 
     @cached_property
@@ -125,17 +130,16 @@ class Levels:
         if cap < self._floor:
             return None
         if rung not in self._found:
-            segments = [*self._singles, *self._fused]
-            if self._groups:
-                segments += self._groups(cap, [ram > cap for ram in self._unhindered])
-            self._found[rung] = self._shortest_path(segments, cap)
+            self._found[rung] = self._shortest_path(cap)
         return self._found[rung]
 
     @cached_property
-    def _unhindered(self) -> list[int]:
-        """The RAM of each step with its cheapest kernel."""
+    def _unhindered(self) -> list[int | None]:
+        """The RAM of each step with its cheapest kernel; None if it has none."""
         return [
             max(min(choice, key=self._cost).ram for choice in segment.choices)
+            if all(segment.choices)
+            else None
             for segment in self._singles
         ]
 
@@ -147,9 +151,13 @@ class Levels:
             self._costs[option] = option.cycles + self._flash_price * (option.bill.calling + shares)
         return self._costs[option]
 
-    def _shortest_path(self, segments: Iterable[Segment], cap: float) -> Level | None:
+    def _shortest_path(self, cap: float) -> Level | None:
+        troubled = [
+            ram is None or (self._groups_save_ram and ram > cap) for ram in self._unhindered
+        ]
+        groups = self._groups.fitting(cap, troubled) if any(troubled) else ()
         ending: dict[int, list[Segment]] = defaultdict(list)
-        for segment in segments:
+        for segment in (*self._singles, *self._fused, *groups):
             ending[segment.stop].append(segment)
         # For each point of the program: the cost and the RAM up to it, and the last segment.
         best: dict[int, tuple[float, int, Segment | None]] = {0: (0.0, self._floor, None)}

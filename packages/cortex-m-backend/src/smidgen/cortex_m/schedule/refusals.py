@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
-from smidgen.cortex_m.arena import Plan
+from smidgen.cortex_m.arena import Plan, Program
 from smidgen.cortex_m.cost.flash import footprints, total_flash
 from smidgen.cortex_m.targets import Target
-from smidgen.errors import BudgetError
+from smidgen.errors import BudgetError, UnsupportedError
 from smidgen.ir import origin_of
 
 _NAMED = 3
@@ -40,6 +40,21 @@ def too_little_ram(least: Plan, budget: int, *, within_flash: bool) -> BudgetErr
         f"raise the budget to {least.size:,}, or give those layers a smaller input, fewer channels "
         "or an earlier stride; if one is a permute of an input, use channels_last",
         origin_of(program.steps[over[0]].node) if over else None,
+    )
+
+
+def input_not_by_rows(program: Program) -> UnsupportedError:
+    """Names the layers that read the first input, if no group can hold them all."""
+    (fetch,) = (step for step in program.steps if step.role == "fetch")
+    source = fetch.outputs[0].buffer
+    readers = [step for step in program.steps if source in step.buffers and step is not fetch]
+    names = ", ".join(f"'{origin_of(step.node).layer}'" for step in readers[:_NAMED])
+    return UnsupportedError(
+        "the first input cannot be fetched by rows: "
+        + (f"its readers ({names}) need it whole" if readers else "no layer reads it"),
+        "store an image or a signal with channels_last=True, and let a convolution, a pool or an "
+        "elementwise layer read it; or leave out input_by_rows",
+        origin_of(readers[0].node) if readers else None,
     )
 
 

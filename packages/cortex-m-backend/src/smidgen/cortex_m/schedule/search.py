@@ -23,6 +23,7 @@ from smidgen.cortex_m.kernels.selection import Reach
 from smidgen.cortex_m.schedule import refusals
 from smidgen.cortex_m.schedule.balance import Balance
 from smidgen.cortex_m.schedule.drafts import Draft, Figures, Layout
+from smidgen.cortex_m.schedule.groups import Groups
 from smidgen.cortex_m.schedule.levels import Level, Levels
 from smidgen.cortex_m.schedule.segments import Choice, Option, Segment, fused_steps, single_steps
 from smidgen.cortex_m.targets import Target
@@ -124,7 +125,8 @@ class _Search:
         self._shrinking = cache(self._make_shrinking)
         self._segments = cache(self._make_segments)
         singles, fused = self._segments(Reach.BEST)
-        top = Levels(singles, fused, program.port_bytes, 0).top
+        self._groups = Groups(program, target)
+        top = Levels(singles, fused, program.port_bytes, 0, self._groups).top
         fastest = self._draft(top, Balance(top.choices, _cycles))
         self._flash_price = FLASH_RATE * (fastest.cycles + 1) / max(fastest.flash, _SMALL)
         self._ram_price = RAM_RATE * (fastest.cycles + 1) / max(fastest.ram, _SMALL)
@@ -243,7 +245,7 @@ class _Search:
 
         singles, _ = self._segments(Reach.ALL)
         fused = self._levels(Reach.ALL, rows=False).under(usual)
-        unfused = Level(tuple(singles), 0, usual)
+        unfused = Levels(singles, [], 0, self._flash_price, self._groups).top
         drafts = []
         for level in {each.segments: each for each in (fused or unfused, unfused)}.values():
             balance = Balance(level.choices, cost)
@@ -270,7 +272,8 @@ class _Search:
 
     def _make_levels(self, reach: Reach, *, rows: bool) -> Levels:
         singles, fused = self._segments(reach)
-        return Levels(singles, fused, self._program.port_bytes, self._flash_price)
+        floor, price = self._program.port_bytes, self._flash_price
+        return Levels(singles, fused, floor, price, self._groups, groups_save_ram=rows)
 
     def _make_priced(self, level: Level) -> Draft:
         """The level's best kernels at the usual price of flash."""

@@ -90,6 +90,8 @@ def _plain(
 
     if step.role == "layer":
         candidates = candidates_of(step.node, target).within(reach)
+    elif step.role == "fetch":
+        candidates = []
     else:
         candidates = [Priced(step.kernel, work_of(step.kernel, target).cycles)]
     choice = tuple(map(option, candidates))

@@ -1,0 +1,97 @@
+"""A chain with a kernel for each of its layers, as one step of a program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from smidgen.cortex_m.arena.lowering import with_kernel
+from smidgen.cortex_m.arena.program import WORD, Step
+from smidgen.cortex_m.arena.rows.actions import COPIES, FILLS, Action, Repeat, Verb, repeats_of
+from smidgen.cortex_m.arena.rows.chain import Chain
+from smidgen.cortex_m.kernels import portable
+from smidgen.cortex_m.kernels.kernel import Call, Kernel, Loop
+from smidgen.cortex_m.kernels.move import copy_kernel
+from smidgen.cortex_m.kernels.portable.accumulating import fill_kernel
+
+NO_KERNEL = Kernel("fetch", ())
+"""That of the stage which fetches the input: the user's callback does its work."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroup:
+    """Layers that run row by row.
+
+    Attributes:
+        kernels: For each stage, the kernel of a band.
+        in_c: Whether its copies are in C too.
+    """
+
+    chain: Chain
+    kernels: tuple[Kernel, ...]
+    in_c: bool = False
+
+    @cached_property
+    def repeats(self) -> list[Repeat]:
+        return repeats_of(self.chain)
+
+    @cached_property
+    def turns(self) -> int:
+        return max(each.turns[-1] for each in self.repeats) + 1
+
+    @property
+    def wrapping_rings(self) -> int:
+        return len({each.action.stage for each in self.repeats if each.action.verb is Verb.SLIDE})
+
+    def portable(self) -> RowGroup:
+        """The same group for a PC."""
+        offered = (each.rowwise.kernels(each.band, portable=True) for each in self.chain.stages)
+        kernels = (each[0].kernel.packed() if each else NO_KERNEL for each in offered)
+        return RowGroup(self.chain, tuple(kernels), in_c=True)
+
+    def kernel_for(self, repeat: Repeat) -> Kernel:
+        """What carries out an action. Its output is the last spot, and its inputs the others."""
+        action: Action = repeat.action
+        if action.verb in FILLS:
+            return fill_kernel(action.nbytes, action.element)
+        if action.verb in COPIES:
+            numbers = action.nbytes, *repeat.strides, *(spot.offset for spot in action.spots)
+            in_words = not self.in_c and all(number % WORD == 0 for number in numbers)
+            return copy_kernel(action.nbytes) if in_words else portable.copy(action.nbytes)
+        return self.kernels[action.stage] if action.verb is Verb.RUN else NO_KERNEL
+
+    def summary(self, stage: int) -> Kernel:
+        """All the calls of one stage, each as often as it is made. Good for costs, not for code."""
+        loops = []
+        for repeat in self.repeats:
+            if repeat.action.stage == stage and repeat.action.verb is not Verb.SHOW:
+                times = len(repeat.turns)
+                for item in self.kernel_for(repeat).calls:
+                    inner = Loop(1, (item,)) if isinstance(item, Call) else item
+                    loops.append(replace(inner, count=inner.count * times))
+        tests = Loop(self.turns * len(loops), ())  # each turn asks whether each call is due
+        return replace(self.kernels[stage], calls=(*loops, tests))
+
+    def step(self) -> Step:
+        summaries = [*map(self.summary, range(len(self.kernels)))]
+        calls = tuple(item for each in summaries for item in each.calls)
+        kernel = replace(outline(self.chain, self.kernels), calls=calls)
+        return replace(outlined_step(self.chain, kernel), group=self)
+
+
+def outline(chain: Chain, kernels: Sequence[Kernel]) -> Kernel:
+    """What a group asks of the arena."""
+    pairs = zip(chain.stages, kernels, strict=True)
+    return Kernel(
+        f"{len(kernels)} layers row by row",
+        (),
+        max(chain.workspaces[stage].kernel + kernel.scratch_bytes for stage, kernel in pairs),
+        chain.leads,
+        max(kernel.overread for kernel in kernels),
+    )
+
+
+def outlined_step(chain: Chain, kernel: Kernel) -> Step:
+    node = chain.stages[-1].rowwise.step.node
+    return with_kernel(Step(node, kernel, chain.inputs, chain.outputs), kernel)

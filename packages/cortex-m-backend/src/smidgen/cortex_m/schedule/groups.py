@@ -1,0 +1,131 @@
+"""The row groups that could bring a program under a cap on RAM.
+
+Chains are many and their kernels take time to find, so a chain is priced only if its rings fit the
+cap, and if no sequence of shorter chains and untroubled steps does the same job.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from smidgen.cortex_m.arena import Program, View
+from smidgen.cortex_m.arena.rows.chain import Chain
+from smidgen.cortex_m.arena.rows.group import NO_KERNEL, RowGroup, outline, outlined_step
+from smidgen.cortex_m.arena.rows.rowwise import rowwise
+from smidgen.cortex_m.arena.rows.timetable import Stage, Timetables
+from smidgen.cortex_m.cost.cycles import work_of
+from smidgen.cortex_m.cost.flash import bill_of
+from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.move import copy_kernel
+from smidgen.cortex_m.kernels.selection import Priced
+from smidgen.cortex_m.schedule.segments import Choice, Option, Segment
+from smidgen.cortex_m.targets import Target
+
+_HEIGHTS = (8, 4, 2, 1)
+"""The rows by which a layer moves on in one run. More are faster, and need larger rings."""
+
+_LONGEST = 64
+"""The most layers in a group, which keeps the search linear."""
+
+
+class _Start(NamedTuple):
+    """A chain of the first `length` of some stages, and less than the RAM that it needs."""
+
+    length: int
+    floor: int
+
+
+class Groups:
+    """The groups of one program."""
+
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program, self._target = program, target
+        self._chains = cache(self._chains_ending)
+        self._chain = cache(self._make_chain)
+        self._segment = cache(self._make_segment)
+        self._options = cache(self._stage_options)
+
+    @cached_property
+    def _timetables(self) -> Timetables:
+        layers = [rowwise(step, self._target) for step in self.program.steps]
+        return Timetables(self.program, layers)
+
+    def fitting(self, cap: float, troubled: Sequence[bool]) -> Iterator[Segment]:
+        """The groups within `cap` that hold a step which is `troubled` by it."""
+        for height in _HEIGHTS:
+            # For each point of the program, a bit for each point from which it can be reached.
+            reached = [0]
+            for last, trouble in enumerate(troubled):
+                starts = 0 if trouble else reached[last] | 1 << last
+                near = any(troubled[max(last - _LONGEST, 0) : last + 1])
+                for length, floor in self._chains(last, height)[1] if near else ():
+                    start = last + 1 - length
+                    if floor > cap or starts >> start & 1:
+                        continue
+                    if self._chain(last, height, length)[2] > cap:
+                        continue
+                    segment = self._segment(last, height, length)
+                    if all(any(each.ram <= cap for each in choice) for choice in segment.choices):
+                        starts |= reached[start] | 1 << start
+                        yield segment
+                reached.append(starts)
+
+    def _chains_ending(self, last: int, height: int) -> tuple[list[Stage], list[_Start]]:
+        """The stages from `last` backwards, and the chains that they make."""
+        program, stages, starts = self.program, [], []
+        lasting = fleeting = 0
+        for stage in self._timetables.backwards(last, height):
+            stages.append(stage)
+            if stage.fleeting:
+                fleeting = max(fleeting, stage.ring_bytes)
+            else:
+                lasting += stage.ring_bytes
+            if any(each.ring_rows for each in stages):
+                held = max(map(program.live_bytes, (stage.time, last + 1)))
+                starts.append(_Start(len(stages), held + lasting + fleeting))
+            if len(stages) == _LONGEST or lasting > 2 * program.peak:
+                break
+        return stages, starts
+
+    def _make_chain(self, last: int, height: int, length: int) -> tuple[Chain, int, int]:
+        """A chain, the RAM beside its scratch, and the least with it."""
+        chain = Chain(tuple(reversed(self._chains(last, height)[0][:length])))
+        step = outlined_step(chain, outline(chain, [NO_KERNEL] * length))
+        least = self.program.demand_of(step, last + 1 - length, last + 1)
+        return chain, least - round_up(step.kernel.scratch_bytes, 4), least
+
+    def _make_segment(self, last: int, height: int, length: int) -> Segment:
+        chain, beside, _ = self._chain(last, height, length)
+        choices = []
+        for stage in chain.stages:
+            taken = beside + chain.workspaces[stage].kernel
+            choices.append(
+                tuple(
+                    Option(each.kernel, each.cycles, each.bill, taken + each.ram)
+                    for each in self._options(stage)
+                )
+            )
+        return Segment(
+            last + 1 - length,
+            last + 1,
+            tuple(choices),
+            lambda kernels: RowGroup(chain, tuple(kernels)).step(),
+        )
+
+    def _stage_options(self, stage: Stage) -> Choice:
+        """With the sliding of its ring, and with only the kernel's own scratch as their RAM."""
+        layer, target = stage.rowwise, self._target
+        kept = round_up((stage.ring_rows - stage.band) * layer.rows.nbytes, 4)
+        slide = work_of(copy_kernel(kept), target).cycles if kept > 0 else 0
+        constants = [place for place in layer.step.inputs if not isinstance(place, View)]
+        return tuple(
+            Option(
+                kernel,
+                stage.runs * (cycles + slide),
+                bill_of(kernel, target, constants),
+                round_up(kernel.scratch_bytes, 4),
+            )
+            for kernel, cycles in layer.kernels(stage.band) or [Priced(NO_KERNEL, 0)]
+        )
