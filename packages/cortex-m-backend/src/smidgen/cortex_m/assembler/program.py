@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeAlias, TypeVarTuple
 
 from smidgen.cortex_m.assembler.encoding import is_narrow
@@ -48,7 +48,7 @@ class Instruction:
     operands: tuple[Operand, ...] = ()
     odds: tuple[tuple[Label, Odds], ...] = ()
 
-    @property
+    @cached_property
     def size(self) -> int:
         return 2 if is_narrow(self.mnemonic, self.operands) else 4
 

@@ -302,8 +302,8 @@ class Assembler:
         lines: list[Line] = []
         for line in [*prologue, *self._lines, *epilogue, *self._subroutines]:
             if isinstance(line, Instruction):
-                line = replace(line, operands=tuple(_in_frame(o, stack) for o in line.operands))
-                if line.size == 4 and not self.wide and line.mnemonic != "bl":
+                line = _in_frame(line, stack)
+                if not self.wide and line.size == 4 and line.mnemonic != "bl":
                     raise AssemblerError(f"Armv6-M has no `{line}`")
             lines.append(line)
         return Layout(place_literals(lines, self.label), wide=self.wide), stack
@@ -354,7 +354,10 @@ def _words(register: QReg | SReg) -> range:
     return range(width * register.number, width * (register.number + 1))
 
 
-def _in_frame(operand: Operand, stack: int) -> Operand:
-    if isinstance(operand, Mem) and operand.mode == "argument":
-        return replace(operand, mode="offset") + stack
-    return operand
+def _in_frame(instruction: Instruction, stack: int) -> Instruction:
+    """An argument's address counts from the stack pointer below the frame."""
+    address = instruction.operands[-1] if instruction.operands else None
+    if isinstance(address, Mem) and address.mode == "argument":
+        placed = replace(address, mode="offset") + stack
+        return replace(instruction, operands=(*instruction.operands[:-1], placed))
+    return instruction

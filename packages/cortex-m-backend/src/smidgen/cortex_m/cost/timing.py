@@ -26,12 +26,12 @@ from smidgen.cortex_m.cost.decoding import (
     LISTS,
     LOADS,
     MULTIPLIES,
-    PAIRS,
     STORES,
     Decoded,
     Kind,
     is_core_register,
 )
+from smidgen.cortex_m.cost.m7_pipeline import Demands, M7Pipeline
 
 _DIVIDE = 7
 """[M4] 2 to 12 cycles, by the operands. [guess] The M7 and the M55 take as long."""
@@ -112,49 +112,10 @@ def _wide_bus_cycles(instruction: Decoded) -> int:
     return {Kind.DIVIDE: _DIVIDE, Kind.FLOAT_DIVIDE: _FLOAT_DIVIDE}.get(instruction.kind, 1)
 
 
-_M7_ALONE = PAIRS | LISTS | {Kind.DIVIDE, Kind.FLOAT_DIVIDE}
-_M7_SHIFTER = re.compile(r"ls[lr]|asr|ror|[su]sat|[su]bfx|bfi|pkh|[su]xta")
-_M7_LATE_RESULT = re.compile(r"ldrs?[bh]|[su]sat|u?q")
-_M7_FLOAT_DELAY = {Kind.FLOAT: 2, Kind.FLOAT_MULTIPLY_ADD: 2}
-
-
-def _m7_units(instruction: Decoded) -> set[str]:
-    """[M7] The units that it takes, of those that exist once."""
-    uses = {
-        "store": instruction.kind in STORES,
-        "multiplier": instruction.kind in MULTIPLIES,
-        "lanes": instruction.kind is Kind.PACKED,
-        "shifter": instruction.shifts or bool(_M7_SHIFTER.match(instruction.name)),
-        "float": instruction.kind in _M7_FLOAT_DELAY,
-    }
-    return {unit for unit, used in uses.items() if used}
-
-
 def _issue_m7(code: Sequence[Decoded]) -> Iterator[int]:
-    """[M7] Two instructions issue in a cycle, in order, if they need different units."""
-    clock = 0
-    ready: dict[Register, int] = defaultdict(int)
-    taken_units: set[str] | None = None  # of an instruction that still has room beside it
-    for each in code:
-        # An address and what is saturated are read a stage early, a stored value and the sum
-        # of a multiply-add a stage late.
-        needed = [ready[register] + 1 for register in each.address]
-        stage = 1 if "sat" in each.name else -1 if each.kind in STORES else 0
-        needed += [ready[register] + stage for register in each.sources]
-        if each.kind is Kind.MULTIPLY_ADD:
-            needed[-1] -= 1
-        earliest, units = max(needed, default=0), _m7_units(each)
-        can_follow = each.kind not in _M7_ALONE and each.kind is not Kind.PACKED
-        if taken_units is not None and can_follow and earliest < clock and not units & taken_units:
-            cycles, taken_units = 0, None
-        else:
-            cycles = max(earliest - clock, 0) + _wide_bus_cycles(each)
-            taken_units = None if each.kind in _M7_ALONE else units
-        clock += cycles
-        late = each.kind in MULTIPLIES or bool(_M7_LATE_RESULT.match(each.name))
-        for register in each.results:
-            ready[register] = clock + _M7_FLOAT_DELAY.get(each.kind, late)
-        yield cycles
+    """[M7] Its rules are in `m7_pipeline`, since the DSP kernels also order their code by them."""
+    pipeline = M7Pipeline()
+    return (pipeline.issue(Demands.of(each, _wide_bus_cycles(each))) for each in code)
 
 
 _M55_LATENCIES = (
@@ -163,6 +124,7 @@ _M55_LATENCIES = (
     (re.compile(r"[su](sat|bfx|xta)|q"), 2),
 )
 _M55_SLOW_SCALARS = {Kind.LOAD, Kind.LOAD_PAIR, Kind.LOAD_LIST, Kind.STORE_LIST} | MULTIPLIES
+_M55_SLOW_SCALARS |= {Kind.FLOAT, Kind.FLOAT_MULTIPLY_ADD}
 _M55_SIMPLE = re.compile(r"movs?$|[su]xt[bh]$|nop")
 _M55_VECTOR_ADDRESS = 4
 """[guess] A gather's offsets must all be there before it starts."""
@@ -180,7 +142,7 @@ def m55_latency(instruction: Decoded) -> int:
     for pattern, latency in _M55_LATENCIES:
         if pattern.match(instruction.name):
             return latency
-    slow = instruction.kind in _M55_SLOW_SCALARS or instruction.kind in _M7_FLOAT_DELAY
+    slow = instruction.kind in _M55_SLOW_SCALARS
     return 2 if slow or (instruction.shifts and not instruction.lanes) else 1
 
 

@@ -4,7 +4,7 @@
 
 Each layer has one ordinary kernel, for a *band* of rows with no padding above or below. Between two
 layers is a *ring*: the rows that are still needed, in order and without a gap. When it is full, its
-live rows slide to its start, so kernels never see it wrap. The group writes the padding rows itself.
+live rows slide to its start, so kernels never see it wrap. The group writes the padding rows.
 
 - `rowwise` says which rows of its inputs a layer's rows need.
 - `timetable` gives each layer a period and a delay, and each ring its size.
