@@ -12,6 +12,7 @@ from torch.fx import Node
 from smidgen.artifacts.options import Optimize, Options
 from smidgen.cortex_m import reporting
 from smidgen.cortex_m.arena import Plan, ordered_program, plan_like
+from smidgen.cortex_m.arena.planner import fetching_input
 from smidgen.cortex_m.build import CortexMBuild
 from smidgen.cortex_m.codegen.sources import listed_steps, write_sources
 from smidgen.cortex_m.kernels.kernel import CFunction, Kernel
@@ -44,6 +45,7 @@ def compile_graph(
     ram_budget: int | None = None,
     flash_budget: int | None = None,
     clock_mhz: float | None = None,
+    input_by_rows: bool = False,
     label: str | None = None,
     notes: str = "",
 ) -> CortexMBuild:
@@ -61,6 +63,7 @@ def compile_graph(
         ram_budget: The most bytes that the arena may have.
         flash_budget: The most bytes that code and constants may have.
         clock_mhz: The core's clock, for milliseconds in the report.
+        input_by_rows: Fetch the first input row by row, through a callback.
         label: What the report and the sources call the target, if not by the core's name.
         notes: C text for the header.
     """
@@ -71,6 +74,7 @@ def compile_graph(
         ram_budget=ram_budget,
         flash_budget=flash_budget,
         clock_mhz=clock_mhz,
+        input_by_rows=input_by_rows,
     )
     fusion = [] if OPTIMIZE_KEY in graph.meta else [FuseResidualAddPass(core)]
     manager = PassManager([*fusion, ConvertToCortexMPass(core, options.optimize)])
@@ -92,20 +96,24 @@ def build_converted(
     graph = graph.copy()
     fusions = take_apart(graph)
     note_kernels(graph, target, options.optimize)
-    schedule = find_schedule(ordered_program(graph), fusions, target, options)
+    program = ordered_program(graph)
+    if options.input_by_rows:
+        program = fetching_input(program, graph.inputs[0])
+    schedule = find_schedule(program, fusions, target, options)
     plan = schedule.plan
 
     _LOG.info("Writing C")
     listed = listed_steps(plan)
     steps = [inner for step in plan.program.steps for inner in step.with_body]
     calls = [call for step in steps for call in step.kernel.flat_calls]
+    inputs = [*map(plan.address, plan.program.inputs)]
     interface = Interface.describe(
         graph,
         name=options.name,
         target=label or target.name,
         arena_bytes=plan.size,
         arena_alignment=plan.alignment,
-        inputs=[*map(plan.address, plan.program.inputs)],
+        inputs=[0, *inputs] if options.input_by_rows else inputs,
         outputs=[*map(plan.address, plan.program.outputs)],
         layers=[(each.node, each.address) for each in listed],
         self_test=self_test,

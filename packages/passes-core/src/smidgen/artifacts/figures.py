@@ -45,6 +45,9 @@ def headline_figures(report: Report) -> list[Figure]:
         figures.append(
             Figure("Time", f"about {digits} ms", f"estimate at {report.clock_mhz:g} MHz")
         )
+    if grouped := [layer.group for layer in report.layers if layer.group]:
+        groups = f"in {counted(len(set(grouped)), 'group')}"
+        figures.append(Figure("Row by row", counted(len(grouped), "layer"), groups))
     if report.cpu_operators:
         names = ", ".join(dict.fromkeys(operator.layer for operator in report.cpu_operators))
         figures.append(Figure("On the CPU", counted(len(report.cpu_operators), "operator"), names))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jinja2
 
 from smidgen.artifacts import figures
 from smidgen.artifacts.accuracy import POOR_SNR_DB
-from smidgen.artifacts.report import BufferReport, Report
+from smidgen.artifacts.report import BufferReport, LayerReport, Report, TradeOff
 
 _FULL_BAR_DB = 60.0
 
@@ -44,6 +45,8 @@ def render_page(report: Report) -> str:
         report=report,
         figures=figures,
         arena=_arena_map(report) if report.buffers else None,
+        curve=_curve(report.trade_offs) if len(report.trade_offs) > 1 else None,
+        groups=_groups(report.layers),
         cost_unit=unit,
         shares=[100 * cost / total for cost in costs],
         snr={layer.layer: layer.snr_db for layer in report.accuracy.layers},
@@ -85,6 +88,23 @@ def _arena_map(report: Report) -> _ArenaMap:
         [(at, round(100 * at / size, 3)) for at in [*_ticks(int(size * 0.94), 6), size]],
         live.index(max(live)),
     )
+
+
+def _curve(points: Sequence[TradeOff]) -> list[tuple[TradeOff, float, float]]:
+    """Each point with its place, in percent from the left and from the bottom. Axes start at 0."""
+    ram, cycles = max(each.arena_bytes for each in points), max(each.cycles for each in points)
+    return [
+        (each, round(96 * each.arena_bytes / ram, 2), round(92 * each.cycles / cycles, 2))
+        for each in points
+    ]
+
+
+def _groups(layers: Sequence[LayerReport]) -> dict[int, list[LayerReport]]:
+    groups: dict[int, list[LayerReport]] = {}
+    for layer in layers:
+        if layer.group is not None:
+            groups.setdefault(layer.group, []).append(layer)
+    return groups
 
 
 def _ticks(end: int, most: int) -> range:

@@ -41,6 +41,7 @@ class Kind(Enum):
     CALL = auto()
     LOOP_START = auto()
     LOOP_END = auto()
+    PAIR_MOVE = auto()  # between two core registers and the FPU
     FLOAT = auto()
     FLOAT_MULTIPLY_ADD = auto()
     FLOAT_DIVIDE = auto()
@@ -132,6 +133,8 @@ def decode(instruction: Instruction) -> Decoded:
         kind = Kind.GATHER if kind in LOADS else Kind.SCATTER
     elif any(isinstance(each, Lane) for each in operands):
         kind, written = Kind.LANE_MOVE, len(values) // 2
+    elif name == "vmov" and len(values) == 4:
+        kind, written = Kind.PAIR_MOVE, 2
     if kind in LOADS:
         written = len(values)
     to_label = bool(operands) and isinstance(operands[-1], Label)

@@ -74,10 +74,13 @@ _M4_CYCLES = {
     Kind.LOAD_PAIR: 3,
     Kind.STORE_PAIR: 3,
     Kind.DIVIDE: _DIVIDE,
+    Kind.PAIR_MOVE: 2,
     Kind.FLOAT_MULTIPLY_ADD: 3,
     Kind.FLOAT_DIVIDE: _FLOAT_DIVIDE,
 }
 """[M4] All else takes one cycle, and a list one a word more."""
+
+_FLOAT_ARITHMETIC = {Kind.FLOAT, Kind.FLOAT_MULTIPLY_ADD, Kind.FLOAT_DIVIDE}
 
 _M3_CYCLES = {**_M4_CYCLES, Kind.MULTIPLY_ADD: 2, Kind.LONG_MULTIPLY: 4}
 """[M4] The M3's long multiplies take 3 to 5 cycles, by the operands, and 4 to 7 with a sum."""
@@ -97,6 +100,9 @@ def _issue_m4(code: Sequence[Decoded], table: Mapping[Kind, int]) -> Iterator[in
             cycles += not overlaps
         # [M4] An address is formed a stage early, so one that was just computed is late.
         if before and waits and before.kind not in LOADS:
+            cycles += 1
+        # [M4] A result of the FPU takes a cycle more if the next instruction uses it.
+        if before and before.kind in _FLOAT_ARITHMETIC and set(before.results) & set(each.sources):
             cycles += 1
         # [M4] An `it` folds into a 16-bit instruction before it.
         if each.kind is Kind.IF_THEN and before and before.narrow:
