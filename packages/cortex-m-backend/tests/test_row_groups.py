@@ -15,7 +15,7 @@ from smidgen.cortex_m.passes import ConvertToCortexMPass
 from smidgen.cortex_m.schedule import find_schedule, groups
 from smidgen.cortex_m.targets import TARGETS
 from smidgen.firmware import run_on_host, run_on_qemu
-from smidgen.ir import Op, Origin, ops, origin_of, type_of
+from smidgen.ir import Op, Origin, UnsupportedError, ops, origin_of, type_of
 from smidgen.ir.tolerance import expect
 from smidgen_testing.firmware import CROSS_TOOLS
 from smidgen_testing.typed_ops import Maker, random_buffers
@@ -187,7 +187,7 @@ def cut_short(repeat):
 @pytest.mark.parametrize("verb", [Verb.SLIDE, Verb.STAGE, Verb.PAD, Verb.RUN])
 @pytest.mark.parametrize("spoil", [shifted, cut_short])
 def test_the_checker_rejects_a_group_with_any_action_wrong(verb, spoil):
-    graph = ConvertToCortexMPass("cortex-m4")(graph_of(inverted_residual)).graph_module
+    graph = ConvertToCortexMPass("cortex-m4")(graph_of(odd_rows)).graph_module
     options = Options(optimize="ram")
     plan = find_schedule(ordered_program(graph), {}, TARGETS["cortex-m4"], options).plan
     repeats = max((step.group.repeats for step in plan.program.steps if step.group), key=len)
@@ -195,3 +195,24 @@ def test_the_checker_rejects_a_group_with_any_action_wrong(verb, spoil):
     repeats[index] = spoil(repeats[index])
     with pytest.raises(PlanError):
         check_plan(plan)
+
+
+@pytest.mark.needs(*CROSS_TOOLS)
+@pytest.mark.parametrize("network", [inverted_residual, odd_rows, signal])
+def test_an_input_that_is_fetched_by_rows_is_never_whole(network):
+    graph = graph_of(network)
+    (sample,) = random_buffers(graph, 1)
+    for optimize in ("speed", "ram"):
+        build = compile_graph(
+            graph, target="cortex-m0plus", optimize=optimize, input_by_rows=True, self_test=sample
+        )
+        assert all(each.kind != "input" for each in build.report.buffers)
+        on = "host" if optimize == "speed" else "qemu"
+        assert torch.equal(build.execute([sample], on)[0][0], graph.execute(sample)[0])
+
+
+def test_an_input_that_is_needed_whole_cannot_be_fetched_by_rows():
+    m = Maker(torch.int8)
+    planes = m.add(ops.Permute((0, 2, 3, 1)), m.x(1, 3, 8, 8))
+    with pytest.raises(UnsupportedError, match=r"(?s)need it whole.*channels_last"):
+        compile_graph(m.finish([widened(m, planes)]), target="cortex-m4", input_by_rows=True)

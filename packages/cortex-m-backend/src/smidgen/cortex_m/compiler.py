@@ -13,6 +13,7 @@ from smidgen.artifacts.options import Optimize, Options
 from smidgen.cortex_m import reporting
 from smidgen.cortex_m.arena import Plan, ordered_program, plan_like
 from smidgen.cortex_m.arena.planner import fetching_input
+from smidgen.cortex_m.arena.rows.rowwise import Rows, rows_of
 from smidgen.cortex_m.build import CortexMBuild
 from smidgen.cortex_m.codegen.sources import listed_steps, write_sources
 from smidgen.cortex_m.kernels.kernel import CFunction, Kernel
@@ -24,7 +25,17 @@ from smidgen.cortex_m.residual import ResidualConv
 from smidgen.cortex_m.schedule import find_schedule
 from smidgen.cortex_m.targets import Target, find_target
 from smidgen.firmware import Interface
-from smidgen.ir import Op, TypedGraph, expand_composites, ops, origin_of, remove_unused, types_of
+from smidgen.ir import (
+    Op,
+    TypedGraph,
+    UnsupportedError,
+    expand_composites,
+    ops,
+    origin_of,
+    remove_unused,
+    type_of,
+    types_of,
+)
 from smidgen.passes import PassManager
 from smidgen.passes.base import rewrite_typed
 
@@ -97,7 +108,8 @@ def build_converted(
     fusions = take_apart(graph)
     note_kernels(graph, target, options.optimize)
     program = ordered_program(graph)
-    if options.input_by_rows:
+    fetched = _fetched_rows(graph) if options.input_by_rows else None
+    if fetched:
         program = fetching_input(program, graph.inputs[0])
     schedule = find_schedule(program, fusions, target, options)
     plan = schedule.plan
@@ -113,12 +125,14 @@ def build_converted(
         target=label or target.name,
         arena_bytes=plan.size,
         arena_alignment=plan.alignment,
-        inputs=[0, *inputs] if options.input_by_rows else inputs,
+        inputs=[0, *inputs] if fetched else inputs,
         outputs=[*map(plan.address, plan.program.outputs)],
         layers=[(each.node, each.address) for each in listed],
         self_test=self_test,
         core=target.name,
         fallible=any(call.checked for call in calls),
+        banded={each.node for each in listed if each.step.group},
+        input_rows=fetched.number if fetched else None,
     )
     all_c = all(isinstance(call.function, CFunction) for call in calls)
     desktop = None if all_c else _portable_plan(plan, target)
@@ -143,6 +157,21 @@ def cycles_by_layer(graph: TypedGraph, target: Target, runs: int = 1) -> Counter
             fastest = candidates_of(node, target).fastest
             cycles[origin_of(node).layer] += round(runs * fastest.cycles)
     return cycles
+
+
+def _fetched_rows(graph: TypedGraph) -> Rows:
+    """The rows in which the first input arrives."""
+    if graph.signature.state:
+        raise UnsupportedError(
+            "a model with state cannot fetch its input by rows", "leave out input_by_rows"
+        )
+    rows = rows_of(type_of(graph.inputs[0])) if graph.inputs else None
+    if rows is None:
+        raise UnsupportedError(
+            "the first input cannot be fetched by rows, since it has only one",
+            "store an image or a signal with channels_last=True, or leave out input_by_rows",
+        )
+    return rows
 
 
 def _leave_shared_ops(graph: TypedGraph) -> None:

@@ -16,7 +16,6 @@ from smidgen.cortex_m.build import CortexMBuild
 from smidgen.cortex_m.compiler import build_converted, cycles_by_layer
 from smidgen.cortex_m.pass_manager import CortexMPassManager
 from smidgen.cortex_m.targets import DEFAULT_TARGET, find_target
-from smidgen.errors import SmidgenError
 from smidgen.firmware import model_name
 from smidgen.ir import TypedGraph
 from smidgen.quantizer import Quantizer
@@ -116,8 +115,6 @@ def compile(
 
 
 def _back_half(target: str, options: Options) -> BackHalf[CortexMBuild]:
-    if options.input_by_rows:
-        raise SmidgenError("input_by_rows is not supported yet")
     core = find_target(target)
     manager = CortexMPassManager(
         core,

@@ -76,7 +76,7 @@ def write_sources(
     on_pc = None
     if desktop:
         portable = SourceWriter(interface.name)
-        portable_body = _run_beside_arena(portable, interface, desktop)
+        portable_body = _run_beside_arena(portable, interface, desktop, plan)
         on_pc = portable.definitions(), portable_body
     return render_sources(
         interface,
@@ -96,7 +96,7 @@ def _run_in_arena(writer: SourceWriter, interface: Interface, plan: Plan) -> str
     return _function_body(interface, opening, lines)
 
 
-def _run_beside_arena(writer: SourceWriter, interface: Interface, plan: Plan) -> str:
+def _run_beside_arena(writer: SourceWriter, interface: Interface, plan: Plan, device: Plan) -> str:
     """The portable kernels may need more memory than the arena has, so they get their own."""
     addresses = [each.address for each in listed_steps(plan)]
 
@@ -112,19 +112,19 @@ def _run_beside_arena(writer: SourceWriter, interface: Interface, plan: Plan) ->
         "#else",
         "const int tracing = 0;",
         "#endif",
+        "(void)tracing; /* a row group shows its bands where they are */",
         "/* These kernels overlap their tensors differently, so they work beside the arena. */",
         f"{storage}uint8_t ram[{plan.size}] __attribute__((aligned({plan.alignment})));",
         "uint8_t *const ports = (uint8_t *)arena;",
     ]
-    in_arena = interface.inputs[len(interface.inputs) - len(plan.program.inputs) :]
     lines = [
-        f"memcpy(ram + {plan.address(view)}, ports + {port.offset}, {view.size});"
-        for port, view in zip(in_arena, plan.program.inputs, strict=True)
+        f"memcpy(ram + {plan.address(view)}, ports + {device.address(port)}, {view.size});"
+        for port, view in zip(device.program.inputs, plan.program.inputs, strict=True)
     ]
     lines += [*_Body(writer, show).steps(plan), ""]
     lines += [
-        f"memcpy(ports + {port.offset}, ram + {plan.address(view)}, {view.size});"
-        for port, view in zip(interface.outputs, plan.program.outputs, strict=True)
+        f"memcpy(ports + {device.address(port)}, ram + {plan.address(view)}, {view.size});"
+        for port, view in zip(device.program.outputs, plan.program.outputs, strict=True)
     ]
     return _function_body(interface, opening, lines)
 

@@ -50,7 +50,7 @@ def work_of_call(call: Call, target: Target) -> Work:
     known, key = _priced.setdefault(flow, {}), (timing, *call.counts.items())
     if key not in known:
         known[key] = _work_of_routine(flow, call.counts, timing)
-    return work + known[key]
+    return work + call.work + known[key]
 
 
 def _work_of_routine(flow: Flow, counts: Mapping[str, float], timing: Timing) -> Work:

@@ -198,7 +198,8 @@ class Call:
     Attributes:
         checked: The function returns an int, and a negative one ends the run with that status.
         counts: For a routine, this call's values of the counts that its loops and branches name.
-        work: For a C function, whose code is not known, what this call takes on the target.
+        work: For a C function, whose code is not known, what this call takes on the target. For a
+            routine, the stalls that its code does not show, such as those of unaligned loads.
         names: What its integer arguments are, in order, for a routine's prototype.
         without_fpu: For a routine that needs the FPU, the C function that stands in for it in a
             build with soft floats, and the parameters which that takes ahead of `arguments`.

@@ -31,10 +31,11 @@ from smidgen.cortex_m.targets import Target
 RAM_RATE, FLASH_RATE = 0.3, 0.3
 """Without a budget, 1 % more of either must save so many percent of the cycles.
 
-The percentages are of the fastest build's figures, which count as at least `_SMALL` bytes.
+The percentages are of the fastest build's cycles and flash, and of the least RAM that whole layers
+can run in. Those count as at least the next two.
 """
 
-_SMALL = 8192
+_LITTLE_RAM, _LITTLE_FLASH = 1024, 8192
 
 SIZE_SLACK, SIZE_RATE = 0.02, 5
 """`size` may go 2 % above the least flash, where each percent saves 5 % of the cycles."""
@@ -126,10 +127,10 @@ class _Search:
         self._segments = cache(self._make_segments)
         singles, fused = self._segments(Reach.BEST)
         self._groups = Groups(program, target)
-        top = Levels(singles, fused, program.port_bytes, 0, self._groups).top
-        fastest = self._draft(top, Balance(top.choices, _cycles))
-        self._flash_price = FLASH_RATE * (fastest.cycles + 1) / max(fastest.flash, _SMALL)
-        self._ram_price = RAM_RATE * (fastest.cycles + 1) / max(fastest.ram, _SMALL)
+        levels = Levels(singles, fused, program.port_bytes, 0, self._groups)
+        fastest = self._draft(levels.top, Balance(levels.top.choices, _cycles))
+        self._flash_price = FLASH_RATE * (fastest.cycles + 1) / max(fastest.flash, _LITTLE_FLASH)
+        self._ram_price = RAM_RATE * (fastest.cycles + 1) / max(levels.bottom.ram, _LITTLE_RAM)
 
     @cached_property
     def default(self) -> Layout:
