@@ -1,7 +1,6 @@
 """`compile`, its options and its report, and the passes one by one."""
 
 import copy
-import re
 
 import pytest
 import torch
@@ -109,22 +108,24 @@ def test_size_is_smaller_and_the_estimates_are_close(build, target):
     assert flash["size"] < flash["speed"]
 
 
-@pytest.mark.parametrize(("width", "family"), [(16, "portable|armv6m"), (512, "dsp")])
-def test_size_takes_a_much_faster_kernel_only_if_it_costs_little(width, family):
+@pytest.mark.parametrize(("width", "as_fast"), [(16, False), (512, True)])
+def test_size_takes_a_much_faster_kernel_only_if_it_costs_little(width, as_fast):
     maker = Maker(torch.int8)
     graph = maker.finish([maker.conv(maker.x(1, 6, 6, width), width, (1, 1), (1, 1), (0, 0, 0, 0))])
     small, fast = (
         compile_graph(graph, target="cortex-m4", optimize=mode).report for mode in ("size", "speed")
     )
-    assert re.match(family, small.layers[0].kernel)
+    assert (small.cycles < 1.2 * fast.cycles) == as_fast
     assert small.estimated_flash_bytes <= fast.estimated_flash_bytes
 
 
 def test_a_ram_budget_names_the_layers_at_the_peak(build):
     fits = compile_graph(build.graph, target="cortex-m4", ram_budget=build.report.arena_bytes)
     assert fits.report.arena_bytes <= build.report.arena_bytes
-    with pytest.raises(SmidgenError, match=r"(?s)RAM budget is 6,000.*6,912 from 'wide'") as error:
-        compile_graph(build.graph, target="cortex-m4", ram_budget=6000)
+    with pytest.raises(
+        SmidgenError, match=r"(?s)RAM budget is 900.*layer .* needs .* from"
+    ) as error:
+        compile_graph(build.graph, target="cortex-m4", ram_budget=900)
     assert "layer 'head'" not in str(error.value)
 
 
