@@ -23,7 +23,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     words_of,
 )
 from smidgen.cortex_m.kernels.dsp.lanes import Add
-from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name, unaligned
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
 from smidgen.cortex_m.kernels.dsp.residual import Residual, TileAdder
 from smidgen.cortex_m.kernels.dsp.tile import Tile, TileFrame
@@ -179,21 +179,25 @@ def _kernel(
     routine = _routine(plan)
     kind = f"{routine.name} {plan.tile.name}{' + add' if residual else ''}"
     name = kernel_name(kind, compact=plan.widening.unroll == 1)
-    return Kernel(name, _calls(shape, groups, routine, rest), plan.scratch_bytes, leads, overread)
+    windows = plan.windows
+    loads = plan.pixels * shape.rows.kernel * windows.runs_per_row * (windows.run_bytes // 4)
+    work = unaligned(loads + windows.copied_words, windows.tap_bytes, plan.target)
+    calls = _calls(shape, groups, Call(routine, rest, work=work))
+    return Kernel(name, calls, plan.scratch_bytes, leads, overread)
 
 
-def _calls(
-    shape: Geometry, groups: int, routine: Routine, rest: tuple[Argument, ...]
-) -> tuple[Loop, ...]:
-    """A call for each group of each image, with `rest` after the input and the output."""
+def _calls(shape: Geometry, groups: int, call: Call) -> tuple[Loop, ...]:
+    """The call for each group of each image, with the input and the output as first arguments."""
+
+    def on(source: Input, output: Output) -> Call:
+        return replace(call, arguments=(source, output, *call.arguments))
+
     image, result = shape.input_image_bytes, shape.output_image_bytes
     if groups == 1:
-        call = Call(routine, (Input(stride=image), Output(stride=result), *rest))
-        return (Loop(shape.batch, (call,)),)
+        return (Loop(shape.batch, (on(Input(stride=image), Output(stride=result)),)),)
     steps = shape.input_pixel_bytes // groups, shape.output_pixel_bytes // groups
     calls = (
-        Call(routine, (Input(0, n * image, steps[0]), Output(n * result, steps[1]), *rest))
-        for n in range(shape.batch)
+        on(Input(0, n * image, steps[0]), Output(n * result, steps[1])) for n in range(shape.batch)
     )
     return (Loop(groups, tuple(calls)),)
 

@@ -18,7 +18,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     registers,
     words_of,
 )
-from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name, unaligned
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import (
     Call,
@@ -122,8 +122,12 @@ def _kernels(layer: Layer, step: lanes.Step, constants: Sequence[int]) -> Iterat
     second = Input(1) if len(layer.inputs) > 1 else 0
     arguments = Input(0), second, Output(), words_of(constants) if constants else 0
     overread = -walk[-1].size * step.width % 4
+    words = layer.output.numel * step.width / 4 * sum(walk[-1].steps)
+    work = unaligned(words * (len(walk) > 1), walk[-1].size * step.width, layer.target)
     for unroll in _UNROLL, 1:
-        call = Call(_routine(step, walk, len(constants), unroll, layer.target), arguments)
+        call = Call(
+            _routine(step, walk, len(constants), unroll, layer.target), arguments, work=work
+        )
         name = kernel_name(step.name, compact=unroll == 1)
         yield Kernel(name, (call,), leads=elementwise_leads(layer), overread=overread)
 

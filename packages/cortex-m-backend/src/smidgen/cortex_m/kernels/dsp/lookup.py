@@ -9,7 +9,7 @@ import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R6, R7, R12, Routine
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
-from smidgen.cortex_m.kernels.dsp.offers import kernel_name
+from smidgen.cortex_m.kernels.dsp.offers import kernel_name, unaligned
 from smidgen.cortex_m.kernels.kernel import (
     Call,
     Input,
@@ -39,6 +39,7 @@ def table(layer: Layer, op: ops.Table) -> Iterator[Offer]:
             (Input(), Output(), turns, entries),
             counts={"turns": turns},
             names=("turns",),
+            work=unaligned(x.numel, 2, layer.target),
         )
         yield Kernel(kernel_name("table", compact=unroll == 1), (call,), leads=(0,))
 

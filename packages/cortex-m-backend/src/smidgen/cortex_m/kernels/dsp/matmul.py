@@ -17,6 +17,7 @@ from functools import lru_cache
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R7, Routine
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import (
     Cursor,
     DspAssembler,
@@ -24,7 +25,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     registers,
     words_of,
 )
-from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name, unaligned
 from smidgen.cortex_m.kernels.dsp.pairs import Pair
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import (
@@ -37,6 +38,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Offer,
     Output,
     Scratch,
+    Work,
 )
 from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import MatMul
@@ -89,7 +91,10 @@ def matmul(layer: Layer, op: MatMul) -> Iterator[Offer]:
     )
     for unroll in _UNROLL, 1:
         plan = _Product(rows, depth, b.shape[2], scaling, unroll)
-        loop = Loop(batch, (Call(_routine(plan, layer.target), arguments),))
+        halfwords = ceil_div(rows, plan.tile) * ceil_div(plan.columns, 2) * depth
+        odd = Work(cycles=halfwords / 2 if plan.columns % 2 else 0)  # as `unaligned` for words
+        work = odd + unaligned(rows * depth / 4, depth, layer.target)
+        loop = Loop(batch, (Call(_routine(plan, layer.target), arguments, work=work),))
         name = kernel_name("matmul", compact=unroll == 1)
         yield Kernel(name, (loop,), plan.scratch_bytes, overread=int(plan.columns == 1))
 

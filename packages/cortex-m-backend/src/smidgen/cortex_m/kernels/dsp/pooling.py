@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R6, R7, R12, Mem, Routine
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import (
     Cursor,
     DspAssembler,
@@ -19,7 +20,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import (
     registers,
     words_of,
 )
-from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
+from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name, unaligned
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, StagedWindows, Walk
 from smidgen.cortex_m.kernels.geometry import Geometry
@@ -87,8 +88,12 @@ def _pool(
     )
     # A last word that overlaps the one before reads channels that are already written.
     lead = shape.lead() if shape.depth % _LANES else shape.channelwise_lead()
+    accesses = (
+        windows.geometry.pixels * ceil_div(shape.depth, _LANES) * (shape.taps + (not scaling))
+    )
+    work = unaligned(accesses + windows.copied_words, shape.depth, layer.target)
     for unroll in _UNROLL, 1:
-        call = Call(_routine(_Pool(windows, scaling, unroll), layer.target), arguments)
+        call = Call(_routine(_Pool(windows, scaling, unroll), layer.target), arguments, work=work)
         yield Kernel(
             kernel_name("average pool" if scaling else "max pool", compact=unroll == 1),
             (Loop(shape.batch, (call,)),),

@@ -7,6 +7,7 @@ r0  source    r7  tap step    r6, r12  the caller's    r10  column
 from __future__ import annotations
 
 from smidgen.cortex_m.assembler import R0, R1, R6, R7, R8, R10, R11, R12, Reg
+from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp import staging
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.windows import Windows
@@ -32,8 +33,17 @@ class StagedWindows(Windows):
     def padding_share(self) -> float:
         """Of the taps of the windows that are staged."""
         rows, columns = self.geometry.rows, self.geometry.columns
-        staged = 1 - (1 - rows.border_share) * (1 - columns.border_share)
-        return (1 - rows.inside_share * columns.inside_share) / staged
+        return (1 - rows.inside_share * columns.inside_share) / self._staged_share
+
+    @property
+    def _staged_share(self) -> float:
+        return 1 - (1 - self.geometry.rows.border_share) * (1 - self.geometry.columns.border_share)
+
+    @property
+    def copied_words(self) -> float:
+        """The loads and stores of whole words that staging takes for one image."""
+        words = ceil_div(self.tap_bytes, 4) if self.tap_bytes > 1 else 0
+        return 2 * self._staged_share * self.geometry.pixels * self.geometry.taps * words
 
     @property
     def scratch_bytes(self) -> int:
