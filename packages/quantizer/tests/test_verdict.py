@@ -129,6 +129,21 @@ def test_the_advice_tells_weights_from_activations():
     assert "in float32" in advice
 
 
+def test_a_planted_outlier_is_named():
+    """One channel of the second layer is a thousand times the others, and nothing reads it."""
+    layers = [nn.Linear(16, 16) for _ in range(4)]
+    layers[1].bias.data[0] = 300
+    layers[2].weight.data[:, 0] = 0
+    for layer in layers[2:]:
+        nn.init.zeros_(layer.bias)
+    model = nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
+    accuracy = accuracy_of(model, draw([(4, 16)], 8))
+    ratios = {layer.layer: layer.snr_db for layer in accuracy.layers}
+    assert ratios["0"] > 35 > 10 > ratios["4"]
+    assert accuracy.culprits == ("2",)
+    assert "with '2' in int16" in accuracy.advice
+
+
 def test_kept_samples_are_bounded_and_come_from_everywhere():
     keeper = Keeper(32)
     values = [*range(1, 2500), 1e6, *range(2500, 5000)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +43,9 @@ def compile(
     input_dtype: str = "int8",
     input_range: InputRange | None = None,
     input_by_rows: bool = False,
+    state: Mapping[int | str, int | str] | None = None,
+    stream_axis: int | None = None,
+    stream_step: int = 1,
     optimize: Optimize = "speed",
     self_test: bool = False,
     ram_budget: int | None = None,
@@ -76,6 +79,10 @@ def compile(
         input_range: The real numbers that the bytes 0 and 255 stand for: two numbers, or two lists
             with one for each channel.
         input_by_rows: Refused: only a Cortex-M can fetch its input row by row.
+        state: `{input: output}`, by index or name: that output is that input at the next run,
+            starting from zeros. Both leave the interface, and the samples are a stream's steps.
+        stream_axis: The first input's axis of time. Each run then takes only new frames.
+        stream_step: How many frames each run takes.
         optimize: `speed`, or `ram` for an Ethos-U's least RAM. Vela has no `size`.
         self_test: Add `<name>_self_test` and a built-in sample to an Ethos-U's C.
         ram_budget: The most bytes that an Ethos-U's arena may take.
@@ -94,6 +101,9 @@ def compile(
         input_dtype=input_dtype,
         input_range=input_range,
         input_by_rows=input_by_rows,
+        state=state,
+        stream_axis=stream_axis,
+        stream_step=stream_step,
         check=check,
         precision=precision,
         min_snr_db=min_snr_db,

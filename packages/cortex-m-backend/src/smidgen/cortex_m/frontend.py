@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -41,6 +41,9 @@ def compile(
     input_dtype: str = "int8",
     input_range: InputRange | None = None,
     input_by_rows: bool = False,
+    state: Mapping[int | str, int | str] | None = None,
+    stream_axis: int | None = None,
+    stream_step: int = 1,
     optimize: Optimize = "speed",
     self_test: bool = False,
     ram_budget: int | None = None,
@@ -76,6 +79,10 @@ def compile(
         input_range: With `uint8`, the real values of the bytes 0 and 255: two numbers, or two
             lists with one for each channel.
         input_by_rows: Fetch the first input row by row through a callback.
+        state: `{input: output}`, by index or name: that output is that input at the next run,
+            starting from zeros. Both leave the interface, and the samples are a stream's steps.
+        stream_axis: The first input's axis of time. Each run then takes only new frames.
+        stream_step: How many frames each run takes.
         optimize: `speed`, `size` for the least flash, or `ram` for the least RAM.
         self_test: Add `<name>_self_test`, with a built-in sample.
         ram_budget: Fail if the arena needs more bytes.
@@ -90,6 +97,9 @@ def compile(
         input_dtype=input_dtype,
         input_range=input_range,
         input_by_rows=input_by_rows,
+        state=state,
+        stream_axis=stream_axis,
+        stream_step=stream_step,
         check=check,
         precision=precision,
         min_snr_db=min_snr_db,

@@ -16,7 +16,7 @@ from smidgen.aten.registry import Role
 from smidgen.aten.toolkit import arguments
 from smidgen.ir.graph import TypedGraph
 from smidgen.quantizer.calibrate import Statistics, note_plan, weight_scales
-from smidgen.quantizer.config import INT16
+from smidgen.quantizer.config import ROOMY_INT16
 from smidgen.quantizer.keeping import LEAST_SAMPLES, Keeper, Sample
 from smidgen.quantizer.plan import Widths, make_plan
 from smidgen.quantizer.refinement.channels import find_bundles
@@ -90,7 +90,7 @@ class Calibrated:
         default = settings.default
         if declared and default and default.activation and default.activation.dtype.itemsize == 1:
             slow = sticking_calls(module, analysis, declared, keeper.neighbours(LEAST_SAMPLES))
-            wide = replace(default, activation=INT16.activation)
+            wide = replace(default, activation=ROOMY_INT16)
             self._for_state = {x: wide for x in slow if not settings.choice(x).priority}
         self._apart = self._dwarfed_operands() if refine else set()
         self._scales: dict[tuple[Node, str], Tensor] = {}

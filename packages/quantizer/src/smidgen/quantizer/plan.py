@@ -14,7 +14,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec
 from smidgen.aten.analysis import Analysis
 from smidgen.aten.registry import SPELLINGS, Role, lookup
 from smidgen.aten.toolkit import arguments, flat_outputs, is_float, picked_results, tensor_inputs
-from smidgen.quantizer.config import INT16, QuantizationConfig
+from smidgen.quantizer.config import INT16, ROOMY_INT16, QuantizationConfig
 from smidgen.quantizer.float_layers import find_float_nodes
 from smidgen.quantizer.settings import BOUNDARY, Choice, Settings
 from smidgen.quantizer.state import State
@@ -89,7 +89,7 @@ def make_plan(
         elif node in widths:  # float would gain little if what it reads had been int8
             for value in analysis.variables(node):
                 if value not in in_float:
-                    wishes[leaders.of(value)].append(Choice(INT16))
+                    wishes[leaders.of(value)].append(Choice(replace(INT16, activation=ROOMY_INT16)))
     io = settings.io
     for value in (*inputs, *outputs):
         if io and io.activation and value in choices:

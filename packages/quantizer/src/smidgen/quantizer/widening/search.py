@@ -13,7 +13,7 @@ from smidgen.errors import SmidgenError
 from smidgen.quantizer.calibrated import Variant
 from smidgen.quantizer.checking.aspects import decibels
 from smidgen.quantizer.checking.self_check import Result
-from smidgen.quantizer.config import INT16, QuantizationConfig
+from smidgen.quantizer.config import INT16, ROOMY_INT16, QuantizationConfig
 from smidgen.quantizer.prepared import Prepared
 from smidgen.quantizer.widening.costs import Estimate, estimate_by_work, unit_costs
 from smidgen.quantizer.widening.harm import estimate_harm
@@ -145,7 +145,7 @@ class Search:
         default = self._prepared.settings.default or INT16
         configs: dict[str, QuantizationConfig | None] = {}
         if default.activation and default.activation.dtype.itemsize == 1:
-            configs["int16"] = replace(default, activation=INT16.activation)
+            configs["int16"] = replace(default, activation=ROOMY_INT16)
         if self._floats:
             configs |= {_LEAN: replace(default, activation=None), "float32": None}
         return configs
