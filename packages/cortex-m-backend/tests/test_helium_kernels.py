@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from smidgen.cortex_m.kernels import armv6m, helium
-from smidgen.cortex_m.kernels.kernel import Input, Kernel, Loop
+from smidgen.cortex_m.kernels.kernel import Input, Kernel, Layer, Loop
+from smidgen.cortex_m.targets import TARGETS
 from smidgen.firmware import RunError
 from smidgen.ir import TensorType, UnsupportedError, ops
 from smidgen.ir.types import BOOLEAN, Quant
@@ -79,6 +80,7 @@ def depthwise(make):
         yield make.depthwise((1, 5, 19, 4), kernel, stride)
     yield make.depthwise((2, 7, 7, 6), padding=0)
     yield make.depthwise((1, 2, 3, 512))
+    yield make.depthwise((2, 1, 9, 10), (1, 3), stride=2)  # in place
     yield make.depthwise((1, 6, 6, 8), dilation=2)
     yield make.depthwise((1, 1, 40, 3), (1, 3), dilation=16)
     yield make.depthwise((1, 2, 2, 4), 2, padding=3)
@@ -232,6 +234,15 @@ def test_copies_move_floats(core, family):
     ]
     results = check_layers(cases, core, select=family.candidates)
     assert len({id(result.case) for result in results}) == len(cases)
+
+
+def test_a_depthwise_layers_scratch_does_not_grow_with_its_channels():
+    def scratch(channels):
+        case = LayerFactory().depthwise((1, 3, 20, channels), padding=(0, 1))
+        layer = Layer(case.op, case.inputs, case.output, TARGETS["cortex-m55"])
+        return next(helium.candidates(layer)).scratch_bytes
+
+    assert scratch(8) == scratch(400)
 
 
 def test_the_alignment_probe_traps():

@@ -5,7 +5,7 @@ instructions for four products. Instead `Strips` lays each window out in one str
 that into a vector per channel, and one `vmladav` covers up to 16 taps: a chunk.
 
 A tile is two pixels by four channels. With a stride of 1 the pixels can be above each other, in
-strips that are one cell higher. Otherwise they are neighbours in a row. Either way one `vld4`
+a strip that is one cell higher. Otherwise they are neighbours in a row. Either way one `vld4`
 serves both, since the second pixel's weights are the first one's, loaded from a few bytes earlier.
 
     r0 r2 r4 r6      sums of the first pixel        q0-q3    a chunk of the windows, by channel
@@ -50,7 +50,7 @@ from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
 from smidgen.cortex_m.kernels.helium.affine import affine
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, VECTOR_BYTES, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
-from smidgen.cortex_m.kernels.helium.strips import TOP, Strips
+from smidgen.cortex_m.kernels.helium.strips import TOP, Strips, StripState
 from smidgen.cortex_m.kernels.helium.tile import (
     NEXT_WEIGHTS,
     OUTPUT,
@@ -97,7 +97,8 @@ def depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kern
         yield affine(layer, channels)
         return
     rescaler, rows = ChannelRescaler.of(channels, geometry.output_width), geometry.rows
-    layouts = [_Depthwise(geometry, rescaler, stacked=False)]
+    side_by_side = (_Depthwise(geometry, rescaler, False, spacers) for spacers in (0, 1))
+    layouts = [min(side_by_side, key=lambda layout: layout.memory_cycles)]
     if rows.stride == rows.dilation == 1 and min(rows.size, rows.kernel) > 1:
         layouts.insert(0, _Depthwise(geometry, rescaler, stacked=True))
     for layout in layouts:
@@ -124,7 +125,14 @@ def _kernel(code: _Depthwise, channels: Channels, weights: Data) -> Kernel:
         work=Work(cycles=code.unaligned_loads),
     )
     calls = repeated(geometry.batch, [call])
-    return Kernel("helium depthwise", calls, code.strips.nbytes, (code.lead,), OVERREAD)
+    return Kernel(
+        "helium depthwise",
+        calls,
+        code.strips.nbytes,
+        (code.lead,),
+        OVERREAD,
+        in_place=code.in_place,
+    )
 
 
 @lru_cache
@@ -145,12 +153,14 @@ class _Depthwise:
 
     Attributes:
         stacked: Whether a tile's pixels are above each other.
+        spacers: Empty cells under each column, which can put the second pixel's weights on a word.
         small: Whether to give up speed for less code.
     """
 
     geometry: Geometry
     rescaler: ChannelRescaler
     stacked: bool
+    spacers: int = 0
     small: bool = False
 
     @property
@@ -159,7 +169,8 @@ class _Depthwise:
 
     @cached_property
     def strips(self) -> Strips:
-        return Strips(self.geometry, self.geometry.rows.kernel + self.stacked)
+        rows = self.geometry.rows.kernel + self.stacked
+        return Strips(self.geometry, rows, rows + self.spacers)
 
     @property
     def _rows_per_step(self) -> int:
@@ -215,23 +226,40 @@ class _Depthwise:
         return {cell: place for place, cell in enumerate(cells)}
 
     @property
+    def _unaligned_per_tile(self) -> int:
+        firsts = (self._first_weight(each, pixel) for each in self.chunks for pixel in each.pixels)
+        return QUAD * sum(self._weight_places[first] % 4 > 0 for first in firsts)
+
+    @property
+    def memory_cycles(self) -> int:
+        """Of one tile's loads, which set the pace if its pixels are side by side."""
+        loads = sum(QUAD + QUAD * len(chunk.pixels) for chunk in self.chunks)
+        return 2 * loads + self._unaligned_per_tile
+
+    @property
     def unaligned_loads(self) -> float:
         """The loads of weights in one call that do not start on a word."""
-        geometry, places = self.geometry, self._weight_places
-        firsts = (self._first_weight(each, pixel) for each in self.chunks for pixel in each.pixels)
-        per_tile = QUAD * sum(places[first] % 4 > 0 for first in firsts)
+        geometry = self.geometry
         pairs = ceil_div(geometry.rows.size, self._rows_per_step) * geometry.columns.size
         tiles = (pairs if self.stacked else pairs / 2) * self.strips.count * self.multiplier
-        return per_tile * tiles
+        return self._unaligned_per_tile * tiles
 
     @property
     def lead(self) -> int:
-        """A step has all its input in the strips before it writes."""
+        """A step writes its first quad while the others are still to be read."""
         geometry = self.geometry
         first_reads = geometry.first_reads()[:: geometry.columns.size]
         rows = torch.arange(len(first_reads))
         starts = rows[rows % geometry.rows.size % self._rows_per_step == 0]
-        return overlap_lead(first_reads, starts, geometry.output_row_bytes, buffered=True)
+        return overlap_lead(first_reads, starts, geometry.output_row_bytes, buffered=False)
+
+    @property
+    def in_place(self) -> bool:
+        """If one step covers an image, each quad replaces only input that is in the strip."""
+        geometry = self.geometry
+        same_places = self.multiplier == 1 and geometry.input_width == geometry.output_width
+        shrinks = geometry.output_image_bytes <= geometry.input_image_bytes
+        return same_places and shrinks and geometry.rows.size <= self._rows_per_step
 
     @property
     def packed_bytes(self) -> int:
@@ -253,27 +281,26 @@ class _Depthwise:
             "(image, output, weights, scratch, input zero point, output zero point): "
             f"{rows.kernel}x{geometry.columns.kernel} windows on {geometry.depth} channels.",
         )
-        image, top, packed, scratch, remaining = (asm.local() for _ in range(5))
-        asm.str_(R0, image)
-        asm.strd(R2, R3, packed)
+        packed, remaining, state = asm.local(), asm.local(), self.strips.state(asm)
+        asm.str_(R0, state.image)
+        asm.str_(R2, packed)
+        asm.str_(R3, state.scratch)
         asm.mov(OUTPUT, R1)
         asm.ldr(ZERO_POINT, asm.argument(5))
         asm.constant(TOP, rows.position(0))
         pad = asm.place("pad")
         if geometry.padded:
-            self.strips.fill(asm, scratch, asm.argument(4))
+            self.strips.fill(asm, state, asm.argument(4))
         step = asm.place("rows")
-        asm.str_(TOP, top)
-        self.strips.copy(asm, image, scratch)
+        self.strips.aim(asm, state)
         asm.ldr(NEXT_WEIGHTS, packed)
-        asm.ldr(_WINDOW, scratch)
         self._aim_below(asm)
-        self._all_channels(asm, remaining)
+        self._all_channels(asm, state, remaining)
 
         # Rows that have left the input still hold what the last step copied, so pad them anew.
         last = rows.position((rows.size - 1) // self._rows_per_step * self._rows_per_step)
-        last_unpadded = rows.extent - 1 - (self.strips.height - 1) * rows.dilation
-        asm.ldr(TOP, top)
+        last_unpadded = rows.extent - 1 - (self.strips.rows - 1) * rows.dilation
+        asm.ldr(TOP, state.top)
         asm.add_constant(TOP, TOP, self._rows_per_step * rows.stride)
         later_tops = [rows.position(row) for row in range(0, rows.size, self._rows_per_step)][1:]
         unpadded = sum(position <= last_unpadded for position in later_tops)
@@ -292,24 +319,23 @@ class _Depthwise:
                 asm.compare(TOP, rows.position(rows.size - 1), _SPARE)
                 asm.when("eq", "mov", _OUTPUT_BELOW, OUTPUT)
 
-    def _all_channels(self, asm: HeliumAssembler, remaining: Mem) -> None:
+    def _all_channels(self, asm: HeliumAssembler, state: StripState, remaining: Mem) -> None:
         """Go along each strip, and leave `OUTPUT` at the next step's row."""
         geometry, strips = self.geometry, self.strips
         quad_bytes = QUAD * geometry.output_width
-        across = geometry.columns.size * geometry.columns.stride * strips.column_bytes
         asm.constant(_SPARE, geometry.channels)
         again = asm.place("strip")
         asm.str_(_SPARE, remaining)
+        strips.copy(asm, state)
         for quad in range(self.multiplier):
+            asm.ldr(_WINDOW, state.scratch)
             if self._ragged:
+                asm.ldr(_SPARE, remaining)
                 if quad:
-                    asm.ldr(_SPARE, remaining)
                     asm.subs(_SPARE, _SPARE, quad * QUAD)
                     asm.usat(_SPARE, 31, _SPARE)
                 asm.lanewise("vctp.", 4, _SPARE)
             self._row(asm, quad)
-            onward = strips.strip_bytes if quad == self.multiplier - 1 else 0
-            asm.add_constant(_WINDOW, _WINDOW, onward - across)
             for pointer in (OUTPUT, _OUTPUT_BELOW)[: self._rows_per_step]:
                 asm.add_constant(pointer, pointer, quad_bytes - geometry.output_row_bytes)
         asm.ldr(_SPARE, remaining)

@@ -87,7 +87,6 @@ class HeliumAssembler(Thumb2Assembler):
     vrshr_s32 = Opcode[QReg, QReg, int]()
     vqrshrnb_s32 = Opcode[QReg, QReg, int]()  # never `vqshrn`: GNU as 2.40 encodes it as this
     vqmovnb_s32 = Opcode[QReg, QReg]()
-    vidup_u32 = Opcode[QReg, Reg, int]()
     vadd_i16 = Opcode[QReg, QReg, QReg | Reg]()
     vsub_i16 = Opcode[QReg, QReg, QReg | Reg]()
     vshl_i16 = Opcode[QReg, QReg, int]()
