@@ -280,3 +280,83 @@ def recurrent(r, x, y):
         bidirectional=r.random() < 0.3,
     )
     return Model(lambda m, x, _: m.rnn(x[:8, :8])[0], rnn=rnn)
+
+
+@layer(weight=3)
+def write_through_view(r, x, y):
+    """An in-place write to a view or an alias, which the tensor and its other views must show."""
+    axis, start, stop = r.randrange(x.dim()), r.randint(0, 3), r.choice([None, -1, -3, 2])
+    part = (slice(None),) * axis + (slice(start, stop, r.randint(1, 2)),)
+    views = [
+        lambda t: t[part],
+        lambda t: t.select(axis, 0),
+        lambda t: t.transpose(axis, -1)[..., :2],
+        lambda t: t.chunk(2, axis)[0],
+        lambda t: t.view(-1)[1:],
+        lambda t: F.dropout(t, 0.0),
+        lambda t: t.float().contiguous(),
+    ]
+    writes = [
+        lambda v: v.relu_(),
+        lambda v: v.mul_(-0.5),
+        lambda v: v.add_(v.tanh()),
+        lambda v: v.zero_(),
+        lambda v: v.copy_(v.abs()),
+    ]
+    view, write, earlier = r.choice(views), r.choice(writes), r.random() < 0.5
+
+    def forward(x):
+        own = (x * 2).contiguous()
+        alias = own.unsqueeze(0) if earlier else None
+        write(view(own))
+        return own + alias[0] if earlier else own
+
+    return on_first(forward)
+
+
+@layer(2, 3, 4, weight=2)
+def mask(r, x, y):
+    """Masks that are fixed or computed, as factors, as fills and before a softmax."""
+    fixed = torch.rand(x.shape[-2:]) < 0.3
+    fixed[..., 0] = False
+    limit, huge = r.choice([-0.3, 0.1, 0.7]), r.choice([-1e4, -1e9, float("-inf")])
+    uses = [
+        lambda m, x: x * ~m.fixed,
+        lambda m, x: x * (x > limit),
+        lambda m, x: x.masked_fill(m.fixed, 0.5),
+        lambda m, x: x.masked_fill(x.mean(-1, keepdim=True) < limit, 0.0),
+        lambda m, x: x.masked_fill(m.fixed, huge).softmax(-1),
+        lambda m, x: (x + torch.zeros(m.fixed.shape).masked_fill(m.fixed, huge)).softmax(-1),
+    ]
+    use = r.choice(uses)
+    return Model(lambda m, x, _: use(m, x), fixed=fixed)
+
+
+@layer()
+def accumulation(r, x, y):
+    axis, count = r.randrange(x.dim()), r.randint(1, 3)
+    functions = [
+        lambda x: x.cumsum(axis),
+        lambda x: (x.narrow(axis, 0, count).tanh() + 2).prod(axis, keepdim=True),
+        lambda x: x.topk(count, axis).values,
+        lambda x: x.gather(axis, x.argmax(axis, keepdim=True)),
+    ]
+    return on_first(r.choice(functions))
+
+
+@layer(4)
+def patches(r, x, y):
+    kernel, stride = r.randint(1, 3), r.randint(1, 2)
+    unfold = nn.Unfold(kernel, padding=1, stride=stride)
+    fold = nn.Fold(x.shape[2:], kernel, padding=1, stride=stride)
+    return on_first(nn.Sequential(unfold, fold) if r.random() < 0.5 else unfold)
+
+
+@layer(4)
+def volume(r, x, y):
+    three = [
+        nn.Conv3d(1, 2, (2, 3, 1), padding=(0, 1, 0)),
+        nn.MaxPool3d(2),
+        nn.AvgPool3d((2, 1, 2)),
+    ]
+    return Model(lambda m, x, _: m.layer(x[:, None]).flatten(1, 2), layer=r.choice(three))

@@ -1,109 +1,97 @@
-"""What must hold for any model."""
+"""What must hold for any model. Each check gives the set of things that it covered."""
 
 import random
 import warnings
 
 import torch
 
-from smidgen import arm, cortex_m
-from smidgen.aten.analysis import Analysis
-from smidgen.aten.grid import grid_of
-from smidgen.aten.toolkit import is_float, run_graph, trace_origin
 from smidgen.ir import UnsupportedError, type_of
+from smidgen.ir.tolerance import expect
+from smidgen.passes.streaming import streamed
 from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
+from smidgen_testing.fuzz import against_float, targets
 from smidgen_testing.fuzz.programs import Program
-from smidgen_testing.models import eager
-
-CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55") * 3 + ("cortex-m3", "cortex-m33")
-ARM_TARGETS = ("tosa-int",) * 3 + ("ethos-u55-128", "ethos-u65-256", "ethos-u85-256")
+from smidgen_testing.fuzz.temporal import temporal_network
 
 DOCUMENTED_LIMITS = ("accumulator could overflow", "padding crops all")
 """The refusals that the manual lists."""
 
+_INTERPRETED_STEPS = 24
+
 
 def check(recipe):
-    """Raise if the model breaks a rule. Gives the cause of a documented refusal, or None."""
+    """Raise if the model breaks a rule."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            _check(Program(recipe).eval(), random.Random(f"options {recipe.seed}"))
+            return _check(Program(recipe).eval(), random.Random(f"options {recipe.seed}"))
         except UnsupportedError as error:
             if not any(limit in error.cause for limit in DOCUMENTED_LIMITS):
                 raise
-            return error.cause
-    return None
+            return {f"were refused: {error.cause}"}
+
+
+def check_temporal(seed):
+    """Raise unless a random network over time streams to the bits of its whole sequence."""
+    r, seen = random.Random(f"options {seed}"), {"agreed", "were streamed"}
+    model, signal, step = temporal_network(seed)
+    with warnings.catch_warnings(action="ignore"):
+        precision = r.choice(["int8", "int8", "int16"])
+        options = {"precision": precision, "channels_last": r.random() < 0.5, "check": False}
+        whole = import_model(model, (signal,), calibration=[signal], **options).graph
+    stream = streamed(whole, 2, step)
+    steps = torch.stack(signal[..., : signal.shape[2] // step * step].split(step, 2))
+    wanted, delay = whole(signal), stream.signature.outputs[0].delay
+    runs = [
+        (targets.for_cortex_m(stream, r, seen), r.choice(["qemu", "qemu", "host"]), len(steps)),
+        (*targets.for_arm(stream, r, seen), _INTERPRETED_STEPS),
+    ]
+    for build, on, count in runs:
+        found = torch.cat([*build.run_stream(steps[:count], on=on)], 2)[..., delay:]
+        frames = min(found.shape[2], wanted.shape[2])
+        assert frames > wanted.shape[2] // 2 or count < len(steps), "the stream gives too little"
+        same = torch.equal(found[..., :frames], wanted[..., :frames])
+        assert same, f"{build.report.target} on {on} differs from the whole sequence"
+    return seen | ({"ran for over 1,000 steps"} if len(steps) > 1000 else set())
 
 
 def _check(model, r):
-    samples, quantizer = model.samples, Quantizer()
-    if (widths := r.random()) < 0.3:
-        name = f"layers.{r.randrange(len(model.layers))}" if widths < 0.15 and model.layers else ""
-        if name:
-            quantizer.settings.require_known_names = lambda _: None  # a layer may export to nothing
-            quantizer.set_module_name(name, get_symmetric_a16w8_quantization_config())
-        else:
-            quantizer.set_global(get_symmetric_a16w8_quantization_config())
+    samples, seen = model.samples, {"agreed"}
+    precision = r.choice(["int8"] * 6 + ["int16", "float32"] + ["mixed"] * 3)
     imported = import_model(
-        model, samples[0], calibration=samples, quantizer=quantizer, channels_last=r.random() < 0.5
+        model,
+        samples[0],
+        calibration=samples,
+        channels_last=r.random() < 0.5,
+        **(_mixed(model, r) if precision == "mixed" else {"precision": precision}),
     )
-    _check_against_float(model, imported, samples[0])
+    seen.add(f"were in {precision}")
+    against_float.check_whole_model(model, imported, samples[0])
+    against_float.check_each_layer(imported, samples[0])
     graph = imported.graph
     buffers = [graph.encode(sample) for sample in samples[:2]]
     if type_of(graph.inputs[0]).quant:  # every code, also those that calibration never saw
         like = buffers[0][0]
         buffers.append([torch.randint_like(like, *type_of(graph.inputs[0]).q.limits)])
-    expected = [graph.execute(sample) for sample in buffers]
-    optimize = "size" if r.random() < 0.2 else "speed"
-    core = r.choice(CORES)
-    optimized = cortex_m.CortexMPassManager(core, optimize=optimize).transform(graph.copy())
-    firmware = cortex_m.compile_graph(optimized, target=core, optimize=optimize)
-    runs = [(firmware, "reference"), (firmware, "host"), (firmware, "qemu")]
-    _check_bits(runs, buffers, expected)
-    npu = arm.compile_graph(graph.copy(), target=r.choice(ARM_TARGETS), allow_cpu=True)
-    _check_bits([(npu, "tosa")], buffers, expected)
-
-
-def _check_bits(runs, buffers, expected):
+    firmware = targets.for_cortex_m(graph, r, seen, tight=model.image)
+    runs = [(firmware, "reference"), (firmware, "qemu"), targets.for_arm(graph, r, seen)]
+    runs += [(firmware, "host")] if r.random() < 0.3 else []
+    expected = [expect(graph, sample) for sample in buffers]
     for build, on in runs:
-        for wanted, found in zip(expected, build.execute(buffers, on), strict=True):
-            same = all(map(torch.equal, wanted, found))
+        results = build.execute(buffers, on)
+        for wanted, found in zip(expected, results, strict=True):
+            same = not any(wanted.differences(found))
             assert same, f"{build.report.target} on {on} differs from the reference"
+        if precision == "float32":
+            against_float.require_near_eager(model, samples[0], build.graph.decode(results[0]))
+    return seen
 
 
-def _check_against_float(model, imported, sample):
-    """Each layer is given the integer graph's own inputs, so its error must be its own rounding.
-
-    Whole random models can lose any amount of accuracy without a fault, so no bound suits them.
-    """
-    module, typed, values = imported.float_graph, imported.typed_nodes, {}
-    for wanted, found in zip(eager(model, sample), run_graph(module, sample), strict=True):
-        if wanted.is_floating_point():
-            torch.testing.assert_close(
-                found, wanted, rtol=1e-2, atol=1e-3 * float(1 + wanted.abs().max())
-            )
-    graph = imported.unoptimized
-    graph.execute(graph.encode(sample), values.__setitem__)
-    analysis = Analysis(module)
-
-    def compare(node, result):
-        if not (is_float(node) and grid_of(node)) or typed.get(node) not in values:
-            return result
-        value = values[typed[node]]
-        found = value.real.reshape(result.shape)
-        error = (found - result.clamp(*value.quant.range)).square().mean().sqrt()
-        allowed = value.quant.scale + 0.02 * _magnitude(node, analysis)
-        assert error <= allowed, f"{trace_origin(node)} is off by {error:.3g}, not {allowed:.3g}"
-        return found.to(result.dtype)
-
-    run_graph(module, sample, compare)
-
-
-def _magnitude(node, analysis):
-    """The range of a value or of what it is computed from: int8 weights err in proportion."""
-    ranges, pending = [max(map(abs, grid_of(node).range))], analysis.variables(node)
-    while pending:
-        source = pending.pop()
-        if grid := grid_of(source):
-            ranges.append(max(map(abs, grid.range)) / 4)
-        else:
-            pending += analysis.variables(source)
-    return max(ranges)
+def _mixed(model, r):
+    """A quantizer that gives each layer int8, int16 or float."""
+    quantizer = Quantizer()
+    quantizer.settings.require_known_names = lambda _: None  # a layer may export to nothing
+    for index in range(len(model.layers)):
+        if r.random() < 0.5:
+            config = r.choice([get_symmetric_a16w8_quantization_config(), None])
+            quantizer.set_module_name(f"layers.{index}", config)
+    return {"quantizer": quantizer}

@@ -12,6 +12,12 @@ from smidgen_testing.models import trained
 
 LARGEST_TENSOR = 12_000
 SAMPLES = 3
+IMAGE_EVERY = 6
+"""So often a model is a chain of layers on a taller image, which may run row by row."""
+
+IMAGE_LAYERS = (
+    "convolution", "residual", "pool", "upsample", "function", "join", "adaptive_pool", "linear",
+)  # fmt: skip
 
 
 class Recipe(NamedTuple):
@@ -23,9 +29,8 @@ class Recipe(NamedTuple):
     @classmethod
     def random(cls, seed):
         r = random.Random(seed)
-        names = r.choices(
-            list(LAYERS), [weight for *_, weight in LAYERS.values()], k=r.randint(2, 9)
-        )
+        pool = IMAGE_LAYERS if seed % IMAGE_EVERY == 1 else list(LAYERS)
+        names = r.choices(pool, [LAYERS[name][-1] for name in pool], k=r.randint(2, 9))
         return cls(seed, tuple((name, r.randrange(10**6)) for name in names))
 
     def shrunk(self, fails):
@@ -46,6 +51,9 @@ class Program(nn.Module):
         torch.manual_seed(recipe.seed)
         plane = [r.randint(1, 14) for _ in range(r.choice([0, 1, 1, 2, 2, 2, 2]))]
         shape = (r.choice([1, 1, 1, 2]), r.choice(CHANNELS), *plane)
+        self.image = recipe.seed % IMAGE_EVERY == 1
+        if self.image:
+            shape = (1, r.choice(CHANNELS[:6]), r.randint(14, 40), r.randint(4, 12))
         spread, offset = r.choice([0.2, 1, 1, 4]), r.choice([0, 0, 1, -2])
         self.samples = [[torch.randn(shape) * spread + offset] for _ in range(SAMPLES)]
         self.embedding = nn.Embedding(11, shape[-1]) if r.random() < 0.05 else None

@@ -10,6 +10,8 @@ from torch import nn
 from smidgen_testing.models import Model, of, trained
 
 CHANNELS = (1, 2, 3, 4, 8, 9, 16)
+LONGEST_RECURRENCE = 300
+"""The reference of a whole sequence takes its steps in Python."""
 BLOCKS = {}
 
 
@@ -109,16 +111,18 @@ def moves(r, channels):
 
 
 def temporal_network(seed):
-    """A model, samples of shape `[1, channels, time]`, and a step that its strides divide."""
+    """A model, a signal of shape `[1, channels, time]`, and a step that its strides divide."""
     r = random.Random(f"temporal {seed}")
     torch.manual_seed(seed)
-    samples = torch.randn(3, 1, r.choice(CHANNELS), r.randint(150, 400))
-    x, layers, step = samples[0], [], r.choice([1, 1, 2, 3])
+    signal = torch.randn(1, r.choice(CHANNELS), r.choice([200, 500, 3000]) + r.randrange(50))
+    x, layers, step = signal, [], r.choice([1, 1, 2, 3])
     for name in r.choices(list(BLOCKS), [3, 2, 1, 1, 1, 1, 1, 1, 2], k=r.randint(1, 6)):
         layer, stride = BLOCKS[name](r, x.shape[1])
+        if name == "recurrent" and x.shape[2] > LONGEST_RECURRENCE:
+            continue
         with torch.no_grad():
             y = trained(layer)(x) if x.shape[2] > 50 else None
-        if y is not None and y.numel() < 30_000 and step * stride <= 12:
+        if y is not None and y.numel() < 100_000 and step * stride <= 12:
             x, step = y, step * stride
             layers.append(layer)
-    return nn.Sequential(*layers, nn.Hardtanh(-4, 4)).eval(), samples, step
+    return nn.Sequential(*layers, nn.Hardtanh(-4, 4)).eval(), signal, step
