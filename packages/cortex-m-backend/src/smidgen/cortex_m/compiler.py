@@ -23,6 +23,7 @@ from smidgen.cortex_m.passes.convert import OPTIMIZE_KEY, note_kernels
 from smidgen.cortex_m.passes.residual import take_apart
 from smidgen.cortex_m.residual import ResidualConv
 from smidgen.cortex_m.schedule import find_schedule
+from smidgen.cortex_m.state import ArenaState
 from smidgen.cortex_m.targets import Target, find_target
 from smidgen.firmware import Interface
 from smidgen.ir import (
@@ -104,15 +105,16 @@ def build_converted(
 ) -> CortexMBuild:
     """The build for a graph that `ConvertToCortexMPass` has converted."""
     _LOG.info("Choosing kernels and planning the arena")
-    graph = graph.copy()
+    fetched = _fetched_rows(graph) if options.input_by_rows else None
+    state = ArenaState(graph)
+    graph = state.graph
     fusions = take_apart(graph)
     note_kernels(graph, target, options.optimize)
     program = ordered_program(graph)
-    fetched = _fetched_rows(graph) if options.input_by_rows else None
     if fetched:
         program = fetching_input(program, graph.inputs[0])
     schedule = find_schedule(program, fusions, target, options)
-    plan = schedule.plan
+    plan = state.placed(schedule.plan)
 
     _LOG.info("Writing C")
     listed = listed_steps(plan)
@@ -128,22 +130,27 @@ def build_converted(
         inputs=[0, *inputs] if fetched else inputs,
         outputs=[*map(plan.address, plan.program.outputs)],
         layers=[(each.node, each.address) for each in listed],
-        self_test=self_test,
+        self_test=state.sample(self_test),
         core=target.name,
         fallible=any(call.checked for call in calls),
         banded={each.node for each in listed if each.step.group},
         input_rows=fetched.number if fetched else None,
     )
+    interface = state.interface(interface, self_test)
     all_c = all(isinstance(call.function, CFunction) for call in calls)
     desktop = None if all_c else _portable_plan(plan, target)
     looks_up = any(isinstance(step.node.target, ops.Embedding) for step in steps)
     notes = "\n".join(filter(None, (notes, _BAD_INDEX if looks_up else "")))
     files = write_sources(interface, plan, desktop, notes)
 
-    report = reporting.report_of(graph, interface, schedule, target, options)
-    _leave_shared_ops(graph)
+    report = reporting.report_of(graph, interface, schedule._replace(plan=plan), target, options)
+    graph = _with_shared_ops(state.original)
     return CortexMBuild(
-        name=interface.name, graph=graph, report=report, files=files, interface=interface
+        name=interface.name,
+        graph=graph,
+        report=state.report(report),
+        files=files,
+        interface=interface,
     )
 
 
@@ -174,12 +181,14 @@ def _fetched_rows(graph: TypedGraph) -> Rows:
     return rows
 
 
-def _leave_shared_ops(graph: TypedGraph) -> None:
+def _with_shared_ops(graph: TypedGraph) -> TypedGraph:
     """A build's graph is the reference, and knows nothing of this backend."""
+    graph = graph.copy()
     graph.meta.pop(OPTIMIZE_KEY, None)
     remove_unused(graph)
     rewrite_typed(graph, forget_kernels)
     rewrite_typed(graph, lambda each: expand_composites(each, ResidualConv))
+    return graph
 
 
 def _portable_plan(plan: Plan, target: Target) -> Plan:

@@ -28,6 +28,8 @@ def headline_figures(report: Report) -> list[Figure]:
         guess = report.estimated_stack_bytes
         rest = f"the stack adds about {guess:,}" if guess else "without the stack"
         figures.append(Figure("RAM", f"{arena:,} bytes", f"arena; {rest}"))
+    if report.state_bytes:
+        figures.append(Figure("State", f"{report.state_bytes:,} bytes", "of the arena"))
     if report.flash_bytes is not None:
         figures.append(Figure("Flash", f"{report.flash_bytes:,} bytes"))
     elif report.estimated_flash_bytes is not None:
@@ -78,6 +80,8 @@ def describe_accuracy(output: OutputAccuracy) -> str:
 def describe_port(port: PortReport) -> str:
     """Such as `int8[1x32x32x3] channels-last, scale 0.0078, zero point -1`."""
     text = f"{port.dtype}[{dimensions(port.shape)}]" + (" channels-last" if port.order else "")
+    if port.delay:
+        text += f", {counted(port.delay, 'frame')} late"
     if port.scale is None:
         return text
     return f"{text}, scale {port.scale:.6g}, zero point {port.zero_point}"

@@ -11,7 +11,7 @@ from smidgen.artifacts.transaction import is_inside
 from smidgen.errors import SmidgenError
 
 MANIFEST = "build.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """The version of the whole saved build, `graph.safetensors` included."""
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from smidgen.ir import Port, TensorType, TypedGraph
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,8 @@ class PortReport:
         bytes: The buffer's size.
         torch_shape: The shape in PyTorch.
         order: The buffer is `tensor.permute(order)`; None if it keeps PyTorch's axis order.
+        stream_axis: The axis in PyTorch along which a run takes or gives a stream's next frames.
+        delay: For such an output, how many frames come before that of the sequence's start.
     """
 
     name: str
@@ -39,6 +41,8 @@ class PortReport:
     bytes: int
     torch_shape: tuple[int, ...]
     order: tuple[int, ...] | None = None
+    stream_axis: int | None = None
+    delay: int = 0
 
     @classmethod
     def of(cls, port: Port, stored: TensorType) -> PortReport:
@@ -54,6 +58,8 @@ class PortReport:
             bytes=stored.nbytes,
             torch_shape=port.shape,
             order=port.order,
+            stream_axis=port.stream_axis,
+            delay=port.delay,
         )
 
 
@@ -116,7 +122,7 @@ class BufferReport:
         size: Its size in bytes.
         first_step: The index in `Report.layers` at which it comes to life.
         last_step: The last index at which it is live.
-        kind: `input`, `output`, `tensor` or `scratch`.
+        kind: `input`, `output`, `state`, `tensor` or `scratch`.
     """
 
     name: str
@@ -157,6 +163,7 @@ class Report:
         inputs: The input buffers.
         outputs: The output buffers.
         arena_bytes: The RAM that one run needs, apart from the stack.
+        state_bytes: The part of the arena that must survive between runs.
         constant_bytes: Weights, tables and command streams, known without a compiler.
         flash_bytes: Code and constants as compiled for the target.
         stack_bytes: The deepest stack of a run on QEMU.
@@ -191,6 +198,7 @@ class Report:
     cycles: int | None = None
     clock_mhz: float | None = None
     trade_offs: tuple[TradeOff, ...] = ()
+    state_bytes: int | None = None
     npu_cycles: int | None = None
     cpu_operators: list[CpuOperator] = field(default_factory=list)
     layers: tuple[LayerReport, ...] = ()
@@ -203,11 +211,14 @@ class Report:
     def of(cls, graph: TypedGraph, **facts: Any) -> Report:
         """A report with a typed graph's ports and notes. `facts` are the other fields."""
         from smidgen.ir import type_of  # noqa: PLC0415 (it imports torch)
+        from smidgen.ir.state import visible_inputs, visible_outputs  # noqa: PLC0415
 
         ports = graph.signature
+        inputs = map(PortReport.of, ports.inputs, map(type_of, graph.inputs))
+        outputs = map(PortReport.of, ports.outputs, map(type_of, graph.outputs))
         known: dict[str, Any] = {
-            "inputs": tuple(map(PortReport.of, ports.inputs, map(type_of, graph.inputs))),
-            "outputs": tuple(map(PortReport.of, ports.outputs, map(type_of, graph.outputs))),
+            "inputs": tuple(visible_inputs(ports, inputs)),
+            "outputs": tuple(visible_outputs(ports, outputs)),
             "notes": tuple(graph.notes),
         }
         return cls(**known | facts)

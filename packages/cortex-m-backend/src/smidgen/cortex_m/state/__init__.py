@@ -46,15 +46,13 @@ class ArenaState:
     """A graph's state as a part of the arena. Without state, every method changes nothing.
 
     Attributes:
-        graph: The graph to schedule, which has no state.
+        original: The graph as it was given.
+        graph: A copy to schedule, which has no state.
     """
 
     def __init__(self, graph: TypedGraph) -> None:
-        self._original = self.graph = graph
-        self._blocks: tuple[StateBlock, ...] = ()
-        if graph.signature.state:
-            self.graph = graph.copy()
-            self._blocks = _lower(self.graph)
+        self.original, self.graph = graph, graph.copy()
+        self._blocks = _lower(self.graph) if graph.signature.state else ()
 
     def placed(self, plan: Plan) -> Plan:
         """The plan with the state first. What lay below it moves up."""
@@ -78,20 +76,20 @@ class ArenaState:
         """The model's interface, from that of `graph`."""
         if not self._blocks:
             return scheduled
-        ports = visible(self._original.signature)
+        ports = visible(self.original.signature)
         return replace(
             scheduled,
             inputs=scheduled.inputs[: len(ports.inputs)],
             outputs=scheduled.outputs[: len(ports.outputs)],
             state=self._blocks,
-            self_test=self_test_of(self._original, self._visible(sample)) if sample else None,
+            self_test=self_test_of(self.original, self._visible(sample)) if sample else None,
         )
 
     def report(self, scheduled: Report) -> Report:
         """The model's report, from that of `graph`."""
         if not self._blocks:
             return scheduled
-        ports = visible(self._original.signature)
+        ports = visible(self.original.signature)
         area = self.graph.signature.inputs[-1].name
         buffers = (
             replace(buffer, kind="state") if (buffer.name, buffer.offset) == (area, 0) else buffer
@@ -106,7 +104,7 @@ class ArenaState:
         )
 
     def _visible(self, buffers: Sequence[Tensor]) -> Sequence[Tensor]:
-        signature = self._original.signature
+        signature = self.original.signature
         return (
             visible_inputs(signature, buffers) if len(buffers) == len(signature.inputs) else buffers
         )

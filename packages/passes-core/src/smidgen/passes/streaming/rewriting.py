@@ -34,6 +34,7 @@ class Rewriting:
         """The new nodes that are computed from a window."""
         self._notes: list[str] = []
         self._inexact: list[str] = []
+        self._two_way = {origin_of(node) for node, scan in graph.ops(ops.Scan) if scan.reverse}
         port, (first, *others) = graph.signature.inputs[0], graph.inputs
         stored, whole = port.order.index(axis) if port.order else axis, type_of(first)
         frames = self._lines.b.input(
@@ -129,7 +130,8 @@ class Rewriting:
         if sequence.axis == 1:
             return self._loop_in_each_frame(op, sequence, values[1:])
         initial = [op_of(x, ops.Constant) if isinstance(x, Node) else None for x in values[1:]]
-        if sequence.axis > 1 or sequence.repeats > 1 or op.reverse or None in initial:
+        two_way = self._lines.b.origin in self._two_way  # both directions then see the window
+        if sequence.axis > 1 or sequence.repeats > 1 or two_way or None in initial:
             return None
         lines, step = self._lines, sequence.step
         runs = max(-(-sequence.delay // step), 0)  # before the one that starts with frame 0
