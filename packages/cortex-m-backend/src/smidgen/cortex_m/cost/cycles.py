@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from smidgen.cortex_m.assembler.flow import Block, Edge, Flow
 from smidgen.cortex_m.assembler.operands import PC
 from smidgen.cortex_m.cost.decoding import Decoded, Kind, decode
+from smidgen.cortex_m.cost.portable import portable_work
 from smidgen.cortex_m.cost.timing import TIMINGS, Timing
 from smidgen.cortex_m.kernels.kernel import Call, CFunction, Kernel, Work
 from smidgen.cortex_m.targets import Target
@@ -45,7 +46,7 @@ def work_of_call(call: Call, target: Target) -> Work:
     arguments = len(call.arguments)
     work = _CALL + _ARGUMENT * arguments + _STACK_ARGUMENT * max(arguments - _REGISTER_ARGUMENTS, 0)
     if isinstance(call.function, CFunction):
-        return work + call.work
+        return work + portable_work(call, target)
     flow, timing = call.function.flow, TIMINGS[target.cpu]
     known, key = _priced.setdefault(flow, {}), (timing, *call.counts.items())
     if key not in known:

@@ -23,6 +23,9 @@ _BYTES_PER_TOKEN = {True: 0.72, False: 0.82}
 """With and without Thumb-2."""
 
 _LIBRARY_BYTES = {"memcpy": 240, "memmove": 250, "memset": 160}
+_SOFT_FLOAT_BYTES = {True: 1900, False: 3700}
+"""libgcc's arithmetic, comparisons and conversions, with and without Thumb-2."""
+
 _BYTES_PER_CALL = 4
 _BYTES_PER_ARGUMENT = 5
 _BYTES_PER_LOOP = 16
@@ -110,7 +113,10 @@ def _compiled(function: CFunction, target: Target) -> tuple[Piece, ...]:
     """The function, with its helpers inlined, and what it takes from the C library."""
     tokens = [token for each in needed_by(function) if each.function for token in each.tokens]
     own = Piece(function, round(len(tokens) * _BYTES_PER_TOKEN[target.thumb2]))
-    return own, *(Piece(name, size) for name, size in _LIBRARY_BYTES.items() if name in tokens)
+    library = [Piece(name, size) for name, size in _LIBRARY_BYTES.items() if name in tokens]
+    if "float" in tokens and not target.fpu:
+        library.append(Piece("soft floats", _SOFT_FLOAT_BYTES[target.thumb2]))
+    return own, *library
 
 
 def _array(data: Data, reader: Kernel) -> Piece:

@@ -1,83 +1,183 @@
 """The cycles of the portable kernels, whose code only the user's compiler knows.
 
-Each has a formula that is linear in a few counts of its layer. `benchmarks.portable_costs` fits
-the factors to runs of GCC's code at `-O2`, and writes them to `portable.json`.
+Each C function has a formula that is linear in a few counts, which come from a call's own
+arguments. `benchmarks.portable_costs` fits the factors to runs of GCC's code at `-O2`, and writes
+them to `portable.json`.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from smidgen.cortex_m.cost.timing import TIMINGS
-from smidgen.cortex_m.kernels.kernel import Call, Kernel, Layer, Work
-from smidgen.ir import ops
-from smidgen.ir.types import dtype_name
+from smidgen.cortex_m.kernels.geometry import Axis
+from smidgen.cortex_m.kernels.kernel import Call, Input, Output, Scratch, Struct, Work
+from smidgen.cortex_m.kernels.portable.records import SOURCES
+from smidgen.cortex_m.targets import Target
 
 FORMULAS = Path(__file__).with_suffix(".json")
 
-_UNMEASURED = (60.0, 20.0, 0.0, 8.0, 0.0, 0.0, 0.0)
-"""For a kernel that has no formula: what a plain loop over its products and outputs takes."""
+Counts: TypeAlias = Sequence[float]
+
+_FLOAT_SOURCES = "float_", "quantize"
+_THUMB2_SOFT_FLOATS = "cortex-m3"
+"""Its formulas also price floats on the larger cores when they have no FPU."""
 
 
-def formula_name(layer: Layer, kernel: Kernel) -> str:
-    """Kernels share a formula if they call the same functions on the same type."""
-    functions = dict.fromkeys(call.function.name for call in kernel.flat_calls)
-    return f"{' and '.join(sorted(functions))} of {dtype_name(layer.inputs[0].dtype)}"
-
-
-def counts_of(layer: Layer, kernel: Kernel) -> tuple[int, ...]:
-    """What the time is linear in."""
-    x, output = layer.inputs[0], layer.output
-    window = getattr(layer.op, "window", None)
-    taps = math.prod(window.kernel) if isinstance(window, ops.Window) else 0
-    return (
-        len(kernel.flat_calls),
-        output.numel,
-        x.numel,
-        layer.op.macs(*layer.inputs),
-        output.numel * taps,
-        output.numel // output.shape[-1] if output.shape else 1,
-        _pieces(layer, kernel),
-    )
-
-
-def _pieces(layer: Layer, kernel: Kernel) -> int:
-    """About how many runs of neighbouring bytes a kernel that only moves data copies."""
-    fields = [
-        dict(inner.fields)
-        for call in kernel.flat_calls
-        for outer in call.arguments
-        for inner in (outer, *(value for _, value in getattr(outer, "fields", ())))
-        if hasattr(inner, "fields")
-    ]
-    sizes = [each["piece"] for each in fields if "piece" in each]
-    return layer.output.nbytes * len(sizes) // sum(sizes) if sizes else 0
-
-
-def priced(layer: Layer, kernel: Kernel) -> Kernel:
-    """A portable kernel with the work that its formula gives, spread over its calls."""
-    if not kernel.flat_calls:
-        return kernel
-    core = TIMINGS[layer.target.cpu].core
-    known = _formulas().get(core, {}).get(formula_name(layer, kernel), {})
-    counts = counts_of(layer, kernel)
-    cycles, instructions = (
-        float(np.dot(known.get(unit, _UNMEASURED), counts)) for unit in ("cycles", "instructions")
-    )
-    runs = sum(
-        1 if isinstance(item, Call) else item.count * len(item.calls) for item in kernel.calls
-    )
-    work = Work(cycles / runs, instructions / runs)
-    return kernel.with_calls(lambda call: replace(call, work=work))
+def portable_work(call: Call, target: Target) -> Work:
+    """One call of a C function. One that is not ours says itself what it takes."""
+    source = getattr(call.function, "source", None)
+    if source is None or source.parent != SOURCES:
+        return call.work
+    soft = source.name.startswith(_FLOAT_SOURCES) and target.thumb2 and not target.fpu
+    core = _THUMB2_SOFT_FLOATS if soft else TIMINGS[target.cpu].core
+    cycles_per_instruction, *factors = _formulas()[formula_name(call)][core]
+    instructions = float(np.dot(factors, counts_of(call)))
+    return Work(instructions * cycles_per_instruction, instructions)
 
 
 @cache
-def _formulas() -> dict[str, dict[str, dict[str, list[float]]]]:
-    formulas: dict[str, dict[str, dict[str, list[float]]]] = json.loads(FORMULAS.read_bytes())
+def _formulas() -> dict[str, dict[str, list[float]]]:
+    formulas: dict[str, dict[str, list[float]]] = json.loads(FORMULAS.read_bytes())
     return formulas
+
+
+def formula_name(call: Call) -> str:
+    """The function's name, and whatever sends it into another inner loop."""
+    name = call.function.name.removesuffix("_without_table")
+    p = _record(call.arguments[0])
+    if getattr(p, "int8_weights", 0):
+        return f"{name} with int8 weights"
+    reads = getattr(p, "exponential", p)
+    codes = getattr(reads, "input", None) or getattr(reads, "a", None)
+    return f"{name} of int16" if codes and codes.wide else name
+
+
+def counts_of(call: Call) -> Counts:
+    """What the call's time is linear in. The first count is the call itself."""
+    first, *rest = call.arguments
+    if isinstance(first, Struct):
+        return 1, *_COUNTS[first.type_name](_record(first))
+    numbers = [each for each in rest if isinstance(each, int)]
+    if call.function.name == "copy_bytes":
+        places = (each for each in call.arguments if isinstance(each, Input | Output | Scratch))
+        aligned = all(place.offset % 4 == place.stride % 4 == 0 for place in places)
+        blocks, loose = divmod(numbers[0], 16) if aligned else (0, numbers[0])
+        words, loose = divmod(loose, 4) if blocks else (0, loose)
+        return 1, blocks, words, loose
+    elements, *table = numbers  # of a lookup, and for an embedding its rows and their bytes
+    return 1, elements, *(elements * row_bytes for row_bytes in table[1:])
+
+
+def _record(value: Any) -> Any:
+    """A struct with its fields as attributes."""
+    if not isinstance(value, Struct):
+        return value
+    return SimpleNamespace(**{name: _record(field) for name, field in value.fields})
+
+
+def _walk(p: Any) -> tuple[int, int]:
+    """Its rows and its steps."""
+    axes = np.frombuffer(bytes(p.walk.axes.content), "<i4") if p.walk.axes else []
+    rows = math.prod(map(int, axes[::3]))
+    return rows, rows * p.walk.length
+
+
+def _pieces(p: Any) -> Counts:
+    rows, pieces = _walk(p)
+    return rows, pieces, pieces * p.piece // p.unit
+
+
+def _gather(p: Any) -> Counts:
+    rows, pieces, units = _pieces(p)
+    return rows, rows * p.walk.rank, *((pieces, 0, 0) if units == pieces else (0, pieces, units))
+
+
+def _windows(window: Any) -> tuple[int, int, int]:
+    """Over all output pixels: their number, and their rows of taps and taps inside the input."""
+    rows, columns = (Axis(**vars(axis)) for axis in (window.rows, window.columns))
+    down, across = (
+        sum(len(region.outputs) * len(region.taps) for region in axis.regions())
+        for axis in (rows, columns)
+    )
+    images = window.batch
+    return images * rows.size * columns.size, images * down * columns.size, images * down * across
+
+
+def _convolution(p: Any) -> Counts:
+    pixels, rows, taps = _windows(p.window)
+    channels = p.group_channels * p.window.depth // p.group_depth
+    side_by_side = p.group_depth in (1, p.window.depth * p.window.columns.dilation)
+    runs = rows if side_by_side else taps
+    per_channel = pixels, rows, runs, taps * p.group_depth
+    return pixels, pixels * channels // p.group_channels, *(n * channels for n in per_channel)
+
+
+def _pool(p: Any) -> Counts:
+    windows = _windows(p.window)
+    return windows[0], *(count * p.window.depth for count in windows)
+
+
+def _matmul(p: Any) -> Counts:
+    outputs = p.batch * p.rows * p.columns
+    return p.batch * p.rows, outputs, outputs * p.depth
+
+
+def _resize(p: Any) -> Counts:
+    pixels = p.batch * p.rows.size * p.columns.size
+    return pixels, pixels * p.depth
+
+
+def _rows(p: Any) -> Counts:
+    return p.rows, p.rows * p.length, p.rows * p.length * getattr(p, "center", 0)
+
+
+def _search(p: Any) -> Counts:
+    """In a random order, element `i` is among the best `count` so far with odds `count / i`."""
+    lines, count = p.outer * p.inner, getattr(p, "count", 1)
+    insertions = count * (1 + math.log(p.extent / count))
+    shifts = (insertions - count / 2) * (count - 1) / 2
+    return lines, lines * p.extent, lines * insertions, lines * shifts
+
+
+def _elements(p: Any) -> Counts:
+    return (p.count,)
+
+
+_COUNTS: dict[str, Callable[[Any], Counts]] = {
+    "add_params": _walk,
+    "arg_max_params": _search,
+    "combine_params": _walk,
+    "conversion_params": _elements,
+    "convolution_params": _convolution,
+    "extremum_params": _walk,
+    "float_convolution_params": _convolution,
+    "float_matmul_params": _matmul,
+    "float_pool_params": _pool,
+    "float_resize_params": _resize,
+    "float_rows_params": _rows,
+    "float_softmax_params": _walk,
+    "gather_params": _gather,
+    "log_softmax_params": _rows,
+    "map_params": _elements,
+    "matmul_params": _matmul,
+    "multiply_params": _walk,
+    "normalize_params": _rows,
+    "pad_params": lambda p: (*_pieces(p.copy), p.total // p.copy.unit),
+    "pick_params": _pieces,
+    "pool_params": _pool,
+    "requantize_params": _elements,
+    "resize_params": _resize,
+    "softmax_params": _walk,
+    "strided_params": _pieces,
+    "top_k_params": _search,
+}
+"""By the type of a function's parameters."""

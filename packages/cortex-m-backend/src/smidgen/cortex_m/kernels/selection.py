@@ -11,7 +11,6 @@ from torch.fx import Node
 
 from smidgen.artifacts.options import Optimize
 from smidgen.cortex_m.cost.cycles import work_of
-from smidgen.cortex_m.cost.portable import priced
 from smidgen.cortex_m.kernels import armv6m, dsp, fpu, helium, portable
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import (
@@ -169,7 +168,7 @@ def portable_kernel(layer: Layer) -> Kernel:
         return _convolve_then_add(layer, layer.op)
     for offer in portable.candidates(layer):
         if isinstance(offer, Kernel):
-            return priced(layer, offer)
+            return offer
     if isinstance(layer.op, ops.Custom):
         raise UnsupportedError(
             f"Cortex-M has no kernel for the custom op {layer.op.overload}",

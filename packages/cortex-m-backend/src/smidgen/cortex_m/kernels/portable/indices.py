@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from smidgen.cortex_m.kernels.kernel import Input, Kernel, Layer, Output, Scratch, Struct
+from smidgen.cortex_m.kernels.portable.movement import piece_fields
 from smidgen.cortex_m.kernels.portable.records import call, walk_plan, walk_scratch
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_axes, dense_steps, merged
 from smidgen.ir import ops
@@ -41,14 +42,15 @@ def gather(layer: Layer, op: ops.Gather) -> Kernel:
     axes = merged(axes)
     if axes and axes[-1].steps == (piece, 0):  # one index picks a whole run
         piece *= axes.pop().size
+    stride = dense_steps(x.shape, x.dtype.itemsize)[op.axis]
     axes = axes or [Stride(1, (0, 0))]
     params = Struct(
         "pick_params",
         {
             "walk": walk_plan(axes),
             "extent": x.shape[op.axis],
-            "stride": dense_steps(x.shape, x.dtype.itemsize)[op.axis],
-            "piece": piece,
+            "stride": stride,
+            **piece_fields(piece, stride, *(axis.steps[0] for axis in axes)),
         },
     )
     pick = call("movement", "pick_by_indices", params, Input(0), Input(1), Output(), Scratch())

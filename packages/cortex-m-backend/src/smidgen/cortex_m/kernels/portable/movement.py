@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
 from smidgen.cortex_m.kernels.kernel import (
@@ -49,10 +51,10 @@ def pad(layer: Layer, op: ops.Pad) -> Kernel:
     params = Struct(
         "pad_params",
         {
-            "copy": _strided_params(inner),
+            "copy": _strided_params(inner, start, layer.output.nbytes),
             "start": start,
             "total": layer.output.nbytes,
-            "fill": list((element * 4)[:4]),
+            "fill": int.from_bytes((bytes(element) * 4)[:4], "little"),
         },
     )
     return Kernel(
@@ -71,8 +73,15 @@ def embedding(layer: Layer, op: ops.Embedding) -> Kernel:
     return Kernel("portable embedding", (lookup,))
 
 
-def _strided_params(part: Copy) -> Struct:
-    return Struct("strided_params", {"walk": walk_plan(part.loops), "piece": part.piece})
+def piece_fields(piece: int, *distances: int) -> dict[str, int]:
+    """A piece's bytes, and the widest unit that moves it at any sum of `distances`."""
+    return {"piece": piece, "unit": math.gcd(4, piece, *distances)}
+
+
+def _strided_params(part: Copy, *distances: int) -> Struct:
+    steps = (step for loop in part.loops for step in loop.steps)
+    fields = piece_fields(part.piece, part.source, part.destination, *steps, *distances)
+    return Struct("strided_params", {"walk": walk_plan(part.loops), **fields})
 
 
 def _call(part: Copy) -> Call:
@@ -94,7 +103,7 @@ def _gather(layer: Layer, op: ops.Take) -> Kernel:
     axes = [Stride(len(table), (0, 0)) for table in tables]
     offsets = words((offset for table in reversed(tables) for offset in table), "offsets")
     params = Struct(
-        "gather_params", {"walk": walk_plan(axes), "offsets": offsets, "piece": steps[last]}
+        "gather_params", {"walk": walk_plan(axes), "offsets": offsets, **piece_fields(steps[last])}
     )
     gather = call("movement", "gather_pieces", params, Input(), Output(), Scratch())
     return Kernel("portable gather", (gather,), walk_scratch(axes))

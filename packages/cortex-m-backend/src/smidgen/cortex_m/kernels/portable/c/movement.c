@@ -10,102 +10,116 @@ static void copy_bytes(const void *input, void *output, int32_t count)
     memmove(output, input, (size_t)count);
 }
 
-/* Copies forwards, so `to` may overlap `from` from below. A short run is not worth a call. */
-static inline void copy_piece(const uint8_t *from, uint8_t *to, int32_t bytes)
-{
-    if (bytes > 8) {
-        memmove(to, from, (size_t)bytes);
-        return;
+/* Wider views of bytes that other kernels see as any type. */
+typedef uint16_t __attribute__((may_alias)) any_halfword;
+
+typedef uint32_t __attribute__((may_alias)) any_word;
+
+/* Runs the statement with `unit` as the type of 1, 2 or 4 bytes that divides all its addresses. */
+#define IN_UNITS(bytes, ...)        \
+    if ((bytes) == 4) {             \
+        typedef any_word unit;      \
+        __VA_ARGS__                 \
+    } else if ((bytes) == 2) {      \
+        typedef any_halfword unit;  \
+        __VA_ARGS__                 \
+    } else {                        \
+        typedef uint8_t unit;       \
+        __VA_ARGS__                 \
     }
-    for (int32_t i = 0; i < bytes; i++) {
-        to[i] = from[i];
+
+/* Copies at least one unit forwards, so `to` may overlap `from` from below. It moves `to` on. */
+#define COPY_PIECE(from, to, bytes)                                  \
+    {                                                                \
+        const uint8_t *next = (from), *const end = next + (bytes);   \
+        do {                                                         \
+            *(unit *)(void *)(to) = *(const unit *)(const void *)next; \
+            (to) += sizeof(unit);                                    \
+            next += sizeof(unit);                                    \
+        } while (next != end);                                       \
     }
-}
 
 typedef struct {
     walk_plan walk; /* through the input and the output */
     int32_t piece;  /* the bytes that lie side by side in both */
+    int32_t unit;
 } strided_params;
 
 static void copy_strided(const strided_params *p, const void *input, void *output, void *scratch)
 {
-    const int32_t piece = p->piece, from_step = p->walk.steps[0], to_step = p->walk.steps[1];
-    const uint8_t *source = input;
-    uint8_t *destination = output;
+    const int32_t piece = p->piece, from_step = p->walk.steps[0], gap = p->walk.steps[1] - piece;
     walk_state row = first_row(&p->walk, scratch);
     do {
-        int32_t from = row.offsets[0], to = row.offsets[1];
-        const int32_t end = to + p->walk.length * to_step;
-        if (piece == 1) {
-            for (; to != end; from += from_step, to += to_step) {
-                destination[to] = source[from];
-            }
-        } else {
-            for (; to != end; from += from_step, to += to_step) {
-                copy_piece(source + from, destination + to, piece);
-            }
-        }
+        int32_t from = row.offsets[0], left = p->walk.length;
+        uint8_t *to = (uint8_t *)output + row.offsets[1];
+        IN_UNITS(p->unit, for (;; from += from_step, to += gap) {
+            COPY_PIECE((const uint8_t *)input + from, to, piece)
+            if (--left == 0) break;
+        })
     } while (next_row(&p->walk, &row));
 }
 
 typedef struct {
     strided_params copy;
-    int32_t start;   /* where the input's first byte goes */
-    int32_t total;   /* the output's bytes */
-    uint8_t fill[4]; /* the new elements' bytes, repeated */
+    int32_t start; /* where the input's first byte goes */
+    int32_t total; /* the output's bytes */
+    uint32_t fill; /* the new elements' bytes, repeated */
 } pad_params;
 
-static inline void fill_gap(const pad_params *p, uint8_t *output, int32_t from, int32_t to)
-{
-    const uint8_t *fill = p->fill;
-    if (fill[0] == fill[1] && fill[0] == fill[2] && fill[0] == fill[3]) {
-        memset(output + from, fill[0], (size_t)(to - from));
-        return;
+/* Fills up to `end`, and moves `to` there. */
+#define FILL_GAP(to, end)                                                     \
+    for (uint8_t *const gap_end = (end); (to) != gap_end; (to) += sizeof(unit)) { \
+        *(unit *)(void *)(to) = (unit)fill;                                   \
     }
-    for (; from < to; from++) {
-        output[from] = fill[from & 3];
-    }
-}
 
 /* Writes the output strictly in order, so that it may overlap the input. */
 static void pad_tensor(const pad_params *p, const void *input, void *output, void *scratch)
 {
     const walk_plan *walk = &p->copy.walk;
+    const int32_t piece = p->copy.piece, from_step = walk->steps[0], to_step = walk->steps[1];
+    const uint32_t fill = p->fill;
+    uint8_t *const first = output, *to = first;
     walk_state row = first_row(walk, scratch);
-    int32_t written = 0;
-    do {
-        for (int32_t i = 0; i < walk->length; i++) {
-            const int32_t from = row.offsets[0] + i * walk->steps[0];
-            const int32_t to = p->start + row.offsets[1] + i * walk->steps[1];
-            fill_gap(p, output, written, to);
-            copy_piece((const uint8_t *)input + from, (uint8_t *)output + to, p->copy.piece);
-            written = to + p->copy.piece;
-        }
-    } while (next_row(walk, &row));
-    fill_gap(p, output, written, p->total);
+    IN_UNITS(p->copy.unit, {
+        do {
+            int32_t from = row.offsets[0], place = p->start + row.offsets[1];
+            for (int32_t left = walk->length; left > 0; left--) {
+                FILL_GAP(to, first + place)
+                COPY_PIECE((const uint8_t *)input + from, to, piece)
+                from += from_step;
+                place += to_step;
+            }
+        } while (next_row(walk, &row));
+        FILL_GAP(to, first + p->total)
+    })
 }
 
 typedef struct {
     walk_plan walk;         /* only counts: a row is the last axis that has indices */
     const int32_t *offsets; /* of each position in the input, axis by axis from the inside out */
-    int32_t piece;
+    int32_t piece, unit;
 } gather_params;
 
 static void gather_pieces(const gather_params *p, const void *input, void *output, void *scratch)
 {
     const walk_plan *walk = &p->walk;
+    const int32_t piece = p->piece, *const last = p->offsets + walk->length;
     walk_state row = first_row(walk, scratch);
     uint8_t *to = output;
     do {
         const uint8_t *line = input;
-        const int32_t *offsets = p->offsets + walk->length;
+        const int32_t *offsets = last, *pick = p->offsets;
         for (int32_t axis = 0; axis < walk->rank; axis++) {
             line += offsets[row.counters[axis]];
             offsets += walk->axes[3 * axis];
         }
-        for (int32_t i = 0; i < walk->length; i++, to += p->piece) {
-            copy_piece(line + p->offsets[i], to, p->piece);
-        }
+        IN_UNITS(p->unit, if (piece == sizeof(unit)) {
+            for (; pick != last; to += sizeof(unit)) {
+                *(unit *)(void *)to = *(const unit *)(const void *)(line + *pick++);
+            }
+        } else {
+            while (pick != last) COPY_PIECE(line + *pick++, to, piece)
+        })
     } while (next_row(walk, &row));
 }
 
@@ -128,7 +142,7 @@ typedef struct {
     walk_plan walk; /* through the input in bytes, and through the indices in elements */
     int32_t extent; /* of the indexed axis */
     int32_t stride; /* along that axis */
-    int32_t piece;
+    int32_t piece, unit;
 } pick_params;
 
 /* A negative index counts from the end, and one that is still outside takes the nearest end. */
@@ -139,12 +153,12 @@ static void pick_by_indices(
     walk_state row = first_row(&k.walk, scratch);
     uint8_t *to = output;
     do {
-        for (int32_t i = 0; i < k.walk.length; i++, to += k.piece) {
+        for (int32_t i = 0; i < k.walk.length; i++) {
             int32_t index = ((const int32_t *)indices)[row.offsets[1] + i * k.walk.steps[1]];
             index += index < 0 ? k.extent : 0;
             index = index < 0 ? 0 : index < k.extent ? index : k.extent - 1;
             const int32_t from = row.offsets[0] + i * k.walk.steps[0] + index * k.stride;
-            copy_piece((const uint8_t *)input + from, to, k.piece);
+            IN_UNITS(k.unit, COPY_PIECE((const uint8_t *)input + from, to, k.piece))
         }
     } while (next_row(&k.walk, &row));
 }
