@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import math
 import random
 import threading
@@ -15,28 +16,20 @@ import torch.nn.functional as F
 from torch import nn
 
 from smidgen.artifacts import batches
-from smidgen.aten import ImportOptions, registry
-from smidgen.aten.canonical import canonicalize
+from smidgen.aten import registry
 from smidgen.ir import SmidgenError, ops
-from smidgen.quantizer import import_model
+from smidgen.quantizer import Quantizer, import_model
 from smidgen.quantizer.capture import capture
-from smidgen.quantizer.import_check import check_import
 from smidgen_testing.models import Model, draw, eager, of, snr_db, trained
 
 X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
 
 
-def checked(model, samples):
-    module = canonicalize(capture(model, samples[0]).module)
-    check_import(model, module, samples, ImportOptions())
-
-
 def imported(model, samples):
-    return import_model(model, samples[0], calibration=samples).graph
+    return import_model(model, samples[0], calibration=samples, check=True).graph
 
 
 def assert_imports(model, samples, at_least=28):
-    checked(model, samples)
     graph = imported(model, samples)
     expected = [eager(model, x) for x in samples]
     assert snr_db(expected, [graph(*x) for x in samples]) > at_least
@@ -52,18 +45,20 @@ def test_a_planted_fault_in_a_rewrite_is_refused(monkeypatch, fault):
     faulty = replace(sound, function=lambda x, axis: fault(sound.function(x, axis)))
     monkeypatch.setitem(registry.DECOMPOSITIONS, "glu", faulty)
     with pytest.raises(SmidgenError, match="is not the model.*elements of 'output' differ"):
-        checked(nn.GLU(), [(X,)])
+        imported(nn.GLU(), [(X,)])
 
 
 def test_a_planted_fault_in_a_conversion_is_refused(monkeypatch):
     monkeypatch.setitem(registry.UNARY, "silu", lambda x: ops.Step("gelu"))
     with pytest.raises(SmidgenError, match="is not the model"):
-        checked(torch.export.export(nn.SiLU(), (X,)), [(X,)])
+        imported(torch.export.export(nn.SiLU(), (X,)), [(X,)])
 
 
-def test_a_model_that_differs_under_export_is_refused():
+def test_a_model_that_differs_under_export_is_refused_unless_the_check_is_off():
+    model = of(lambda x: -x if torch.compiler.is_exporting() else x + 0)
     with pytest.raises(SmidgenError, match="is not the model"):
-        checked(of(lambda x: -x if torch.compiler.is_exporting() else x + 0), [(X,)])
+        imported(model, [(X,)])
+    assert snr_db([-X], [import_model(model, X, calibration=X, check=False).graph(X)]) > 30
 
 
 @pytest.mark.parametrize(
@@ -73,12 +68,14 @@ def test_a_model_that_differs_under_export_is_refused():
         (lambda x: (x * x).mean(1) - x.mean(1) ** 2, X + 300),
         (lambda x: (x * 3 + 1e4).sin(), X),
         (lambda x: (x + (x > -9) * -1e6).softmax(-1), X),
+        (lambda x: F.interpolate(x.repeat(1, 500)[None], 8001, mode="linear"), X),
         (lambda x: (x / 3).half().tanh(), X),
         (lambda x: x.relu().topk(7).indices, X),
     ],
 )
 def test_what_a_model_makes_of_rounding_is_no_fault(function, x):
-    checked(of(function), [(x,)])
+    graph = import_model(of(function), (x,), calibration=x, quantized=False, check=True).graph
+    assert graph(x).shape == function(x).shape
 
 
 # Inputs
@@ -124,6 +121,7 @@ def test_quotes_in_the_name_of_a_layer():
         lambda n: torch.arange(100) < n[:, None],
         lambda n: torch.arange(100.0) >= n.float()[:, None],
         lambda n: torch.arange(400) == (3 * n - 1)[:, None],
+        lambda n: F.one_hot(n - 1, 100),
         lambda n: n * 7 + 2 > 352,
         lambda n: (torch.arange(300) < 3 * n[:, None]).sum(1),
         lambda n: (torch.arange(100) < n[:, None]).long().cumsum(1) - 1,
@@ -135,12 +133,13 @@ def test_whole_numbers_are_exact(function):
     assert torch.equal(graph(lengths), function(lengths))
 
 
-def test_a_mean_over_a_mask():
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_a_mean_over_a_mask(dtype):
     def mean(x, mask):
         return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
     mask = torch.arange(12) < torch.tensor([[3], [12], [7]])
-    assert_imports(of(mean), [(torch.randn(3, 12, 4), mask)])
+    assert_imports(of(mean), [(torch.randn(3, 12, 4), mask.to(dtype))])
 
 
 CAUSAL = torch.ones(5, 5).triu(1)
@@ -320,6 +319,8 @@ def test_caches_and_logs_leave_the_model_as_it_was():
 
 def asserts(m, x):
     assert x.isfinite().all(), f"bad input {x}"
+    assert x.max().item() < 1e9
+    torch._assert(x.min() > -1e9, "the input is small")
     if (x > 1e6).any():
         print("the input is large")
     return m.fc(x)
@@ -351,7 +352,6 @@ def fills_a_buffer_once(m, x):
 def test_idioms_that_only_validate_or_cache(function):
     model = Model(function, fc=nn.Linear(8, 8), ready=torch.tensor(0), table=torch.zeros(8))
     before = copy.deepcopy(model.state_dict())
-    checked(model, [(X,)])
     graph = imported(model, [(X,)])
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert snr_db([eager(model, (X,))], [graph(X)]) > 30
@@ -406,3 +406,12 @@ def test_a_long_chain_of_constants():
         return x * functools.reduce(torch.mul, [1.001] * 400, m.c)
 
     assert_imports(Model(function, c=torch.rand(8) + 1), [(X,)])
+
+
+def test_only_a_quantizer_of_the_users_changes_torchao(monkeypatch):
+    entry_points = importlib.import_module("torchao.quantization.pt2e.quantize_pt2e")
+    monkeypatch.setattr(entry_points, "_fuse_conv_bn_", own := object())
+    imported(nn.Linear(8, 2), [(X,)])
+    assert entry_points._fuse_conv_bn_ is own
+    Quantizer()
+    assert entry_points._fuse_conv_bn_ is not own

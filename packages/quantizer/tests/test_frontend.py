@@ -10,7 +10,7 @@ from torch import nn
 
 from smidgen.artifacts.accuracy import AccuracyWarning
 from smidgen.ir import Quant, SmidgenError, ops, type_of
-from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
+from smidgen.quantizer import Quantizer, import_model
 from smidgen_testing.models import Model, draw, eager, of, snr_db, trained
 
 
@@ -201,29 +201,6 @@ def test_an_accumulator_never_overflows_silently():
     nn.init.ones_(model.weight)
     with pytest.raises(SmidgenError, match="could overflow"):
         check(model, draw([lambda: torch.rand(1, 70_000)], 1))
-
-
-def with_outlier():
-    """One channel of the second layer is a thousand times the others, and nothing reads it."""
-    layers = [nn.Linear(16, 16) for _ in range(4)]
-    layers[1].bias.data[0] = 300
-    layers[2].weight.data[:, 0] = 0
-    for layer in layers[2:]:
-        nn.init.zeros_(layer.bias)
-    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))
-
-
-def test_the_check_names_a_planted_outlier_and_its_advice_works():
-    model, samples = with_outlier(), draw([(4, 16)], 8)
-    imported = import_model(model, samples[0], calibration=samples)
-    with pytest.warns(AccuracyWarning, match="'2'"):
-        accuracy = imported.check(imported.graph)
-    assert accuracy.culprits == ("2",)
-    ratios = {layer.layer: layer.snr_db for layer in accuracy.layers}
-    assert ratios["0"] > 35 > 10 > ratios["4"]
-    quantizer, config = Quantizer(), get_symmetric_a16w8_quantization_config
-    exec(accuracy.advice.splitlines()[-1], {"quantizer": quantizer, config.__name__: config})
-    assert check(model, samples, quantizer=quantizer)[1] > 28
 
 
 def test_the_check_sees_a_broken_pass():

@@ -20,9 +20,10 @@ from torch.fx import Graph, GraphModule
 from smidgen.aten import spellings  # noqa: F401 (fills the registry)
 from smidgen.aten.canonical import canonicalize
 from smidgen.aten.importer import Importer, ImportOptions
-from smidgen.aten.model_file import FilePort, ModelFile
+from smidgen.aten.model_file import FilePort, ModelFile, StatePair
 from smidgen.aten.mutation import require_inference
 from smidgen.aten.qdq import is_converted, strip_quantization
+from smidgen.aten.state import lift_buffers, lifted_buffers
 from smidgen.aten.static import (
     fix_shapes,
     flatten_graph,
@@ -31,7 +32,7 @@ from smidgen.aten.static import (
 )
 from smidgen.ir.graph import TypedGraph
 
-__all__ = ["FilePort", "ImportOptions", "ModelFile", "import_graph"]
+__all__ = ["FilePort", "ImportOptions", "ModelFile", "StatePair", "import_graph"]
 
 
 def import_graph(
@@ -51,15 +52,25 @@ def import_graph(
 
 
 def working_copy(
-    module: GraphModule, inputs: Sequence[Tensor] | None = None, *, shapes_known: bool = False
+    module: GraphModule,
+    inputs: Sequence[Tensor] | None = None,
+    *,
+    shapes_known: bool = False,
+    lift_state: bool = False,
 ) -> GraphModule:
-    """A flat copy for inference that shares the weights, with any Q/DQ turned into notes."""
+    """A flat copy for inference that shares the weights, with any Q/DQ turned into notes.
+
+    With `lift_state`, a buffer that the graph updates becomes an input and an output.
+    """
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     graph.output_node().meta = dict(module.graph.output_node().meta)
     graph._codegen = module.graph._codegen
     copy = GraphModule(module, graph)
     flatten_graph(copy)
+    if lift_state:
+        lift_buffers(copy)
+        inputs = inputs and [*inputs, *(x.initial for x in lifted_buffers(copy.graph).values())]
     require_inference(copy)
     if fold_constant_numbers(copy) or not shapes_known:
         fix_shapes(copy, inputs)

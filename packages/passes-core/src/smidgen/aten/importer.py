@@ -28,6 +28,7 @@ from smidgen.ir.ops import Clamp, Custom, Dequantize, Item, Permute, Quantize, R
 from smidgen.ir.ops.custom import Operand
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.ops.reshape import reshape
+from smidgen.ir.steep_tables import correct_steep_tables
 from smidgen.ir.types import Quant, TensorType, dtype_name
 from smidgen.ir.verifier import verify
 
@@ -134,6 +135,7 @@ class Importer:
             for node, port in zip(results, wanted, strict=True)
         ]
         self.graph: TypedGraph = self._b.finish(*outputs)
+        correct_steep_tables(self.graph)
         self.graph.signature = ports.signature(module, self.graph, self._channels_last)
         self.graph.notes.extend(file.notes if file else ())
         verify(self.graph)

@@ -7,12 +7,22 @@ are its example inputs, and `meta[ORIGIN_KEY]` gives each call the name of its l
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from smidgen.ir.types import Quant
 
 _KEY = "smidgen_model_file"
+
+
+class StatePair(NamedTuple):
+    """An output that is an input at the next run: their indices, and the first real values."""
+
+    input: int
+    output: int
+    initial: Tensor
 
 
 @dataclass(frozen=True)
@@ -37,12 +47,14 @@ class ModelFile:
     Attributes:
         channels_last: The file has its channels last already, so that option moves no axis.
         notes: Sentences for the report.
+        state: The ports that stand for the file's variables.
     """
 
     inputs: tuple[FilePort, ...]
     outputs: tuple[FilePort, ...]
     channels_last: bool = False
     notes: tuple[str, ...] = ()
+    state: tuple[StatePair, ...] = ()
 
     def without_float_ports(self) -> ModelFile:
         """The same record with the compile's choice for each float port, and a note on that."""

@@ -15,20 +15,23 @@ from smidgen.aten.toolkit import arguments, dtype_of, is_op, named_arguments, na
 from smidgen.errors import UnsupportedError
 
 DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-STATE_REMEDY = "take the state as an input of forward() and return its new value"
+STATE_REMEDY = (
+    "for compile(), keep it in a buffer of a fixed shape; or take it as an input of forward() and "
+    "return its new value"
+)
 
 
 class AliasedWriteError(UnsupportedError):
     """A write is seen through another view, so the graph needs PyTorch's functionalization."""
 
 
-class BufferWriteError(UnsupportedError):
-    """The graph writes to a buffer that it also reads: state, or a cache that it fills."""
+class StateError(UnsupportedError):
+    """A result depends on what an earlier call left behind, or on a cache that this one fills."""
 
 
 def remove_in_place_ops(module: GraphModule) -> None:
     """Make each in-place call return a new tensor, where no other node can tell."""
-    storage = _storages(module)
+    storage = storages(module)
     bypass_written_dropouts(module)
     position = {node: i for i, node in enumerate(module.graph.nodes)}
     views: dict[object, list[Node]] = defaultdict(list)
@@ -96,7 +99,7 @@ def bypass_written_dropouts(module: GraphModule) -> bool:
 
     This removes those for which a write would show the difference, and says if there was any.
     """
-    storage = _storages(module)
+    storage = storages(module)
     written = {storage[node.all_input_nodes[0]] for node in storage if writes_first_argument(node)}
     found = [node for node in storage if _is_idle_dropout(node) and storage[node] in written]
     for node in found:
@@ -144,14 +147,14 @@ def require_inference(module: GraphModule) -> None:
 def _check_buffer_write(node: Node, aliases: list[Node]) -> None:
     """A counter that nothing reads, such as BatchNorm's, is harmless; any other write is state."""
     if node.users or any(user is not node for alias in aliases for user in alias.users):
-        raise BufferWriteError(
-            "it changes a buffer of the model, and a compiled model keeps no state of its own",
+        raise StateError(
+            "it changes a buffer of the model, and this graph keeps no state of its own",
             STATE_REMEDY,
             trace_origin(node),
         )
 
 
-def _storages(module: GraphModule) -> dict[Node, object]:
+def storages(module: GraphModule) -> dict[Node, object]:
     """For each node, a key that it shares with the nodes of the same memory."""
     same: dict[object, object] = {}
     found: dict[Node, object] = {}
@@ -177,6 +180,11 @@ def writes_first_argument(node: Node) -> bool:
         return False
     alias = node.target._schema.arguments[0].alias_info
     return alias is not None and alias.is_write
+
+
+def is_write_back(node: Node) -> bool:
+    """Whether it is the copy that export adds for a buffer or an input that was changed."""
+    return is_op(node, "copy_") and "val" not in node.meta
 
 
 def out_of_place(node: Node) -> OpOverload | None:

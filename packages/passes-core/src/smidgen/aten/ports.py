@@ -13,6 +13,7 @@ from smidgen.aten.call import Call
 from smidgen.aten.grid import grid_of
 from smidgen.aten.masks import MASK_KEY
 from smidgen.aten.model_file import FilePort, model_file_of
+from smidgen.aten.state import lifted_buffers
 from smidgen.aten.time_axis import is_time_first
 from smidgen.aten.whole_numbers import SMALL_NUMBERS
 from smidgen.errors import UnsupportedError
@@ -87,7 +88,8 @@ def signature(module: GraphModule, graph: TypedGraph, channels_last: bool) -> Si
     ]
     takes, returns = structures(module)
     leaves = toolkit.flat_outputs(module)
-    names = _output_names(returns, len(leaves))
+    lifted = [f"next_{name}" for name in lifted_buffers(module.graph)]
+    names = [*_output_names(returns, len(leaves) - len(lifted)), *lifted]
     if file := model_file_of(module.graph):
         names = [output.name for output in file.outputs]
     outputs = [port(name, x) for name, x in zip(names, leaves, strict=True) if isinstance(x, Node)]
@@ -108,7 +110,9 @@ def structures(module: GraphModule) -> tuple[pytree.TreeSpec | None, pytree.Tree
     recorded = getattr(module.graph._codegen, "pytree_info", None)
     if recorded is None:
         result = module.graph.output_node().args[0]
-        return None, pytree.tree_structure(0 if isinstance(result, Node) else tuple(result))  # type: ignore[arg-type]
+        count = len(toolkit.flat_outputs(module)) - len(lifted_buffers(module.graph))
+        single = isinstance(result, Node) or (count == 1 and lifted_buffers(module.graph))
+        return None, pytree.tree_structure(0 if single else (0,) * count)
     return recorded.in_spec, recorded.out_spec
 
 

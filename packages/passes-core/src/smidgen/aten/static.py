@@ -18,8 +18,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from smidgen.aten.constants import Constants
-from smidgen.aten.editor import Editor, inline, replace
-from smidgen.aten.mutation import writes_first_argument
+from smidgen.aten.editor import Editor, erase_unused, inline, replace
+from smidgen.aten.mutation import is_write_back, writes_first_argument
 from smidgen.aten.toolkit import (
     attribute,
     dtype_of,
@@ -42,10 +42,13 @@ _CHECKS = (
 
 def flatten_graph(module: GraphModule) -> None:
     """Drop export's guards, and inline the regions that context managers leave."""
+    checked: list[Node] = []
     for node in list(module.graph.nodes):
+        sources = node.all_input_nodes
         if is_op(node, *_CHECKS) or (node.op == "call_module" and node.target == "_guards_fn"):
             module.graph.erase_node(node)
-        elif is_op(node, "copy_") and "val" not in node.meta and _writes_input(node):
+            checked += sources
+        elif is_write_back(node) and _writes_input(node):
             replace(node, node.args[1])  # export's own write-back: our inputs are copies
         elif wrapped := _region(node):
             replace(node, _inline_region(module, node, wrapped[0], wrapped[1:]))
@@ -57,6 +60,7 @@ def flatten_graph(module: GraphModule) -> None:
                 "give a graph from torch.export; after prepare_pt2e, call convert_pt2e first",
                 trace_origin(node),
             )
+    erase_unused(checked)
 
 
 def _inline_region(module: GraphModule, before: Node, body: Any, args: Any) -> Any:

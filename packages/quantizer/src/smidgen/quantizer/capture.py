@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import copy
 import inspect
-import io
-import logging
 import math
-import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from smidgen.aten import working_copy
+from smidgen.aten import StatePair, working_copy
 from smidgen.aten.canonical import BATCH_NORM, canonicalize
 from smidgen.aten.constants import is_random
 from smidgen.aten.editor import TRACING
-from smidgen.aten.mutation import AliasedWriteError, BufferWriteError, expose_aliases
+from smidgen.aten.mutation import AliasedWriteError, StateError, expose_aliases
 from smidgen.aten.ports import structures
 from smidgen.aten.qdq import is_converted
+from smidgen.aten.state import lifted_buffers, state_of
 from smidgen.aten.static import MOST_ELEMENTS
 from smidgen.aten.time_axis import note_time_axis
 from smidgen.aten.toolkit import (
@@ -43,9 +39,15 @@ from smidgen.aten.toolkit import (
 )
 from smidgen.errors import SmidgenError
 from smidgen.ir.signature import Port, Signature
-from smidgen.quantizer.eager import Arguments, users_line
-from smidgen.quantizer.hidden_state import require_no_hidden_state
-from smidgen.quantizer.idioms import Idioms, Question, safe_answers
+from smidgen.quantizer.eager import Arguments, try_eagerly
+from smidgen.quantizer.exporting import (
+    ExportError,
+    assignments_as_writes,
+    export,
+    require_plain_names,
+)
+from smidgen.quantizer.hidden_state import make_buffers_of_state, require_no_hidden_state
+from smidgen.quantizer.idioms import safe_answers
 from smidgen.quantizer.preserving import preserving
 from smidgen.quantizer.settings import remember_names
 
@@ -71,28 +73,47 @@ class Captured:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def state(self) -> list[StatePair]:
+        """The inputs and outputs that stand for the model's buffers or its file's variables."""
+        return state_of(self.module.graph)
+
+    @property
     def ports(self) -> list[Port]:
         inputs = tensor_inputs(self.module)
         return [Port(input_name(node), shape_of(node), node.meta["val"].dtype) for node in inputs]
 
 
-def capture(model: Any, example_inputs: Any, keep: Collection[object] = ()) -> Captured:
-    """Export `model` if it is not yet. The operators in `keep` are not decomposed."""
-    return capture_call(model, _as_arguments(example_inputs), keep)
+class _Wishes(NamedTuple):
+    keep: Collection[object]
+    lift_state: bool = False
 
 
-def capture_call(model: Any, example: Arguments, keep: Collection[object]) -> Captured:
+def capture(
+    model: Any, example_inputs: Any, keep: Collection[object] = (), *, lift_state: bool = False
+) -> Captured:
+    """Export `model` if it is not yet. The operators in `keep` are not decomposed.
+
+    With `lift_state`, what `forward` keeps in a buffer or a tensor attribute becomes the last
+    inputs and outputs. Without it, such a model is refused.
+    """
+    return capture_call(model, _as_arguments(example_inputs), keep, lift_state=lift_state)
+
+
+def capture_call(
+    model: Any, example: Arguments, keep: Collection[object], *, lift_state: bool
+) -> Captured:
+    wishes = _Wishes(keep, lift_state)
     with using_torch_tracers():
         if isinstance(model, ExportedProgram):
             if not any(example) and model.example_inputs:
                 example = Arguments(*model.example_inputs)
-            return _from_program(model, example, keep)
+            return _from_program(model, example, wishes)
         if not _is_exported(model):
-            return _from_module(model, example, keep)
+            return _from_module(model, example, wishes)
         try:
-            return _canonical(model, example, keep, exported=False)
+            return _canonical(model, example, wishes, exported=False)
         except AliasedWriteError:
-            return _from_module(model, example, keep)
+            return _from_module(model, example, wishes)
 
 
 @contextmanager
@@ -103,50 +124,61 @@ def using_torch_tracers() -> Iterator[None]:
         yield
 
 
-def _from_module(model: Any, example: Arguments, keep: Collection[object]) -> Captured:
+def _from_module(model: Any, example: Arguments, wishes: _Wishes) -> Captured:
     _require_exportable(model, example)
     # One tensor passed twice would be traced as one input.
     example = _in_order_of_forward(model, example).with_each_tensor(_fresh)
     try:
+        captured = _without_state(model, example, _Wishes(wishes.keep))
+        _require_no_other_state(model, example, captured)
+    except (ExportError, StateError):
+        if not wishes.lift_state:
+            raise
         with preserving(model):
-            captured = _from_program(_export(model, example), example, keep)
-    except (_ExportError, BufferWriteError) as error:
-        with preserving(model):
-            try:
-                answers = safe_answers(model, example)
-            except Exception:  # the user's forward() can raise anything
-                raise error from error.__cause__
-            captured = _from_program(_export(model, example, answers), example, keep)
-            _copy_weights(captured.module)  # a cache that is filled in place is emptied again
-    if not any(map(is_random, captured.module.graph.nodes)):  # those are refused by their line
-        require_no_hidden_state(model, example)
+            if not make_buffers_of_state(model, example):
+                raise
+            captured = _with_state(model, example, wishes)
+            _require_no_other_state(model, example, captured)
     return captured
 
 
-def _from_program(
-    program: ExportedProgram, example: Arguments, keep: Collection[object]
-) -> Captured:
-    _require_plain_names(program)
+def _without_state(model: torch.nn.Module, example: Arguments, wishes: _Wishes) -> Captured:
+    """Export the model as it is, or else after an eager run that fills its caches."""
     try:
-        return _canonical(program.module(check_guards=False), example, keep, exported=True)
+        with preserving(model):
+            return _from_program(export(model, example), example, wishes)
+    except (ExportError, StateError):
+        with preserving(model):
+            if try_eagerly(model, example) is None:
+                raise
+            program = export(model, example, safe_answers(model, example))
+            captured = _from_program(program, example, wishes)
+            _copy_weights(captured.module)  # a cache that is filled in place is emptied again
+            return captured
+
+
+def _with_state(model: torch.nn.Module, example: Arguments, wishes: _Wishes) -> Captured:
+    answers = safe_answers(model, example, has_state=True)
+    with preserving(model), assignments_as_writes(model):
+        return _from_program(export(model, example, answers), example, wishes)
+
+
+def _require_no_other_state(model: torch.nn.Module, example: Arguments, found: Captured) -> None:
+    if not any(map(is_random, found.module.graph.nodes)):  # those are refused by their line
+        require_no_hidden_state(model, example, lifted_buffers(found.module.graph))
+
+
+def _from_program(program: ExportedProgram, example: Arguments, wishes: _Wishes) -> Captured:
+    require_plain_names(program)
+    try:
+        return _canonical(program.module(check_guards=False), example, wishes, exported=True)
     except AliasedWriteError:  # rare, and PyTorch's general answer takes seconds
         module = program.module(check_guards=False)
         if expose_aliases(module):
             module.recompile()
-            program = _export(module, example.with_each_tensor(_fresh))
+            program = export(module, example.with_each_tensor(_fresh))
         functional = program.run_decompositions({}).module(check_guards=False)
-        return _canonical(functional, example, keep, exported=True)
-
-
-def _require_plain_names(program: ExportedProgram) -> None:
-    """PyTorch writes these names into Python code as they are."""
-    for name in (*program.state_dict, *program.constants):
-        if re.search(r'["\\\n\r\0]', name):
-            raise SmidgenError(
-                f"the name {name!r} has a double quote, a backslash or a line break, which "
-                "torch.export cannot handle",
-                "rename that layer",
-            )
+        return _canonical(functional, example, wishes, exported=True)
 
 
 def _copy_weights(module: GraphModule) -> None:
@@ -198,50 +230,13 @@ def _require_exportable(model: Any, example: Arguments) -> None:
     _require_few_parameters(model)
 
 
-class _ExportError(SmidgenError):
-    """`torch.export` failed."""
-
-
-def _export(
-    model: torch.nn.Module, example: Arguments, answers: Mapping[Question, Any] | None = None
-) -> ExportedProgram:
-    logging.getLogger("smidgen").info("Exporting")
-    try:
-        with Idioms(answers or {}).inside(model), _without_torchs_reports():
-            return torch.export.export(model, *example, strict=False)
-    except Exception as error:  # the user's forward() can raise anything
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        remedy = "check that model(*example_inputs) runs"
-        if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
-            cause = "a branch, a size or a Python number depends on a tensor's values"
-            remedy = "use torch.where or torch.cond for a branch, and take sizes from x.shape"
-        line = users_line(error)
-        raise _ExportError(
-            f"torch.export cannot trace the model: {cause}" + (f"\n  at {line}" if line else ""),
-            remedy,
-        ) from error
-
-
-@contextmanager
-def _without_torchs_reports() -> Iterator[None]:
-    """A failing export logs pages about its own state, although a second try may succeed."""
-    logger = logging.getLogger("torch")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
 def _fresh(tensor: Tensor) -> Tensor:
     _require_few_elements(tensor.shape, "an example input")
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 def _canonical(
-    module: GraphModule, arguments: Arguments, keep: Collection[object], *, exported: bool
+    module: GraphModule, arguments: Arguments, wishes: _Wishes, *, exported: bool
 ) -> Captured:
     _require_few_parameters(module)
     if len(module.graph.nodes) > MOST_NODES:
@@ -258,13 +253,17 @@ def _canonical(
         for node, tensor in zip(inputs, example, strict=True):
             _require_fit(node.name, shape_of(node), tuple(tensor.shape))
     known = exported and not dynamic and not converted
-    working = working_copy(module, example if dynamic else None, shapes_known=known)
+    working = working_copy(
+        module, example if dynamic else None, shapes_known=known, lift_state=wishes.lift_state
+    )
+    if example:
+        example += [pair.initial for pair in lifted_buffers(working.graph).values()]
     for node in working.graph.nodes:
         if dtype_of(node) and node.op != "get_attr":
             _require_few_elements(shape_of(node), str(trace_origin(node)))
     remember_names(working)
     note_time_axis(working)
-    keep = keep if converted else [*keep, BATCH_NORM]
+    keep = wishes.keep if converted else [*wishes.keep, BATCH_NORM]
     captured = Captured(canonicalize(working, keep), converted, example)
     if dynamic:
         sizes = ", ".join(f"{port.name} {port.shape}" for port in captured.ports)

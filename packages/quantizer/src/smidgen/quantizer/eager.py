@@ -6,6 +6,7 @@ import linecache
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,13 @@ def call_eagerly(model: Callable[..., Any], arguments: Arguments) -> list[Tensor
         warnings.simplefilter("ignore")
         results = pytree.tree_leaves(model(*args, **kwargs))
     return [result.detach().clone() for result in results if isinstance(result, Tensor)]
+
+
+def try_eagerly(model: Callable[..., Any], arguments: Arguments) -> list[Tensor] | None:
+    """None if the model rejects these arguments."""
+    with suppress(Exception):  # the user's forward() can raise anything
+        return call_eagerly(model, arguments)
+    return None
 
 
 def users_line(error: BaseException) -> str:

@@ -6,8 +6,7 @@ nothing reads and saved activations have none.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from smidgen.aten.mutation import STATE_REMEDY
+from smidgen.aten.mutation import STATE_REMEDY, StateError
 from smidgen.errors import Origin, UnsupportedError
-from smidgen.quantizer.eager import Arguments, call_eagerly
+from smidgen.quantizer.eager import Arguments, try_eagerly
 from smidgen.quantizer.preserving import Holder, RandomState, preserving
 
 _RANDOM_CALLS = 64
@@ -27,35 +26,79 @@ _MANY_CALLS = 720_720_000
 """A counter is set to this multiple of every usual period, and to its neighbours."""
 
 
-def require_no_hidden_state(model: nn.Module, example: Arguments) -> None:
-    """Refuse a model whose result depends on anything but its inputs."""
+def require_no_hidden_state(model: nn.Module, example: Arguments, known: Iterable[str]) -> None:
+    """Refuse a model whose result depends on anything but its inputs and the `known` buffers."""
+    step = _with_buffers_as_ports(model, known)
     with preserving(model) as start:
-        expected = _try(model, example)
+        expected = try_eagerly(step, example)
         if expected is None:  # it exported, so an example that it rejects is no reason to refuse
             return
         first_changes = _changed(start.holders)
         with preserving(model) as warm:
-            _try(model, _another(example))
+            try_eagerly(step, _another(example))
             changes = _changed(warm.holders)
-            varies = _differ(expected, _try(model, example))
-            varies = varies or _varies_later(model, example, expected, changes)
+            varies = _differ(expected, try_eagerly(step, example))
+            varies = varies or _varies_later(step, example, expected, changes)
         start.restore()
         # What is kept from the very first call shows only if that call is another.
-        _try(model, _another(example))
-        if varies or _differ(expected, _try(model, example)):
+        try_eagerly(step, _another(example))
+        if varies or _differ(expected, try_eagerly(step, example)):
             raise _refusal(model, changes or first_changes)
 
 
+def make_buffers_of_state(model: nn.Module, example: Arguments) -> bool:
+    """Register the tensor attributes that each call changes, which export then follows.
+
+    Says whether any tensor attribute or buffer changes at all.
+    """
+
+    def tensors() -> dict[tuple[nn.Module, str], Tensor]:
+        return {
+            (module, name): value.detach().clone()
+            for module in model.modules()
+            for name, value in (*vars(module).items(), *module._buffers.items())
+            if type(value) is Tensor and value.layout is torch.strided
+        }
+
+    first = tensors()
+    with preserving(model):
+        try_eagerly(model, example)
+        second = tensors()
+        try_eagerly(model, _another(example))
+        third = tensors()
+    changed = [key for key in first if not _same(second.get(key), third.get(key))]
+    for module, name in changed:
+        if name in vars(module):
+            delattr(module, name)
+            module.register_buffer(name, first[module, name])
+    return bool(changed)
+
+
+def _with_buffers_as_ports(model: nn.Module, names: Iterable[str]) -> Callable[..., Any]:
+    """The model with these buffers set before each call, and returned after it."""
+    places = [name.rpartition(".")[::2] for name in names]
+    places_in = [(model.get_submodule(path), name) for path, name in places]
+    values = [getattr(*place) for place in places_in]
+    values = [_shifted(x) if x.is_floating_point() else x.clone() for x in values]
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        for (module, name), value in zip(places_in, values, strict=True):
+            getattr(module, name).data = value.clone()
+        return model(*args, **kwargs), [getattr(*place) for place in places_in]
+
+    return step
+
+
 def _varies_later(
-    model: nn.Module, example: Arguments, expected: list[Tensor], changes: Sequence[Holder]
+    step: Callable[..., Any], example: Arguments, expected: list[Tensor], changes: Sequence[Holder]
 ) -> bool:
     """Whether what each call changes is ever read, as at the end of a long delay line."""
     if any(isinstance(holder, RandomState) for holder in changes):
-        return any(_differ(expected, _try(model, example)) for _ in range(_RANDOM_CALLS))
+        return any(_differ(expected, try_eagerly(step, example)) for _ in range(_RANDOM_CALLS))
     for count in (_MANY_CALLS - 1, _MANY_CALLS, 0) if changes else ():
         for holder in changes:
             holder.write(_disturbed(holder.read(), count))
-        if _differ(expected, _try(model, example)):
+        if _differ(expected, try_eagerly(step, example)):
             return True
     return False
 
@@ -65,7 +108,8 @@ def _disturbed(value: Any, count: int) -> Any:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
             return leaf + 1
         if isinstance(leaf, Tensor):
-            return _shifted(leaf) if leaf.is_floating_point() else leaf
+            whole = torch.tensor(count).to(leaf).expand_as(leaf).clone()
+            return _shifted(leaf) if leaf.is_floating_point() else whole
         return type(leaf)(count) if type(leaf) in (int, float) else leaf
 
     return pytree.tree_map(disturb, value)
@@ -81,12 +125,6 @@ def _another(example: Arguments) -> Arguments:
 def _shifted(x: Tensor) -> Tensor:
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
     return x.detach() + (x.detach().nan_to_num(0, 0, 0).abs() + 1) * (1 + 3 * noise)
-
-
-def _try(model: nn.Module, arguments: Arguments) -> list[Tensor] | None:
-    with suppress(Exception):  # the user's forward() can raise anything
-        return call_eagerly(model, arguments)
-    return None
 
 
 def _differ(expected: list[Tensor], found: list[Tensor] | None) -> bool:
@@ -131,9 +169,9 @@ def _refusal(model: nn.Module, changes: Sequence[Holder]) -> UnsupportedError:
             origin,
         )
     what = "" if path == "self" else f"it changes {path}, and "
-    return UnsupportedError(
+    return StateError(
         f"{what}its result depends on earlier calls or on random numbers, but a compiled model "
-        "keeps no state of its own",
+        "keeps no state of that kind",
         STATE_REMEDY,
         origin,
     )

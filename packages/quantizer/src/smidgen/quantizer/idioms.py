@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -29,6 +29,9 @@ _TESTS = (Tensor.__bool__, torch.is_nonzero, torch.equal, Tensor.equal, torch.al
 _NUMBERS = (Tensor.item, Tensor.tolist, Tensor.__int__, Tensor.__float__, Tensor.__index__)
 _TEXTS = (Tensor.__repr__, Tensor.__format__)
 _DISPATCHERS = ("__torch_function__", "handle_torch_function")
+_STAYS_A_TENSOR = object()
+"""The answer to `.item()` of what varies. Comparing it is then a test like any other."""
+
 _MOST_TESTS = 256
 """Each costs an eager run."""
 
@@ -70,6 +73,7 @@ class _Rehearsal(_Questioned):
         self.from_inputs: set[Question] = set()
         self.trace: list[object] = []
         self._flipped = flipped
+        self._flipped_tensor: Tensor | None = None
         self._tensors: dict[int, tuple[int, Tensor]] = {}
         self._varying: set[int] = set()
 
@@ -86,10 +90,16 @@ class _Rehearsal(_Questioned):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         varies = any(_memory(x) in self._varying for x in _tensors_in((args, kwargs)))
+        if func is Tensor.__bool__ and args[0] is self._flipped_tensor:
+            return not result  # as when the error's message tests it again
         if func in _TESTS or func in _NUMBERS:
             question = self._question()
-            result = not result if question == self._flipped else result
+            if question == self._flipped:
+                result, self._flipped_tensor = not result, args[0]
             self.answers[question] = result
+            if varies and func is Tensor.item:
+                self.answers[question] = _STAYS_A_TENSOR
+                return args[0].reshape(())
             if varies:
                 self.from_inputs.add(question)
         elif func not in _TEXTS:
@@ -111,11 +121,17 @@ class _Rehearsal(_Questioned):
         self.trace.append((name, [number(leaf) for leaf in pytree.tree_leaves(tree)]))
 
 
-def safe_answers(model: nn.Module, example: Arguments) -> dict[Question, Any]:
-    """The answers that export may use. The run leaves the model's caches filled."""
-    call_eagerly(model, example)
+def safe_answers(
+    model: nn.Module, example: Arguments, *, has_state: bool = False
+) -> dict[Question, Any]:
+    """The answers that export may use. In a model with state, any tensor may vary."""
     usual = _Rehearsal()
-    usual.run(model, example)
+    with preserving(model), suppress(Exception):  # export then fails too, and names the line
+        usual.run(model, example)
+    if has_state:
+        usual.from_inputs.update(
+            key for key, x in usual.answers.items() if x is not _STAYS_A_TENSOR
+        )
     answers = {key: value for key, value in usual.answers.items() if key not in usual.from_inputs}
     tests = [key for key, value in usual.answers.items() if isinstance(value, bool)]
     for question in [key for key in tests if key in usual.from_inputs][:_MOST_TESTS]:
@@ -181,8 +197,12 @@ class Idioms(_Questioned):
             question = self._question()
             if question.code.co_name == "_detect_is_causal_mask":
                 return False  # PyTorch's transformers then use the mask itself
+            if self._answers.get(question) is _STAYS_A_TENSOR:
+                return self._current(args[0]).reshape(())
             if question in self._answers:
                 return self._answers[question]
+        elif func is torch._assert:
+            return None
         elif getattr(func, "__self__", None) is Tensor.data:
             return self._on_data(func, *args)
         args, kwargs = self._current((args, kwargs or {}))

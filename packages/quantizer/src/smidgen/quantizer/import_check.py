@@ -19,17 +19,18 @@ from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from smidgen.aten import ImportOptions
+from smidgen.aten import ImportOptions, StatePair
 from smidgen.aten.canonical import canonicalize
 from smidgen.aten.importer import Importer
 from smidgen.aten.ports import structures
+from smidgen.aten.state import lifted_buffers
 from smidgen.aten.toolkit import dtype_of
 from smidgen.errors import SmidgenError
 from smidgen.ir.graph import TypedGraph, operands, type_of
 from smidgen.ir.op import Op
 from smidgen.passes import PassManager, annotation_passes
 from smidgen.quantizer.capture import capture_call, using_torch_tracers
-from smidgen.quantizer.eager import Arguments, call_eagerly, users_line
+from smidgen.quantizer.eager import Arguments, call_eagerly, try_eagerly, users_line
 from smidgen.quantizer.preserving import preserving
 
 Samples = Sequence[Sequence[Tensor]]
@@ -37,6 +38,9 @@ Samples = Sequence[Sequence[Tensor]]
 _CHECKED_MACS = 20_000_000
 _MOST_SAMPLES = 8
 """The check runs as many samples as fit those two, and at least two."""
+
+_MOST_STEPS = 16
+"""A model with state runs so many samples in their order, as one stream."""
 
 _OF_VALUE, _OF_SPREAD = 2e-5, 1e-4
 """Rounding may move an element by so much of its value, plus so much of its output's spread."""
@@ -57,7 +61,8 @@ def check_import(model: Any, module: GraphModule, samples: Samples, options: Imp
         eager = model.module(check_guards=False) if isinstance(model, ExportedProgram) else model
         if _find_difference(eager, module, samples, options) is None:
             return
-        plain = capture_call(model, _arguments(module, samples[0]), options.custom).module
+        example, has_state = _arguments(module, samples[0]), bool(lifted_buffers(module.graph))
+        plain = capture_call(model, example, options.custom, lift_state=has_state).module
         plain = canonicalize(PassManager(annotation_passes())(plain).graph_module, options.custom)
         if difference := _find_difference(eager, plain, samples, options):
             raise SmidgenError(
@@ -72,21 +77,25 @@ def _find_difference(
 ) -> str | None:
     plain = ImportOptions(custom=options.custom, keep_unknown=options.keep_unknown)
     graph = Importer(module, plain, quantized=False).graph
-    with preserving(model):
-        for sample in _spread(samples, graph):
-            arguments = _arguments(module, sample)
-            expected = _run(model, arguments)
-            found = graph.decode(graph.execute(graph.encode(sample)))
-            if [x.shape for x in expected] != [x.shape for x in found]:
-                shapes = ([tuple(x.shape) for x in side] for side in (found, expected))
-                return "its outputs have the shapes {} instead of {}".format(*shapes)
-            allowed = [_rounding(x) for x in expected]
-            if any(wrong.any() for wrong in map(_wrong, expected, found, allowed)):
-                allowed = _widened(allowed, expected, model, arguments)
-            for port, *sides in zip(graph.signature.outputs, expected, found, allowed, strict=True):
-                if (wrong := _wrong(*sides)).any():
-                    return _describe(port.name, sides[0][wrong], sides[1][wrong], wrong.numel())
-    return None
+    state = list(lifted_buffers(module.graph).values())
+    samples = samples[:_MOST_STEPS] if state else _spread(samples, graph)
+    calls = [_arguments(module, sample) for sample in samples]
+    expected, found = _run(model, calls), _run_graph(graph, samples, state)
+    if [x.shape for x in expected] != [x.shape for x in found]:
+        shapes = (
+            [tuple(x.shape) for x in side[: len(side) // len(calls)]] for side in (found, expected)
+        )
+        return "its outputs have the shapes {} instead of {}".format(*shapes)
+    allowed = [_rounding(x) for x in expected]
+    for run in range(_JITTERED_RUNS + 1):
+        wrong = list(map(_wrong, expected, found, allowed))
+        if not any(each.any() for each in wrong):
+            return None
+        if run < _JITTERED_RUNS:
+            allowed = _widened(allowed, expected, _Jitter(run).run(model, calls))
+    first = next(i for i, each in enumerate(wrong) if each.any())
+    port = graph.signature.outputs[first % (len(found) // len(calls))]
+    return _describe(port.name, expected[first], found[first], wrong[first])
 
 
 def _spread(samples: Samples, graph: TypedGraph) -> Samples:
@@ -95,13 +104,24 @@ def _spread(samples: Samples, graph: TypedGraph) -> Samples:
     return samples[:: math.ceil(len(samples) / count)]
 
 
+def _run_graph(graph: TypedGraph, samples: Samples, state: Sequence[StatePair]) -> list[Tensor]:
+    """Each sample's outputs in turn. The last ports are state, which is fed back."""
+    results: list[Tensor] = []
+    kept = [pair.initial for pair in state]
+    for sample in samples:
+        inputs = [*sample[: len(graph.inputs) - len(state)], *kept]
+        outputs = graph.decode(graph.execute(graph.encode(inputs)))
+        kept = [outputs[pair.output] for pair in state]
+        results += outputs[: len(outputs) - len(state)]
+    return results
+
+
 def _arguments(module: GraphModule, sample: Sequence[Tensor]) -> Arguments:
     """A sample as `forward` takes it, with the numbers that export has built in."""
     tensors = iter(sample)
-    leaves = [
-        next(tensors) if dtype_of(node) else node.meta.get("val")
-        for node in module.graph.find_nodes(op="placeholder")
-    ]
+    inputs = module.graph.find_nodes(op="placeholder")
+    inputs = inputs[: len(inputs) - len(lifted_buffers(module.graph))]
+    leaves = [next(tensors) if dtype_of(node) else node.meta.get("val") for node in inputs]
     structure, _ = structures(module)
     if structure is None:
         return Arguments(tuple(leaves), {})
@@ -109,9 +129,10 @@ def _arguments(module: GraphModule, sample: Sequence[Tensor]) -> Arguments:
     return Arguments(tuple(args), dict(kwargs))
 
 
-def _run(model: nn.Module, arguments: Arguments) -> list[Tensor]:
+def _run(model: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
     try:
-        return call_eagerly(model, arguments)
+        with preserving(model):
+            return [x for arguments in calls for x in call_eagerly(model, arguments)]
     except Exception as error:  # the user's forward() can raise anything
         line = users_line(error)
         raise SmidgenError(
@@ -134,37 +155,40 @@ def _wrong(expected: Tensor, found: Tensor, allowed: Tensor) -> Tensor:
     return (error > allowed) & expected.isfinite()
 
 
-def _widened(
-    allowed: list[Tensor], expected: list[Tensor], model: nn.Module, arguments: Arguments
-) -> list[Tensor]:
+def _widened(allowed: list[Tensor], expected: list[Tensor], jittered: list[Tensor]) -> list[Tensor]:
     """Allow for what the model itself makes of rounding: a tie, a cancellation, a long loop."""
-    for run in range(_JITTERED_RUNS):
-        jitter = _Jitter(seed=run // 2, sign=(-1) ** run)
-        with suppress(Exception):  # the model may test for exact values
-            results = call_eagerly(jitter.around(model), arguments.with_each_tensor(jitter.shake))
-            moves = [
-                (a.double() - b.double()).abs() for a, b in zip(results, expected, strict=True)
-            ]
-            allowed = [
-                torch.maximum(bound, _MARGIN * move.nan_to_num(math.inf, math.inf))
-                for bound, move in zip(allowed, moves, strict=True)
-            ]
-    return allowed
+    if [x.shape for x in jittered] != [x.shape for x in expected]:
+        return allowed
+    widened = []
+    for bound, usual, other in zip(allowed, expected, jittered, strict=True):
+        move = (other.double() - usual.double()).abs()
+        typical = move.nanmedian().nan_to_num(0, 0)  # one element may stay put by chance
+        widened.append(
+            bound.maximum(_MARGIN * move.nan_to_num(math.inf, math.inf).maximum(typical))
+        )
+    return widened
 
 
 class _Jitter(TorchFunctionMode):
-    """Computes each new tensor in float64, and then rounds it wrongly on purpose."""
+    """Computes each new tensor in float64, and then rounds it wrongly on purpose.
 
-    def __init__(self, seed: int, sign: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._generator, self._sign = torch.Generator().manual_seed(seed), sign
+    Every other run has the opposite errors, so that a near tie surely falls both ways.
+    """
 
-    def around(self, model: nn.Module) -> Any:
+    def __init__(self, run: int) -> None:
+        super().__init__()
+        self._generator, self._sign = torch.Generator().manual_seed(run // 2), (-1) ** run
+
+    def run(self, model: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
+        """The results, without those of a call that the model rejects: it may test exact values."""
+
         def jittered(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return model(*args, **kwargs)
 
-        return jittered
+        with preserving(model):
+            shaken = (arguments.with_each_tensor(self.shake) for arguments in calls)
+            return [x for arguments in shaken for x in try_eagerly(jittered, arguments) or ()]
 
     def shake(self, x: Tensor) -> Tensor:
         if not x.is_floating_point() or not x.numel():
@@ -198,9 +222,10 @@ def _double(x: Tensor) -> Tensor:
     return x.double() if x.is_floating_point() else x
 
 
-def _describe(name: str, expected: Tensor, found: Tensor, total: int) -> str:
+def _describe(name: str, expected: Tensor, found: Tensor, wrong: Tensor) -> str:
+    expected, found = expected[wrong], found[wrong]
     worst = (found.double() - expected.double()).abs().nan_to_num(math.inf).argmax()
     return (
-        f"{len(expected):,} of the {total:,} elements of '{name}' differ, such as "
+        f"{len(expected):,} of the {wrong.numel():,} elements of '{name}' differ, such as "
         f"{float(found[worst]):.6g} instead of {float(expected[worst]):.6g}"
     )

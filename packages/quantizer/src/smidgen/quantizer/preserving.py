@@ -13,17 +13,20 @@ import types
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-_MOST_OBJECTS = 200_000
+_MOST_OBJECTS = 100_000
 _MOST_ELEMENTS = 2**24
-"""A larger tensor that is no weight is a data set that the model happens to refer to."""
+"""Beside its weights. What is beyond these limits is a data set that the model happens to see."""
 
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "torchao", "numpy", "smidgen"})
+_INSTALLED = frozenset({"site-packages", "dist-packages"})
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _CACHED_FUNCTION = type(functools.cache(print))
 _MISSING = object()
@@ -204,6 +207,8 @@ class Snapshot:
             )
         ]
         self._weights = {id(x) for x in (*model.parameters(), *model.buffers())}
+        self._packages = {type(x).__module__.partition(".")[0] for x in model.modules()}
+        self._room = _MOST_ELEMENTS
         self._pending = deque[tuple[Place, Any]](
             (Place(layer, "self"), module) for layer, module in model.named_modules()
         )
@@ -218,6 +223,20 @@ class Snapshot:
         for holder in self.holders:
             holder.restore()
 
+    def _is_users(self, thing: Any) -> bool:
+        """Whether a class, function or Python module is the model's own, or is not installed."""
+        home = thing.__name__ if isinstance(thing, types.ModuleType) else str(thing.__module__)
+        package = home.partition(".")[0]
+        if package in _LIBRARIES and package != "__main__":
+            return False
+        file = Path(getattr(sys.modules.get(home), "__file__", None) or "")
+        return package in self._packages or _INSTALLED.isdisjoint(file.parts)
+
+    def _has_room_for(self, elements: int) -> bool:
+        fits = elements <= self._room
+        self._room -= elements * fits
+        return fits
+
     def _follow(self, place: Place, value: Any) -> None:
         if not isinstance(value, _ATOMS):
             self._pending.append((place, value))
@@ -228,20 +247,20 @@ class Snapshot:
 
     def _visit(self, place: Place, value: Any) -> None:
         if isinstance(value, Tensor):
-            small = id(value) in self._weights or value.numel() <= _MOST_ELEMENTS
-            if small and _has_elements(value):
+            is_weight = id(value) in self._weights
+            if _has_elements(value) and (is_weight or self._has_room_for(value.numel())):
                 self.holders.append(_Elements(place, value))
         elif isinstance(value, np.ndarray):
-            if value.flags.writeable and value.size <= _MOST_ELEMENTS:
+            if value.flags.writeable and self._has_room_for(value.size):
                 self.holders.append(_Array(place, value))
         elif isinstance(value, dict):
             self.holders.append(_Keys(place, value))
-            for key in list(value)[:_MOST_OBJECTS]:
+            for key in list(islice(value, _MOST_OBJECTS)):
                 self._add_entry(place / f"[{key!r}]" if isinstance(key, str) else place, value, key)
         elif isinstance(value, list | deque | set | tuple):
             if not isinstance(value, tuple):
                 self.holders.append(_Items(place, value))
-            for item in value:
+            for item in islice(value, _MOST_OBJECTS):
                 self._follow(place, item)
         elif type(value) is random.Random or isinstance(
             value, np.random.Generator | np.random.RandomState | torch.Generator
@@ -249,7 +268,7 @@ class Snapshot:
             self.holders.append(RandomState(place, value))
         elif isinstance(value, type):
             self._visit_class(place, value)
-        elif isinstance(value, nn.Module | types.SimpleNamespace) or _is_users(type(value)):
+        elif isinstance(value, nn.Module | types.SimpleNamespace) or self._is_users(type(value)):
             self._visit_object(place, value)
         else:
             self._visit_callable(place, value)
@@ -270,7 +289,7 @@ class Snapshot:
             self._follow(place, kind)
 
     def _visit_class(self, place: Place, kind: type) -> None:
-        if not _is_users(kind):
+        if not self._is_users(kind):
             return
         place = Place(place.layer, kind.__name__)
         self.holders.append(_Keys(place, kind))
@@ -281,7 +300,7 @@ class Snapshot:
                 self._add_entry(place / f".{name}", kind, name)
 
     def _visit_callable(self, place: Place, value: Any) -> None:
-        if isinstance(value, _CACHED_FUNCTION) and _is_users(value):
+        if isinstance(value, _CACHED_FUNCTION) and self._is_users(value):
             self.holders.append(_Cache(place, value))
         if isinstance(value, _CACHED_FUNCTION | staticmethod | classmethod | types.FunctionType):
             self._follow(place, getattr(value, "__wrapped__", None))
@@ -289,7 +308,7 @@ class Snapshot:
             self._follow(place, (value.__self__, value.__func__))
         elif isinstance(value, functools.partial):
             self._follow(place, (value.func, value.args, value.keywords))
-        elif isinstance(value, types.FunctionType) and _is_users(value):
+        elif isinstance(value, types.FunctionType) and self._is_users(value):
             self._visit_function(place.layer, value)
 
     def _visit_function(self, layer: str, function: types.FunctionType) -> None:
@@ -304,7 +323,7 @@ class Snapshot:
                 found = scope[name]
                 if not isinstance(found, types.ModuleType):
                     self._add_entry(Place(layer, name), scope, name)
-                elif _is_users(found) and not any(vars(found) is known for known in scopes):
+                elif self._is_users(found) and not any(vars(found) is known for known in scopes):
                     scopes.append(vars(found))
 
 
@@ -321,12 +340,6 @@ def preserving(model: nn.Module) -> Iterator[Snapshot]:
 def _has_elements(tensor: Tensor) -> bool:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return plain and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-
-
-def _is_users(thing: Any) -> bool:
-    """Whether a class, function or Python module is not from a library that we know."""
-    home = thing.__name__ if isinstance(thing, types.ModuleType) else thing.__module__
-    return home == "__main__" or str(home).partition(".")[0] not in _LIBRARIES
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

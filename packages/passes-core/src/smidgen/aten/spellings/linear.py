@@ -14,8 +14,8 @@ from smidgen.aten.call import Call, step_of
 from smidgen.aten.constants import Constants
 from smidgen.aten.registry import Role, decomposes, spells
 from smidgen.aten.spellings.convolution import output_quant
+from smidgen.aten.spellings.picking import as_indices
 from smidgen.aten.toolkit import dtype_of, is_op, shape_of
-from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import type_of
 from smidgen.ir.ops import Embedding, Linear, MatMul, Step
 from smidgen.ir.ops.constant import fitting_quant
@@ -82,9 +82,8 @@ def _matmul(call: Call, left: Node, right: Node) -> Node:
 
 @spells(Role.COMPUTE, "embedding")
 def _embedding(call: Call, weight: Node, indices: Node, *training_options: Any) -> Node:
-    rows, x = call.constant(weight), call.tensor(indices)
-    if type_of(x).dtype != torch.int32:
-        raise UnsupportedError("its indices are computed", "pass them as an int64 input")
+    rows = call.constant(weight)
+    x = as_indices(call, indices, len(rows))
     # Calibration sees only some rows, so the range is that of the whole table.
     quant = call.quant and fitting_quant(rows, call.quant.dtype)
     return call.b.add(Embedding(Value.from_real(rows, quant).data, quant), x)

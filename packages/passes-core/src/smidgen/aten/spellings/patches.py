@@ -22,7 +22,9 @@ _REACH = {_BILINEAR: 2, _NEAREST: 1, _BICUBIC: 4}
 """How many neighbouring rows, and columns, one sample reads."""
 
 
-def _windows(x: Tensor, axis: int, size: int, stride: int, dilation: int = 1) -> Tensor:
+def _windows(
+    x: Tensor, axis: int, size: int, stride: int, dilation: int = 1, most_slices: int = _MOST_SLICES
+) -> Tensor:
     """`axis` as two: the windows along it, and each window's taps."""
     reach = (size - 1) * dilation + 1
     count = (x.shape[axis] - reach) // stride + 1
@@ -32,7 +34,7 @@ def _windows(x: Tensor, axis: int, size: int, stride: int, dilation: int = 1) ->
 
     if stride == size == reach:
         return part(0, count * size, 1).unflatten(axis, (count, size))
-    if min(count, size) > _MOST_SLICES:
+    if min(count, size) > most_slices:
         places = torch.arange(count)[:, None] * stride + torch.arange(size) * dilation
         return x.index_select(axis, places.flatten()).unflatten(axis, (count, size))
     if count <= size:
@@ -42,8 +44,9 @@ def _windows(x: Tensor, axis: int, size: int, stride: int, dilation: int = 1) ->
 
 @decomposes("unfold", "unfold_copy", when=lambda constants, x, *rest: x.meta["val"].dim())
 def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    """Frames of a signal, as one copy along its axis, which can also stream."""
     axis %= x.dim()
-    return _windows(x, axis, size, step).movedim(axis + 1, -1)
+    return _windows(x, axis, size, step, most_slices=0).movedim(axis + 1, -1)
 
 
 @decomposes("im2col")

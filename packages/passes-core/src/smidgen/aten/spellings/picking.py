@@ -16,13 +16,15 @@ from smidgen.aten.library import float_op
 from smidgen.aten.registry import Role, decomposes, spells
 from smidgen.aten.toolkit import dtype_of, shape_of
 from smidgen.errors import UnsupportedError
-from smidgen.ir.graph import Builder, type_of
+from smidgen.ir.graph import type_of
 from smidgen.ir.ops import Add, ArgMax, Gather, ReduceMax, Step, TopK
 from smidgen.ir.ops.constant import constant
 from smidgen.ir.ops.requantize import same_width
 from smidgen.ir.ops.reshape import reshape
 from smidgen.ir.ops.table import table
 from smidgen.ir.types import Quant
+
+_LONGEST_SEARCH = 4096
 
 
 @spells(Role.COMPUTE, "topk", ties=((0, 0),))
@@ -45,19 +47,23 @@ def pick(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
 @spells(Role.COMPUTE, "smidgen::pick", ties=((0, 0),))
 def _pick(call: Call, source: Node, indices: Node, axis: int) -> list[Node]:
     wanted = call.result_quant(0)
-    x, picks = call.tensor(source, wanted.dtype if wanted else torch.int8), call.tensor(indices)
-    if type_of(picks).dtype != torch.int32:
-        picks = _as_indices(call.b, picks, shape_of(source)[axis])
+    x, picks = (
+        call.tensor(source, wanted.dtype if wanted else torch.int8),
+        as_indices(call, indices, shape_of(source)[axis]),
+    )
     return [call.b.add(Gather(axis), x, picks)]
 
 
-def _as_indices(b: Builder, numbers: Node, extent: int) -> Node:
-    """Whole numbers that were computed with, such as `lengths - 1`, as int32: by search."""
+def as_indices(call: Call, arg: Node, extent: int) -> Node:
+    """An argument as int32. Whole numbers that were computed, as `lengths - 1` is, are searched."""
+    b, numbers = call.b, call.tensor(arg)
     stored = type_of(numbers)
-    if stored.quant and extent >= 2**15:
+    if stored.dtype == torch.int32:
+        return numbers
+    if extent > _LONGEST_SEARCH:
         raise UnsupportedError(
-            f"its indices are computed, and its axis has {extent:,} elements",
-            "pass the indices as an input that nothing else reads",
+            f"its indices are computed, and they pick among more than {_LONGEST_SEARCH:,} rows",
+            "pass the indices as an int64 input that nothing computes with",
         )
     narrow = stored.dtype == torch.int8 and extent <= 128
     exact = stored.quant and Quant(1.0, 0, torch.int8 if narrow else torch.int16)
@@ -69,6 +75,16 @@ def _as_indices(b: Builder, numbers: Node, extent: int) -> Node:
     hits = table(b, distances, [Step("step", (0.0, 0.0, 1.0, 0.0))], near)
     either = b.add(ReduceMax((2,)), reshape(b, hits, (stored.numel, extent, 2)))
     return reshape(b, b.add(ArgMax(1), either), stored.shape)
+
+
+@decomposes("one_hot")
+def _one_hot(indices: Tensor, classes: int) -> Tensor:
+    if not 0 < classes <= _LONGEST_SEARCH:
+        raise UnsupportedError(
+            f"its number of classes is not given, or above {_LONGEST_SEARCH:,}",
+            "give num_classes, or use an nn.Embedding",
+        )
+    return (F.embedding(indices, torch.eye(classes)) > 0.5).long()
 
 
 def _picked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
