@@ -113,6 +113,8 @@ def test_tiles_at_every_remainder_of_pixels_channels_and_steps(core):
     make = LayerFactory(7)
     depths = 2, 9, 10, 11, 35, 37, 72, 74, 130
     cases = [make.conv((1, 1, 2 + n, depth), 9 - n) for n, depth in enumerate(depths)]
+    cases += [make.linear((1, 7 * channels), channels) for channels in (3, 4, 6, 7, 8, 13, 15)]
+    cases.append(make.conv((2, 3, 3, 4), 5, 3))  # a tile does not run on into the next image
     check_on_dsp(cases, core)
 
 
@@ -160,6 +162,19 @@ def test_winograd_is_exact(core):
     weights = ops.Weights(values, values.flatten(1).sum(1) * plain.inputs[0].q.zero_point, scales)
     cases.append(Saturating(replace(plain.op, weights=weights), plain.inputs))
     assert len(check_layers(cases, core, select=offered("Winograd"))) == len(cases)
+
+
+def test_pools_on_int16():
+    make = LayerFactory(12, dtype=torch.int16)
+    narrowing = LayerFactory(12, dtype=torch.int16, output_dtype=torch.int8)
+    check_on_dsp(
+        [
+            make.max_pool((1, 5, 5, 2), 3, 2, 1),
+            make.max_pool((2, 4, 6, 7)),
+            make.avg_pool((1, 5, 4, 3), 3, 1, 1),
+            narrowing.avg_pool((1, 3, 11, 6)),
+        ]
+    )
 
 
 def test_estimated_instructions_are_those_that_run():

@@ -5,6 +5,7 @@ They need no FPU, and rely on unaligned word access. The techniques:
 - **Convolutions** widen a few windows to int16 once (`widening`) and multiply them by a few output
   channels at a time with `smlad` (`tile`). Biases, weights and multipliers are packed in the order
   of use. Two channels share each weight word so that one `sxtb16` unpacks both (`pairs`).
+- **Convolutions three taps wide** can also save a third of the products (`winograd`).
 - **Linear** layers on one row read their weights the same way, without scratch.
 - **Depthwise** layers widen one channel at a time into a `plane`, and slide the window along its
   `lines`, two taps to an `smlad` (`sliding`).
@@ -26,6 +27,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 from smidgen.cortex_m.kernels.dsp import elementwise, lookup, pooling
@@ -53,7 +55,9 @@ def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
     if 1 < groups == shape.depth and shape.channels <= _MAX_DEPTHWISE_MULTIPLIER * groups:
         return depthwise(shape, channels, layer.target)
     if shape.pointwise and shape.pixels == groups == 1:
-        return linear(shape, channels, layer.target)
+        # Where scratch is free, it is faster to widen the row once, as a convolution does.
+        widened = islice(convolution(shape, channels, 1, layer.target), 1)
+        return chain(widened, linear(shape, channels, layer.target))
     return convolution(shape, channels, groups, layer.target)
 
 

@@ -106,17 +106,16 @@ def convolution(
     windows = StagedWindows(replace(shape, batch=1), shape.input_pixel_bytes // groups)
 
     def plan(pixels: int, pairs: int, steps: int, widened: int) -> _Convolution:
-        widening = Widening.of(windows, min(pixels, shape.pixels), widened)
+        widening = Widening.of(windows, min(pixels, windows.geometry.pixels), widened)
         sizes = widening.words, len(channels) // groups, shape.output_pixel_bytes
         tile = Tile(widening.pixels, pairs, *sizes, pairing, steps).with_steps(steps)
         return _Convolution(windows, widening, tile, target, residual.step if residual else None)
 
-    pairs = 2 if len(channels) // groups >= 4 else 1
-    words = ceil_div(windows.nbytes, 2 * shape.input_width)
-    fast = _fast_tiles(windows.geometry.pixels, words, pairs, mixed=pairing.mixed)
+    words, per_group = ceil_div(windows.nbytes, 2 * shape.input_width), len(channels) // groups
+    fast = _fast_tiles(windows.geometry.pixels, words, per_group, mixed=pairing.mixed)
     plans = [_unrolled(plan(*tile, _SHORT_STEPS, _WIDENED_WORDS)) for tile in fast]
     if words >= _LARGE_WINDOW_WORDS:
-        plans.append(plan(1, pairs, _LEAST_FAST_STEPS, _WIDENED_WORDS))
+        plans.append(plan(1, _pairs_for_one_pixel(per_group), _LEAST_FAST_STEPS, _WIDENED_WORDS))
     plans.append(plan(*fast[0], _SHORT_STEPS, _WIDENED_WORDS))
     plans.append(plan(2, 1, _COMPACT_STEPS, 1))
     if groups == 1 and (paired := paired_outputs(shape, pairing)):
@@ -125,18 +124,24 @@ def convolution(
         yield _kernel(shape, channels, groups, each, residual)
 
 
-def _fast_tiles(pixels: int, words: int, pairs: int, *, mixed: bool) -> list[tuple[int, int]]:
+def _fast_tiles(pixels: int, words: int, channels: int, *, mixed: bool) -> list[tuple[int, int]]:
     """The pixels and the pairs of channels of the tiles that could be the fastest.
 
     Two pixels by four channels take a little fewer cycles than the wider tiles, but read up to
     twice the weights from flash, whose wait states no estimate counts. So that tile is offered only
     where it has more to give: half of a large scratch, or fewer pixels computed twice.
     """
+    pairs = 2 if channels >= 4 else 1
     if pixels <= 2:
-        return [(pixels, pairs)]
+        return [(pixels, pairs if pixels == 2 else _pairs_for_one_pixel(channels))]
     wide = min((3, 4), key=lambda size: round_up(pixels, size))
     saves = words >= _LARGE_WINDOW_WORDS or round_up(pixels, wide) > 1.02 * round_up(pixels, 2)
     return [(wide, 1), (2, pairs)] if saves and mixed and pairs > 1 else [(wide, 1)]
+
+
+def _pairs_for_one_pixel(channels: int) -> int:
+    """As many as there are registers for, unless a last group would repeat more weights."""
+    return min((4, 3, 2), key=lambda pairs: -channels % (2 * pairs)) if channels >= 4 else 1
 
 
 def _winograd(paired: Geometry, direct: _Convolution) -> _Convolution:
@@ -218,7 +223,7 @@ def _routine(plan: _Convolution) -> Routine:
     """
     shape, tile = plan.windows.geometry, plan.tile
     asm = DspAssembler(
-        "pointwise" if shape.taps == 1 else "convolution",
+        "convolution" if shape.taps > 1 else "pointwise" if plan.pixels > 1 else "linear",
         f"{plan.pixels} windows of {shape.rows.kernel}x{shape.columns.kernel}x{shape.depth} inputs "
         f"to {shape.channels} outputs each, in {tile.name} tiles",
         plan.target,

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R3, Reg, Routine
+from smidgen.cortex_m.assembler import LR, R0, R1, R3, Reg, Routine
 from smidgen.cortex_m.kernels.dsp import lanes
 from smidgen.cortex_m.kernels.dsp.instructions import (
     DspAssembler,
@@ -139,10 +139,11 @@ def _routine(
     """`(first, second, output, constants)`."""
     asm = DspAssembler(step.name, " x ".join(str(axis.size) for axis in walk) + " elements", target)
     asm.read(R3, lanes.CONSTANTS[:constants])
+    asm.comment(f"{step.name}, {4 // step.width} elements to a word")
     *outer, row = walk
 
     def emit_body() -> list[int]:
-        emit_row(asm, step, row, unroll)
+        emit_row(asm, step, row, unroll, spare=[LR] if asm.dual_issue else [])
         return [row.size * moves * step.width for moves in row.steps]
 
     loops = [axis.in_bytes(step.width) for axis in outer]
@@ -150,10 +151,12 @@ def _routine(
     return asm.finish()
 
 
-def emit_row(asm: DspAssembler, step: lanes.Step, row: Stride, unroll: int) -> None:
+def emit_row(
+    asm: DspAssembler, step: lanes.Step, row: Stride, unroll: int, spare: Sequence[Reg] = ()
+) -> None:
     """Emit the innermost loop, in which each source moves by one element or stays."""
     per_word = 4 // step.width
-    pool = [*_POOL, *lanes.CONSTANTS[step.constants :]]
+    pool = [*_POOL, *lanes.CONSTANTS[step.constants :], *spare]
     broadcast: dict[Reg, Reg] = {}
     for source, moves in zip(SOURCES, row.steps, strict=False):
         if not moves:

@@ -54,6 +54,7 @@ def _routine(unroll: int, core: Target) -> Routine:
     unit = 1 << TABLE_FRACTION_BITS
     for register, value in ((spread, 0xFFFF), (whole, unit), (half, unit // 2)):
         asm.constant(register, value)
+    asm.comment("blend the two entries around each code")
     with asm.loop(R2.named("turns"), turns="turns"), asm.straight(_POOL):
         for _ in range(0, unroll, 2):  # two at a time, so that neither waits for its entries
             codes = [asm.value("code, weights") for _ in range(min(unroll, 2))]

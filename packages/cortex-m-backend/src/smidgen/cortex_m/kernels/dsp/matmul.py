@@ -188,6 +188,7 @@ class _Writer:
 
     def _accumulate(self) -> None:
         asm, plan = self._asm, self._plan
+        asm.comment("multiply them by two columns")
         asm.ldr(_WIDENED, self._scratch)
         for sums in _SUMS[: plan.tile]:
             asm.constant(sums.low, 0)

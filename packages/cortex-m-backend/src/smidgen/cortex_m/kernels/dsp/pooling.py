@@ -1,6 +1,6 @@
-"""Max and average pools, four channels to a word.
+"""Max and average pools, a word of channels at a time.
 
-r0  source        r3-r5, r9  the largest bytes, or four sums    r6   output
+r0  source        r3-r5, r9  the largest codes, or the sums     r6   output
 r1  row start     r7, lr     counters                           r12  channels left
 r2  a word        r8         row step                           r10, r11  the walk's position
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R6, R7, R12, Mem, Routine
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R6, R7, R12, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import (
     Cursor,
@@ -43,7 +43,6 @@ _ROW, _WORD, _OUTPUT = R1.named("row start"), R2.named("word"), R6.named("output
 _ROWS_LEFT, _TAPS_LEFT = R7.named("rows left"), LR.named("taps left")
 _CHANNELS_LEFT = R12.named("channels left")
 _SUMS = registers("sum", 3, 4, 5, 9)
-_LANES = len(_SUMS)
 _UNROLL = 9
 
 
@@ -55,9 +54,19 @@ class _Pool:
     scaling: Scaling | None
     unroll: int
 
+    @property
+    def width(self) -> int:
+        return self.windows.geometry.input_width
+
+    @property
+    def sums(self) -> tuple[Reg, ...]:
+        """One for each channel of a word."""
+        return _SUMS[: 4 // self.width]
+
 
 def max_pool(layer: Layer, op: MaxPool2d) -> Iterator[Offer]:
-    return _pool(layer, Geometry.of(op.window, layer.inputs[0], layer.output), None, 0, -128)
+    x = layer.inputs[0]
+    return _pool(layer, Geometry.of(op.window, x, layer.output), None, 0, x.q.limits[0])
 
 
 def average_pool(layer: Layer, op: AvgPool2d) -> Iterator[Offer]:
@@ -75,23 +84,22 @@ def average_pool(layer: Layer, op: AvgPool2d) -> Iterator[Offer]:
 def _pool(
     layer: Layer, shape: Geometry, scaling: Scaling | None, parameters: Argument, fill: int
 ) -> Iterator[Offer]:
-    windows = StagedWindows(replace(shape, batch=1), shape.depth)
-    if shape.input_width > 1 or shape.depth < _LANES or not windows.contiguous:
-        yield Declined("it is on int16, is dilated, or has fewer than four channels")
+    pixel_bytes = shape.input_pixel_bytes
+    windows = StagedWindows(replace(shape, batch=1), pixel_bytes)
+    if pixel_bytes < 4 or not windows.contiguous:
+        yield Declined("it is dilated, or its pixels have fewer than four bytes")
         return
     arguments = (
         Input(stride=shape.input_image_bytes),
         Output(stride=shape.output_image_bytes),
         parameters,
         Scratch() if shape.padded else 0,
-        *([windows.rectangle.padding(fill)] if shape.padded else []),
+        *([windows.rectangle.padding(fill, shape.input_width)] if shape.padded else []),
     )
     # A last word that overlaps the one before reads channels that are already written.
-    lead = shape.lead() if shape.depth % _LANES else shape.channelwise_lead()
-    accesses = (
-        windows.geometry.pixels * ceil_div(shape.depth, _LANES) * (shape.taps + (not scaling))
-    )
-    work = unaligned(accesses + windows.copied_words, shape.depth, layer.target)
+    lead = shape.lead() if pixel_bytes % 4 else shape.channelwise_lead()
+    accesses = windows.geometry.pixels * ceil_div(pixel_bytes, 4) * (shape.taps + (not scaling))
+    work = unaligned(accesses + windows.copied_words, pixel_bytes, layer.target)
     for unroll in _UNROLL, 1:
         call = Call(_routine(_Pool(windows, scaling, unroll), layer.target), arguments, work=work)
         yield Kernel(
@@ -115,7 +123,7 @@ def _routine(plan: _Pool, target: Target) -> Routine:
     walk, parameters = Walk(asm, plan.windows), asm.local()
 
     def back_up(channels: int) -> None:
-        asm.add_constant(SOURCE, SOURCE, -channels)
+        asm.add_constant(SOURCE, SOURCE, -channels * plan.width)
         asm.add_constant(_OUTPUT, _OUTPUT, -channels * shape.output_width)
 
     asm.mov(_OUTPUT, R1)
@@ -123,15 +131,18 @@ def _routine(plan: _Pool, target: Target) -> Routine:
         asm.str_(R2, parameters)
     walk.start(R0, R3)
     with asm.loop(asm.local(), shape.pixels, spare=R1):
+        asm.comment("find the window")
         walk.locate()
-        with asm.covering(_CHANNELS_LEFT, shape.depth, _LANES, back_up):
+        with asm.covering(_CHANNELS_LEFT, shape.depth, len(plan.sums), back_up):
             if plan.scaling:
                 _average_word(asm, plan, plan.scaling, parameters)
             else:
-                asm.constant(_SUMS[0], in_each_lane(-128, 1))
+                lowest = -(1 << (8 * plan.width - 1))
+                asm.constant(_SUMS[0], in_each_lane(lowest, plan.width))
                 _reduce_window(asm, plan)
-                asm.str_(_SUMS[0], _OUTPUT.post(_LANES))
-            asm.adds(SOURCE, SOURCE, _LANES)
+                asm.str_(_SUMS[0], _OUTPUT.post(4))
+            asm.adds(SOURCE, SOURCE, 4)
+        asm.comment("step to the next window")
         walk.advance()
     return asm.finish()
 
@@ -139,13 +150,14 @@ def _routine(plan: _Pool, target: Target) -> Routine:
 def _average_word(asm: DspAssembler, plan: _Pool, scaling: Scaling, parameters: Mem) -> None:
     asm.ldr(_WORD, parameters)
     asm.ldr(_SUMS[0], _WORD[0])
-    for total in _SUMS[1:]:
+    for total in plan.sums[1:]:
         asm.mov(total, _SUMS[0])
     _reduce_window(asm, plan)
+    asm.comment("rescale and store")
     multiplier, addend = R1.named("multiplier"), R2.named("addend")
     asm.ldr(_WORD, parameters)
     asm.ldrd(multiplier, addend, _WORD[4])
-    for total in _SUMS:
+    for total in plan.sums:
         scaling.apply(asm, total, multiplier, addend)
         scaling.store(asm, total, _OUTPUT.post(scaling.width))
 
@@ -162,10 +174,11 @@ def _reduce_window(asm: DspAssembler, plan: _Pool) -> None:
             for tap in range(count):
                 word = asm.fetch(row.at(tap * pixel), "inputs")
                 if plan.scaling:
-                    for lane, total in enumerate(_SUMS):
-                        asm.sxtab(total, total, word.ror(8 * lane))
+                    add = asm.sxtab if plan.width == 1 else asm.sxtah
+                    for lane, total in enumerate(plan.sums):
+                        add(total, total, word.ror(8 * plan.width * lane))
                 else:
-                    asm.pick_lanes(_SUMS[0], _SUMS[0], word, _SUMS[1], 1, largest=True)
+                    asm.pick_lanes(_SUMS[0], _SUMS[0], word, _SUMS[1], plan.width, largest=True)
             row.move_to(advance * pixel)
 
     def reduce_rows(count: int) -> None:
@@ -177,5 +190,6 @@ def _reduce_window(asm: DspAssembler, plan: _Pool) -> None:
             if shape.rows.kernel > 1:
                 asm.add(_ROW, _ROW, ROW_STEP)
 
+    asm.comment("fold a word of each tap")
     asm.mov(_ROW, SOURCE)
     asm.repeat(shape.rows.kernel, max(1, plan.unroll // taps), _ROWS_LEFT, reduce_rows)
