@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import re
 import subprocess
 import sys
 import tempfile
@@ -81,7 +82,7 @@ class CycleTool:
         spec.loader.exec_module(self._module)
 
     def knows(self, core: str) -> bool:
-        return core in self._module.MODELS
+        return find_core(core).cpu in self._module.MODELS
 
     def estimate(
         self,
@@ -98,7 +99,21 @@ class CycleTool:
             program = _link(Path(folder), files, interface, sample)
             model = self._module.FLASHES[FLASH_MODEL] if flash else None
             entry = f"{interface.name}_run"
-            return self._module.estimate(program, core.board.machine, core.name, entry, model)
+            trace = self._module.record(program, core.board.machine, core.cpu, entry, model)
+        estimate = self._module.price(trace, core.cpu, model)
+        for address, (runs, _) in estimate.profile.items():
+            instruction = trace.code[address]
+            extra = runs * _extra_float_cycles(instruction.mnemonic, core.cpu)
+            estimate.functions[instruction.function]["cycles"] += extra
+            estimate.cycles += extra
+        return estimate
+
+
+def _extra_float_cycles(mnemonic: str, cpu: str) -> int:
+    """The tool gives all scalar float arithmetic one cycle. These are from the M4's manual."""
+    if mnemonic.startswith(("vdiv", "vsqrt")):
+        return 13
+    return 2 if cpu == "cortex-m4" and re.match(r"vfn?m[as]|vn?ml[as]", mnemonic) else 0
 
 
 def _link(
@@ -120,5 +135,6 @@ def _link(
         (folder / name).write_bytes(content)
     sources = [name for name in contents if name.endswith((".c", ".S"))]
     options = "-O2", "-nostartfiles", "-Tprogram.ld", "-o", "program.elf"
-    subprocess.run(["arm-none-eabi-gcc", *core.flags, *options, *sources], cwd=folder, check=True)
+    flags = (*core.flags[:-1], *core.fpu_flags) if interface.floats and core.fpu else core.flags
+    subprocess.run(["arm-none-eabi-gcc", *flags, *options, *sources], cwd=folder, check=True)
     return folder / "program.elf"
