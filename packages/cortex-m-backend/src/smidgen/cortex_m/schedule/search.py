@@ -28,7 +28,7 @@ from smidgen.cortex_m.schedule.levels import Level, Levels
 from smidgen.cortex_m.schedule.segments import Choice, Option, Segment, fused_steps, single_steps
 from smidgen.cortex_m.targets import Target
 
-RAM_RATE, FLASH_RATE = 0.3, 0.3
+RAM_RATE, FLASH_RATE = 1.0, 1.0
 """Without a budget, 1 % more of either must save so many percent of the cycles.
 
 The percentages are of the fastest build's cycles and flash, and of the least RAM that whole layers
@@ -180,7 +180,7 @@ class _Search:
                 found.append(self._priced(level))
         points: list[Point] = []
         for each in sorted(found, key=_ram):
-            if each.ram >= least and (not points or each.cycles < points[-1].cycles):
+            if each.ram >= least and (not points or round(each.cycles) < points[-1].cycles):
                 points.append(Point(each.ram, round(each.cycles)))
         return tuple(points)
 
