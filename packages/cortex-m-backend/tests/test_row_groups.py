@@ -66,6 +66,12 @@ def concatenation_and_upsampling(m):
     return [m.conv(m.add(ops.Concat(3), x, up), 4, (3, 3), ONE, SAME)]
 
 
+def bilinear_upsampling(m):
+    x = widened(m, m.x(1, 21, 3, 4), 16)
+    doubled = ops.Sampling(42, 2, -1, 4), ops.Sampling(6, 2, -1, 4)
+    return [m.conv(m.add(ops.ResizeBilinear(*doubled, quant=m.quant()), x), 2, (3, 3), ONE, SAME)]
+
+
 def signal(m):
     x = m.conv(m.x(1, 1, 700, 1), 16, (1, 9), (1, 2), (0, 0, 4, 4))
     x = m.conv(x, 16, (1, 3), ONE, (0, 0, 8, 0), (1, 4))
@@ -88,7 +94,7 @@ def a_result_on_the_way(m):
 NETWORKS = [
     inverted_residual, strides_and_dilation, pools_into_a_mean, global_maximum,
     flattened_into_a_linear_layer, odd_rows, concatenation_and_upsampling, signal,
-    constants_and_padding, a_result_on_the_way,
+    constants_and_padding, a_result_on_the_way, bilinear_upsampling,
 ]  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Moves that lift a tensor back to the top of the arena, where a chain of overlaps has sunk.
 
-Without them a long chain of equal tensors needs room for two, however small its leads are.
+Without them a long chain of equal tensors needs room for two, however small its leads are. A move can
+also take a tensor out of the way of the next step's scratch.
 """
 
 from __future__ import annotations
@@ -16,9 +17,13 @@ from smidgen.cortex_m.kernels.move import move_kernel
 def plan_with_moves(program: Program, capacity: int) -> Plan | None:
     """A plan in `capacity` bytes, each of whose moves comes as late as it can."""
     writes = Counter(view.buffer for step in program.steps for view in step.outputs)
-    sinking = (output for (output, _), overlap in program.overlaps.items() if overlap.gap)
-    sunk = {output for output in sinking if writes[output] == 1}
-    offered, twins = _with_moves(program, sunk)
+    movable = {buffer for buffer, count in writes.items() if count == 1}
+    sunk = movable & {output for (output, _), each in program.overlaps.items() if each.gap}
+    return _plan(program, sunk, capacity) or _plan(program, movable, capacity)
+
+
+def _plan(program: Program, movable: set[Buffer], capacity: int) -> Plan | None:
+    offered, twins = _with_moves(program, movable)
     found = Packing(offered).within(capacity) if twins else None
     if found is None:
         return None

@@ -117,15 +117,23 @@ class Groups:
     def _stage_options(self, stage: Stage) -> Choice:
         """With the sliding of its ring, and with only the kernel's own scratch as their RAM."""
         layer, target = stage.rowwise, self._target
-        kept = round_up((stage.ring_rows - stage.band) * layer.rows.nbytes, 4)
-        slide = work_of(copy_kernel(kept), target).cycles if kept > 0 else 0
+        sliding = self._sliding(stage)
         constants = [place for place in layer.step.inputs if not isinstance(place, View)]
         return tuple(
             Option(
                 kernel,
-                stage.runs * (cycles + slide),
+                stage.runs * cycles + sliding,
                 bill_of(kernel, target, constants),
                 round_up(kernel.scratch_bytes, 4),
             )
             for kernel, cycles in layer.kernels(stage.band) or [Priced(NO_KERNEL, 0)]
         )
+
+    def _sliding(self, stage: Stage) -> float:
+        """Less than the cycles of a ring's slides: what its readers' windows share is moved."""
+        if not stage.ring_rows:
+            return 0
+        shared = max(each.span - each.advance for each in stage.readers)
+        runs = min(stage.runs, *(each.stage.runs for each in stage.readers))
+        nbytes = shared * stage.rowwise.rows.nbytes // 4 * 4
+        return (runs - 1) * work_of(copy_kernel(nbytes), self._target).cycles if nbytes > 0 else 0

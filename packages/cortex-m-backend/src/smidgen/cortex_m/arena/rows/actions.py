@@ -155,7 +155,8 @@ class _Player:
             reader, row_bytes = Reader(stage, window), window.rows.nbytes
             rows = range(reader.row(run), reader.row(run) + reader.span)
             spot = self._locate(place, rows.start, row_bytes)
-            there = rows if spot.area == "scratch" else _within(rows, window.rows.number)
+            padded = spot.area == "scratch" and not window.clamped
+            there = rows if padded else _within(rows, window.rows.number)
             if spot.offset % WORD == 0 and there == rows:
                 spots.append(spot)
                 continue
@@ -165,6 +166,10 @@ class _Player:
                 yield Action(index, Verb.STAGE, ends, len(there) * row_bytes)
             if there != rows and window.padding:
                 yield from _pads(index, Verb.PAD_INPUT, staged, rows, window.rows, window.padding)
+            for row in (row for row in rows if window.clamped and row not in there):
+                edge = self._locate(place, there[0] if row < 0 else there[-1], row_bytes)
+                ends = edge, staged.plus((row - rows.start) * row_bytes)
+                yield Action(index, Verb.STAGE, ends, row_bytes)
             spots.append(staged)
         return spots
 

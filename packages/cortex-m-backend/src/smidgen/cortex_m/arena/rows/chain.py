@@ -129,7 +129,8 @@ class Chain:
     def _is_staged(self, place: Place, reader: Reader) -> bool:
         rows, writer = reader.window.rows, self.writers.get(place)
         inside = reader.rows.start >= 0 and reader.rows.stop <= rows.number
-        return bool(rows.nbytes % WORD) or not (inside or (writer and writer.ring_rows))
+        padded = writer and writer.ring_rows and not reader.window.clamped
+        return bool(rows.nbytes % WORD) or not (inside or padded)
 
     @cached_property
     def leads(self) -> tuple[int | None, ...]:

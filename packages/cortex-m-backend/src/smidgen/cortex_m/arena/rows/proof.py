@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from smidgen.cortex_m.arena.program import WORD, Place, Plan, Step, View
 from smidgen.cortex_m.arena.rows.actions import COPIES, FILLS, Action, Verb
 from smidgen.cortex_m.arena.rows.chain import Spot
-from smidgen.cortex_m.arena.rows.rowwise import Rows
+from smidgen.cortex_m.arena.rows.rowwise import Rows, RowWindow
 from smidgen.ir import operands, type_of
 
 _Tags: TypeAlias = NDArray[np.int64]
@@ -120,7 +120,7 @@ class _Memory:
         for spot, place, window in zip(spots, layer.step.inputs, layer.windows, strict=False):
             if window:
                 rows = range(window.start(first), window.start(first) + window.span(stage.band))
-                self._expect(spot, self._rows(place, window.rows, rows, window.padding))
+                self._expect(spot, self._window(place, window, rows))
             else:
                 self._expect(spot, self._bytes(place, 0, len(self._areas[spot[:2]])))
 
@@ -135,6 +135,13 @@ class _Memory:
 
     def _bytes(self, place: Place, start: int, nbytes: int) -> _Tags:
         return np.arange(start, start + nbytes, dtype=np.int64) + (self._numbers[place] << 32)
+
+    def _window(self, place: Place, window: RowWindow, rows: range) -> _Tags:
+        if not window.clamped:
+            return self._rows(place, window.rows, rows, window.padding)
+        count, nbytes = window.rows
+        nearest = (min(max(row, 0), count - 1) for row in rows)
+        return np.concatenate([self._bytes(place, row * nbytes, nbytes) for row in nearest])
 
     def _rows(self, place: Place, tensor: Rows, rows: range, padding: bytes | None) -> _Tags:
         start, nbytes = rows.start * tensor.nbytes, len(rows) * tensor.nbytes

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -46,6 +46,7 @@ class RowWindow:
 
     Attributes:
         padding: The bytes of an element outside the input; None if no row that counts reads one.
+        clamped: A row outside the input is its first or its last row instead.
     """
 
     rows: Rows
@@ -54,6 +55,7 @@ class RowWindow:
     above: int = 0
     repeat: int = 1
     padding: bytes | None = None
+    clamped: bool = False
 
     def start(self, row: int) -> int:
         return row // self.repeat * self.stride - self.above
@@ -167,6 +169,8 @@ def _windows(layer: Layer, axis: int) -> _Windows | None:
             padding = _element(x, op.fill(x)) if before or after else None
             sideways = replace(op, amounts=_with(op.amounts, axis, (0, 0)))
             return (RowWindow(source, above=before, padding=padding),), lambda _: sideways
+        case ops.ResizeBilinear() if axis in (1, 2):
+            return _interpolating(op, source, "rows" if axis == 1 else "columns")
         case ops.Take():
             return _repeating(op, source, axis)
     return (plain, None) if op.elementwise or op.rowwise else None
@@ -202,6 +206,24 @@ def _repeating(op: ops.Take, source: Rows, axis: int) -> _Windows | None:
         return ops.Take(_with(op.indices, axis, tuple(row // repeat for row in range(band))))
 
     return (RowWindow(source, repeat=repeat),), band_op
+
+
+def _interpolating(op: ops.ResizeBilinear, source: Rows, side: str) -> _Windows | None:
+    """Bilinear upsampling by a whole factor."""
+    sampling: ops.Sampling = getattr(op, side)
+    if sampling.step <= 0 or sampling.unit % sampling.step:
+        return None
+    repeat, above = sampling.unit // sampling.step, -(sampling.offset // sampling.unit)
+    if sampling.size != repeat * source.number:
+        return None
+    offset = sampling.offset + above * sampling.unit
+    height = ((repeat - 1) * sampling.step + offset) // sampling.unit + 2
+
+    def band_op(band: int) -> Op:
+        changed: dict[str, Any] = {side: replace(sampling, size=band, offset=offset)}
+        return replace(op, **changed)
+
+    return (RowWindow(source, height, 1, above, repeat, clamped=True),), band_op
 
 
 def _accumulating(step: Step, layer: Layer) -> Rowwise | None:
