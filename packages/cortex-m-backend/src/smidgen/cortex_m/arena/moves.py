@@ -1,7 +1,7 @@
 """Moves that lift a tensor back to the top of the arena, where a chain of overlaps has sunk.
 
-Without them a long chain of equal tensors needs room for two, however small its leads are. A move can
-also take a tensor out of the way of the next step's scratch.
+Without them a long chain of equal tensors needs room for two, however small its leads are. A move
+can also take a tensor out of the way of the next step's scratch.
 """
 
 from __future__ import annotations
