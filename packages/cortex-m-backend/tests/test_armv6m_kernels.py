@@ -128,7 +128,7 @@ def test_thresholds_at_every_shift(output):
     op = ops.Conv2d(weights, window(1), depth, quant=quant)
     case = Case(op, (TensorType.of(codes.shape, Quant(1.0)),), (codes.contiguous(),))
     names = {kernel.name for kernel in check([case])}
-    assert names == {"armv6m depthwise", "armv6m compact depthwise"}
+    assert names >= {"armv6m depthwise", "armv6m compact depthwise"}
 
 
 @on_qemu

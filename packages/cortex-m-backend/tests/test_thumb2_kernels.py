@@ -74,7 +74,7 @@ def test_tiles_and_tails_under_interrupts(dtype):
     ordinary = [*tiles(LayerFactory(1, dtype=dtype))]
     extreme = [*tiles(LayerFactory(2, extreme=True, dtype=dtype, output_dtype=torch.int8))]
     served = check(ordinary + extreme, "thumb2", interrupts=True)
-    assert len(served) > len(ordinary)
+    assert len(served) == len(ordinary + extreme)
 
 
 @pytest.mark.needs("clang-19")

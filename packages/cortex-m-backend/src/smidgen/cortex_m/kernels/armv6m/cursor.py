@@ -100,7 +100,7 @@ class CursorWindows(Windows):
         """The counts that the cursor names, if it passes every window, and `again` many twice."""
         geometry, rows, columns = self.geometry, self.geometry.rows, self.geometry.columns
         in_place = geometry.batch * whole_windows(rows) * whole_windows(columns)
-        staged = geometry.pixels - in_place if self._runs else geometry.pixels
+        staged: float = geometry.pixels - in_place if self._runs else geometry.pixels
         staged += again * staged / geometry.pixels
         padded_taps = geometry.pixels * (geometry.taps - mean_taps(rows) * mean_taps(columns))
         new_rows = 1 if geometry.pointwise else geometry.batch * rows.size

@@ -65,16 +65,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 from smidgen.cortex_m.kernels.armv6m.planes import Plane, PlaneLoader
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Data,
-    Input,
-    Kernel,
-    Layer,
-    Loop,
-    Output,
-    Scratch,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
@@ -82,8 +73,6 @@ _UNROLLED_TAPS = 25
 _MOST_PHASES = 4
 """With more of either, a branch would be too long to spare lr."""
 
-_FEW_PIXELS = 256
-"""With more, each channel's thresholds save so much that no kernel goes without them."""
 
 WEIGHT, WINDOW = R6.named("weight"), R7.named("window")
 _THUMB2_UNROLLED_TAPS, _THUMB2_ROW_TAPS, _THUMB2_TAPS = 12, 16, 81
@@ -133,8 +122,7 @@ class _Shape:
     @property
     def looped(self) -> bool:
         """Whether one tap's code runs in a loop."""
-        most = _THUMB2_UNROLLED_TAPS if self.thumb2 else _UNROLLED_TAPS
-        return not self.slides and self.taps > most
+        return not self.slides and (self.thumb2 or self.taps > _UNROLLED_TAPS)
 
     @property
     def tile(self) -> int:
@@ -188,14 +176,14 @@ def depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kern
         )
         call = Call(routine, arguments, counts={"input channels": geometry.depth, **records.counts})
         return Kernel(
-            "armv6m depthwise",
+            "armv6m depthwise, plain rescales" if plain else "armv6m depthwise",
             (Loop(geometry.batch, (call,)),),
             plane.nbytes,
             in_place=same_pixels and plane.stays_behind(),
         )
 
     yield kernel(plain=False)
-    if geometry.pixels <= _FEW_PIXELS:
+    if geometry.pixels <= thresholds.FEW_PIXELS:
         yield kernel(plain=True)
 
 

@@ -136,7 +136,7 @@ class StepWeights:
         first, second = self._safe_first[block].T, self._taps[block, :, 1].T
         # All but the word's top byte are stored 128 too high, and so need no sign extension.
         fields = second[:, ::2] + 128, second[:, 1::2] + 128, first[:, ::2] + 128, first[:, 1::2]
-        return np.stack(fields, -1).astype(np.uint8).tobytes()
+        return bytes(np.stack(fields, -1).astype(np.uint8).tobytes())
 
 
 def _pack_corrections(rests: _Integers) -> bytes:

@@ -16,15 +16,7 @@ import torch
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, load_code, store_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Declined,
-    Input,
-    Kernel,
-    Layer,
-    Offer,
-    Output,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Declined, Input, Kernel, Layer, Offer, Output
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import broadcast_walk, elementwise_leads
 from smidgen.ir import Rescale, TensorType, ops

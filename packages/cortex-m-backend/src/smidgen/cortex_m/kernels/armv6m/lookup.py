@@ -10,15 +10,9 @@ import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Data,
-    Input,
-    Kernel,
-    Layer,
-    Output,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
 from smidgen.cortex_m.kernels.tables import byte_table, centered_table
+from smidgen.cortex_m.targets import Target
 from smidgen.ir import ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 
@@ -36,7 +30,7 @@ def look_up(layer: Layer) -> Iterator[Kernel]:
         turns = (x.numel - 1) // _TURN if unrolled else 0
         counts = {"whole turns": turns, "last bytes": x.numel - turns * _TURN}
         if flips:
-            routine = _flip_routine(assembler_for(layer.target), unrolled=unrolled)
+            routine = _flip_routine(layer.target, unrolled=unrolled)
             call = Call(routine, (Input(), Output(), x.numel), counts=counts, names=("bytes",))
         else:
             arguments = Input(), Output(), x.numel, Data.of(table, "table")
@@ -104,8 +98,10 @@ def _table_routine(*, unrolled: bool) -> Routine:
 
 
 @cache
-def _flip_routine(assembler: type[Assembler], *, unrolled: bool) -> Routine:
-    asm = assembler("flip_signs", "From uint8 to int8. Arguments: input, output, count.")
+def _flip_routine(target: Target, *, unrolled: bool) -> Routine:
+    asm = assembler_for(target)(
+        "flip_signs", "From uint8 to int8. Arguments: input, output, count."
+    )
     signs, words = R3.named("sign bits"), (R4, R5, R6, R7)
     asm.constant(signs, 0x80808080)
     if unrolled:

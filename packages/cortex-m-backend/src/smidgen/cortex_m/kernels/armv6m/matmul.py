@@ -14,20 +14,7 @@ from contextlib import contextmanager
 
 import torch
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    Routine,
-)
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Routine
 from smidgen.cortex_m.kernels.armv6m.access import (
     advance_word,
     assembler_for,

@@ -15,15 +15,7 @@ from smidgen.cortex_m.kernels.armv6m.access import assembler_for, keep, set_cons
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher, clamp
 from smidgen.cortex_m.kernels.armv6m.rows import CODE, INDEX, ROW_END, interpolate, over_row
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Data,
-    Input,
-    Kernel,
-    Layer,
-    Offer,
-    Output,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Offer, Output
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
 from smidgen.ir.ops.normalize import RSQRT

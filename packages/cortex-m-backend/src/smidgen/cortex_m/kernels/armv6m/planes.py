@@ -27,12 +27,7 @@ from smidgen.cortex_m.assembler import (
     Assembler,
     Mem,
 )
-from smidgen.cortex_m.kernels.armv6m.access import (
-    compare_word,
-    copy_word,
-    load_code,
-    low_registers,
-)
+from smidgen.cortex_m.kernels.armv6m.access import compare_word, copy_word, load_code, low_registers
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Axis
 

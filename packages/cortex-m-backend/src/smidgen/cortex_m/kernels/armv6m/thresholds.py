@@ -48,6 +48,9 @@ from smidgen.cortex_m.kernels.weights import Channels
 
 _PLAIN_BIT, _LAST_BIT = 14, 13
 
+FEW_PIXELS = 256
+"""With more, thresholds save so much that no kernel goes without them."""
+
 MULTIPLIER, SETTINGS = R4.named("multiplier"), R5.named("shift and flags")
 OUTPUT, SPARE = R6.named("output"), R7
 LENGTH, ADDEND = R12.named("unsaturated length"), LR.named("rounding addend")

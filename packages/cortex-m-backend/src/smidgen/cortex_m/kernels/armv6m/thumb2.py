@@ -45,6 +45,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock
 from smidgen.cortex_m.kernels.armv6m.dual import CORRECTED_BIT, RAISE, Method
+from smidgen.cortex_m.kernels.armv6m.rescaling import rescale_by_settings
 from smidgen.cortex_m.kernels.counts import ceil_div
 
 _WORDS = tuple(register.named("staged word") for register in (R0, R1, R2))
@@ -86,6 +87,7 @@ class Variant:
         odd_runs: Whether a run ends in a tap without a partner.
         ragged: Whether the channels can end within a block.
         clamps: Whether the output has narrower limits than its type.
+        small_shifts: Whether a channel shifts by 16 or less, which takes a detour.
     """
 
     method: Method
@@ -95,6 +97,7 @@ class Variant:
     odd_runs: bool
     ragged: bool
     clamps: bool
+    small_shifts: bool
     input_width: int
     output_width: int
 
@@ -299,15 +302,19 @@ class _Generator:
         self._align_weights()
 
     def _rescale(self, total: Reg) -> Reg:
-        """As `rescale_by_settings` for a shift past 16. Two multiplies beat one long one here."""
+        """The output code. Two short multiplies cost about as much as a long one here."""
         asm, code = self.asm, _STAGED
-        asm.uxth(_LOWER, total)
-        asm.asr(code, total, 16)
-        asm.muls(_LOWER, _LOWER, _MULTIPLIER)
-        asm.muls(code, code, _MULTIPLIER)
-        asm.add(code, code, _LOWER.lsr(16))
-        asm.asrs(code, code, _SETTINGS)
-        asm.adcs(code, code, _ZERO_POINT)  # the last bit shifted out rounds
+        if self.variant.small_shifts:
+            asm.mov(code, total)
+            rescale_by_settings(asm, code, _SETTINGS, _ZERO_POINT, (_MULTIPLIER, _LOWER))
+        else:
+            asm.uxth(_LOWER, total)
+            asm.asr(code, total, 16)
+            asm.muls(_LOWER, _LOWER, _MULTIPLIER)
+            asm.muls(code, code, _MULTIPLIER)
+            asm.add(code, code, _LOWER.lsr(16))
+            asm.asrs(code, code, _SETTINGS)
+            asm.adcs(code, code, _ZERO_POINT)  # the last bit shifted out rounds
         if self.variant.clamps:
             compare_word(asm, code, self.block.low, _LOWER)
             asm.when("lt", "mov", code, _LOWER)

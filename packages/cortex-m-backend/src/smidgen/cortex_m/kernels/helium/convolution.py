@@ -19,6 +19,7 @@ from smidgen.cortex_m.kernels.helium.tile import OUTPUT, repeated
 from smidgen.cortex_m.kernels.helium.wide import WideDense
 from smidgen.cortex_m.kernels.helium.windows import WindowCopier, WindowState
 from smidgen.cortex_m.kernels.kernel import (
+    Argument,
     Call,
     Data,
     Input,
@@ -48,9 +49,12 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -
     source = Access.whole(geometry.input_pixel_bytes // groups) if geometry.pointwise else WORDS
     dense, packed = _dense(geometry, channels, groups, pixels, source)
     kernel = _pointwise if geometry.pointwise else _windowed
-    yield kernel(geometry, channels, groups, dense, packed)
+    fast = kernel(geometry, channels, groups, dense, packed)
+    yield fast
     if isinstance(dense, Dense):
-        yield kernel(geometry, channels, groups, replace(dense, small=True), packed)
+        small = kernel(geometry, channels, groups, replace(dense, small=True), packed)
+        if small.calls != fast.calls:
+            yield replace(small, name=f"{small.name}, small")
 
 
 def _dense(
@@ -86,7 +90,7 @@ def _pointwise(
     for first, steps in tiling.runs():
         source, target = Input(0, first * pixel_in, group_in), Output(first * pixel_out, group_out)
         pairs = [steps] if dense.pixels == 2 else []
-        arguments = source, target, packed, channels.zero_point, *pairs
+        arguments: tuple[Argument, ...] = source, target, packed, channels.zero_point, *pairs
         names = ("zero_point", "pairs")[: dense.pixels]
         work = Work(cycles=steps * dense.unaligned_loads)
         calls.append(Call(routine, arguments, counts={"pairs": steps}, names=names, work=work))

@@ -29,22 +29,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    Q4,
-    Q5,
-    Q6,
-    Q7,
-    R0,
-    R1,
-    R2,
-    R3,
-    Mem,
-    Routine,
-)
+from smidgen.cortex_m.assembler import Q0, Q1, Q2, Q3, Q4, Q5, Q6, Q7, R0, R1, R2, R3, Mem, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
 from smidgen.cortex_m.kernels.helium.affine import affine
@@ -125,8 +110,9 @@ def _kernel(code: _Depthwise, channels: Channels, weights: Data) -> Kernel:
         work=Work(cycles=code.unaligned_loads),
     )
     calls = repeated(geometry.batch, [call])
+    name = "helium depthwise, small" if code.small else "helium depthwise"
     return Kernel(
-        "helium depthwise",
+        name,
         calls,
         code.strips.nbytes,
         (code.lead,),

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from smidgen.cortex_m.assembler import (
-    R2,
-    Mem,
-)
+from smidgen.cortex_m.assembler import R2, Mem
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import TensorRescaler
 from smidgen.cortex_m.kernels.helium.rows import (
@@ -24,15 +21,7 @@ from smidgen.cortex_m.kernels.helium.rows import (
     Passes,
     interpolate,
 )
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Data,
-    Input,
-    Kernel,
-    Layer,
-    Offer,
-    Output,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Offer, Output
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
 from smidgen.ir.ops.normalize import RSQRT, NormalizePlan

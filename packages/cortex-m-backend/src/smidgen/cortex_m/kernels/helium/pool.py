@@ -53,14 +53,7 @@ from smidgen.cortex_m.kernels.helium.isa import (
     vectors_for,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Input,
-    Kernel,
-    Layer,
-    Offer,
-    Output,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output
 from smidgen.ir import Quant, ops
 
 _TAP, _OUTPUT, _WINDOW = R0.named("tap"), R1.named("output"), R2.named("window")

@@ -35,15 +35,7 @@ from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.isa import Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, Narrowing, TensorRescaler
 from smidgen.cortex_m.kernels.helium.tile import repeated
-from smidgen.cortex_m.kernels.kernel import (
-    Call,
-    Data,
-    Input,
-    Kernel,
-    Layer,
-    Offer,
-    Output,
-)
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Offer, Output
 from smidgen.ir import ops
 
 _PIXELS = tuple(register.named("input pixel") for register in (R2, R3, R4, R5))

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from smidgen.cortex_m.assembler import (
-    R3,
-    Mem,
-)
+from smidgen.cortex_m.assembler import R3, Mem
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rows import (
     CENTER,

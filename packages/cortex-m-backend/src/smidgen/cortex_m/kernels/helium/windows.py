@@ -46,13 +46,7 @@ from smidgen.cortex_m.assembler import (
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.helium.clipping import clip
-from smidgen.cortex_m.kernels.helium.isa import (
-    BYTES,
-    VECTOR_BYTES,
-    WORDS,
-    Access,
-    HeliumAssembler,
-)
+from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.windows import Windows
 
 _SOURCE, _RUN, _TARGETS = R0, R2, (R4, R6)

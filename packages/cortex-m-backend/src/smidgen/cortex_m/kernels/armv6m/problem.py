@@ -1,0 +1,87 @@
+"""A convolution or a linear layer as its three routines see it, and their calls group by group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from smidgen.cortex_m.assembler import Routine
+from smidgen.cortex_m.kernels.armv6m.access import pack_words
+from smidgen.cortex_m.kernels.armv6m.cursor import CursorWindows
+from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.kernel import (
+    Call,
+    Data,
+    Input,
+    Kernel,
+    Layer,
+    Loop,
+    Output,
+    Scratch,
+    Unpacked,
+)
+from smidgen.cortex_m.kernels.weights import Channels
+from smidgen.ir import ops
+
+
+@dataclass(frozen=True)
+class Problem:
+    layer: Layer
+    geometry: Geometry
+    groups: int
+    channels: Channels
+
+    @property
+    def group_channels(self) -> int:
+        return len(self.channels) // self.groups
+
+    @property
+    def taps(self) -> int:
+        """The weights of one channel."""
+        return int(self.channels.values[0].numel())
+
+    @cached_property
+    def each_group(self) -> list[Channels]:
+        size, channels = self.group_channels, self.channels
+        return [channels.pick(slice(at, at + size)) for at in range(0, len(channels), size)]
+
+    def windows(self, *, several_runs: bool) -> CursorWindows:
+        tap_bytes = self.geometry.input_pixel_bytes // self.groups
+        return CursorWindows(self.geometry, tap_bytes, self.channels.input_zero_point, several_runs)
+
+    def kernel(
+        self,
+        method: str,
+        routine: Routine,
+        *,
+        parameters: Sequence[int],
+        group_bytes: int,
+        pack: Callable[[int], bytes],
+        counts: dict[str, float],
+        scratch_bytes: int,
+        lead: int,
+    ) -> Kernel:
+        """One call for each group, for which `pack` gives at most `group_bytes`."""
+        kind = "pointwise" if self.geometry.taps == 1 else "convolution"
+        name = f"{method} {'linear' if isinstance(self.layer.op, ops.Linear) else kind}"
+        group_bytes = round_up(group_bytes, 4)
+
+        def pack_groups() -> bytes:
+            return b"".join(pack(group).ljust(group_bytes, b"\0") for group in range(self.groups))
+
+        words = Data(pack_words(parameters), "parameters")
+        weights = Data(Unpacked(self.groups * group_bytes, pack_groups), "weights")
+        if self.groups == 1:
+            call = Call(routine, (Input(), Output(), Scratch(), words, weights), counts=counts)
+            return Kernel(name, (call,), scratch_bytes, (lead,))
+        arguments = (
+            Input(stride=self.geometry.input_pixel_bytes // self.groups),
+            Output(stride=self.geometry.output_pixel_bytes // self.groups),
+            Scratch(),
+            words,
+            replace(weights, stride=group_bytes),
+        )
+        call = Call(routine, arguments, counts=counts)
+        return Kernel(name, (Loop(self.groups, (call,)),), scratch_bytes)
