@@ -36,7 +36,7 @@ DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
 LAVAPIPE = ROOT / ".nox/lavapipe"
 TEST_SUPPORT = {"PYTHONPATH": str(ROOT / "testing")}
-NEWEST_PYTHON = "3.14"
+NEWEST_PYTHON = "3.15"
 TIMM = ("torch==2.14.1", "torchvision==0.29.1", "timm", "safetensors")
 """torchvision does not import beside the checks' own torch."""
 
