@@ -3,7 +3,7 @@
     python -m benchmarks.ethos_u --data DIR --baselines DIR    published weights, beside the peers
     python -m benchmarks.ethos_u                               random weights
 
-The VGF runs too if SMIDGEN_VULKAN_PREFIX is set. No command stream is executed.
+The VGF runs too if SMIDGEN_VULKAN_PREFIX is set. Command streams run on the interpreter.
 """
 
 from __future__ import annotations
@@ -48,22 +48,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
             build = arm.compile_graph(
                 graph, target=target, remove_constant_channels=not options.keep_channels
             )
-            require_same_bits(build, benchmark, "tosa", CHECKED_SAMPLES)
+            for place in ("tosa", "npu"):
+                require_same_bits(build, benchmark, place, CHECKED_SAMPLES)
+            if options.data and not options.quick:
+                accuracies.append(accuracy_on_npu(build, benchmark))
             figures.append(Figures(name, build.report, peer, baselines))
             if options.profile:
                 print_layers(figures[-1])
         if with_vgf:
             vgf = arm.compile_graph(graph, target="vgf")
             require_same_bits(vgf, benchmark, "vgf", CHECKED_SAMPLES)
-        if options.data and not options.quick:
-            accuracies.append(accuracy_row(build, benchmark, "tosa"))
     print_figures(figures)
-    places = "The TOSA reference model and the VGF" if with_vgf else "The TOSA reference model"
-    print(f"\n{places} gave the reference's bits.")
+    places = "The VGF, the TOSA reference model" if with_vgf else "The TOSA reference model"
+    print(f"\n{places} and each command stream gave the reference's bits.")
     if accuracies:
-        print_table("Accuracy", ("Model", "Samples", "Metric", "Float", "TOSA"), accuracies)
+        header = "Model", "NPU", "Samples", "Metric", "Float", "Reference", "Command stream"
+        print_table("Accuracy", header, accuracies)
     if misses := [miss for each in figures for miss in each.misses(**LARGEST_RATIOS)]:
         sys.exit("\n".join(misses))
+
+
+def accuracy_on_npu(build: arm.ArmBuild, benchmark: mlperf_tiny.Benchmark) -> list[object]:
+    name, *on_reference = accuracy_row(build, benchmark, "reference")
+    return [name, build.report.target, *on_reference, accuracy_row(build, benchmark, "npu")[-1]]
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:

@@ -1,18 +1,24 @@
 """An Ethos-U and Cortex-M kernels in one function, on QEMU with a stand-in for the NPU's driver."""
 
+import shutil
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from smidgen import arm
+from smidgen.arm.ethos_u.repair import scale_both_operands
+from smidgen.artifacts import load
 from smidgen.errors import UnsupportedError
 from smidgen.firmware import run_on_host, run_on_qemu
-from smidgen.ir import origin_of
+from smidgen.ir import Origin, Quant, ops, origin_of
 from smidgen.quantizer import get_symmetric_a16w8_quantization_config
 from smidgen_testing.firmware import CROSS_TOOLS, run_main
 from smidgen_testing.npu import stand_in_driver
+from smidgen_testing.typed_ops import Maker, random_buffers
 
 pytestmark = pytest.mark.needs("ethosu.vela", *CROSS_TOOLS)
 
@@ -135,3 +141,45 @@ def test_an_operator_that_neither_can_run_is_named_in_the_report():
     )
     assert build.interface is None and not any(name.endswith(".c") for name in build.files)
     assert "This build has no C" in build.report.notes[-1] and "sort" in build.report.notes[-1]
+
+
+def float_ends():
+    """A float layer at each end of an integer one."""
+    m = Maker(torch.float32)
+    m.b.origin = Origin("first")
+    x = m.add(ops.Quantize(Quant(0.03, 4)), m.linear(m.x(1, 6), 5))
+    m.b.origin = Origin("middle")
+    x = m.linear(x, 4, quant=Quant(0.05, -3))
+    m.b.origin = Origin("last")
+    return m.finish([m.linear(m.add(ops.Dequantize(), x), 2)])
+
+
+def test_float_layers_run_on_the_cpu_if_that_is_allowed():
+    spec, graph = arm.EthosUCompileSpec("ethos-u55-128"), float_ends()
+    with pytest.raises(UnsupportedError, match=r"(?s)'first'.*works on floats.*allow_cpu"):
+        arm.compile_graph(graph, target=spec)
+    build = arm.compile_graph(graph, target=spec, allow_cpu=True)
+    places = {layer.layer: layer.placement for layer in build.report.layers}
+    assert places == {"first": "cpu", "middle": "npu", "last": "cpu"}
+    samples = random_buffers(graph, 2)
+    expected, driver = build.execute(samples), stand_in_driver(build, spec, samples)
+    torch.testing.assert_close(build.execute(samples, "npu"), expected, rtol=0, atol=0)
+    run = run_on_qemu(build.files, build.interface, spec.cpu, samples, support=driver)
+    torch.testing.assert_close(run.outputs, expected)
+
+
+def test_the_streams_of_a_build_that_the_first_release_saved(tmp_path):
+    """It is `Detour`, whose first output has the addition that Vela got wrong then."""
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "1-ethos-u65-hybrid.zip", tmp_path)
+    build = load(tmp_path)
+    samples = random_buffers(build.graph, 1)
+    (wrong, early), expected = build.execute(samples, "npu")[0], build.execute(samples)[0]
+    assert torch.equal(early, expected[1]) and not torch.equal(wrong, expected[0])
+
+    def mended(stage):
+        stream = build._streams.get(stage.stem)
+        commands = stream and scale_both_operands(stream.commands)
+        return replace(stage, stream=stream and replace(stream, commands=commands))
+
+    renewed = replace(build, stages=tuple(map(mended, build.stages)))
+    torch.testing.assert_close(renewed.execute(samples, "npu")[0], expected, rtol=0, atol=0)

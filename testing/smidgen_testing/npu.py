@@ -17,13 +17,14 @@ from smidgen.arm.ethos_u.repair import scale_both_operands
 from smidgen.arm.tosa.reference_model import run_tosa
 from smidgen.firmware import c_bytes
 from smidgen.ir import type_of
+from smidgen.ir.state import run_steps
 
 _SOURCES = Path(__file__).with_name("stand_in")
 
 
 def stand_in_driver(build, spec, samples):
     """The `support` files for a runner that is given these samples, in this order."""
-    values = [_all_values(build.graph, sample) for sample in samples]
+    values = _all_values(build.graph, samples)
     arrays, streams = [], []
 
     def array(data):
@@ -69,10 +70,15 @@ def stand_in_driver(build, spec, samples):
     }
 
 
-def _all_values(graph, sample):
-    values = {}
-    graph.execute(sample, lambda node, value: values.update({node: getattr(value, "data", None)}))
-    return values
+def _all_values(graph, samples):
+    runs = []
+
+    def run(buffers):
+        runs.append(values := {})
+        return graph.execute(buffers, lambda node, x: values.update({node: getattr(x, "data", 0)}))
+
+    run_steps(graph.signature, run, samples)
+    return runs
 
 
 def _run_vela(tosa, spec):

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from smidgen import arm
+from smidgen.arm.compiler import Job, build_graph
 from smidgen.arm.ethos_u import compilation
 from smidgen.arm.ethos_u.configuration import read_configuration
 from smidgen.arm.ethos_u.vela import VelaError
+from smidgen.artifacts.options import Options
 from smidgen.ir import Origin, SmidgenError, UnsupportedError, ops
 from smidgen_testing.typed_ops import Maker
 
@@ -69,6 +71,28 @@ def test_a_ram_budget_trades_cycles_for_memory(plain):
     assert build.report.arena_bytes <= budget
 
 
+def test_the_least_ram_and_the_time_of_a_run(plain):
+    spec, options = arm.EthosUCompileSpec(), Options(optimize="ram", clock_mhz=400)
+    job = Job(spec, arm.EthosUPartitioner(spec), False, options)
+    report = build_graph(job, network(), None).report
+    assert report.arena_bytes < plain.report.arena_bytes / 2
+    assert report.milliseconds == report.npu_cycles / 400_000
+
+
+@pytest.mark.parametrize(
+    ("target", "option", "reason"),
+    [
+        ("ethos-u55-128", {"input_by_rows": True}, "its whole input"),
+        ("ethos-u55-128", {"optimize": "size"}, "no strategy for the least flash"),
+        ("tosa-int", {"optimize": "ram"}, "has no schedule"),
+        ("tosa-int", {"clock_mhz": 100}, "has no schedule"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(target, option, reason):
+    with pytest.raises(SmidgenError, match=reason):
+        arm.compile(None, target=target, **option)
+
+
 @pytest.mark.parametrize("budget", ["ram_budget", "flash_budget"])
 def test_a_budget_out_of_reach_names_the_layers(budget):
     with pytest.raises(SmidgenError, match=r"budget of 1,000.*'wide'"):
@@ -107,6 +131,7 @@ def test_a_bad_configuration_is_refused_before_the_model_is_touched(content, mes
     [
         (["--no-such-flag"], "unrecognized arguments"),
         (["--cop-format=COP2", "--separate-io-regions"], "outside its scratch region"),
+        (["--cop-format=COP2"], "only in the format COP1"),
     ],
 )
 def test_bad_flags_blame_no_layer(flags, message):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from smidgen import arm
+from smidgen.arm.firmware.driver import bus_ports
 from smidgen.artifacts import load
 from smidgen.errors import SmidgenError
 from smidgen.firmware import run_on_host, run_on_qemu
@@ -119,9 +120,37 @@ def test_it_builds_without_the_drivers_header(cases):
     torch.testing.assert_close(run.outputs, case.build.execute(case.samples), rtol=0, atol=0)
 
 
+def test_a_driver_for_several_kinds_of_npu_picks_one_itself(cases):
+    case = cases["u55"]
+    run = case.run_on_host(flags=["-O0", "-DETHOSU_MULTI_VARIANT"])
+    torch.testing.assert_close(run.outputs, case.build.execute(case.samples), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("target", "mode", "ports"),
+    [
+        ("ethos-u55-128", "Shared_Sram", [2, 3, 0, 1]),
+        ("ethos-u55-128", "Sram_Only", [1, 1, 0, 1]),
+        ("ethos-u65-256", "Dedicated_Sram_384KB", [2, 3, 2, 1]),
+        ("ethos-u85-256", "Dedicated_Sram_384KB", [2, 3, 3, 1]),
+    ],
+)
+def test_the_bus_ports_follow_the_memory_mode(target, mode, ports):
+    assert list(bus_ports(arm.EthosUCompileSpec(target, memory_mode=mode)).values()) == ports
+
+
+def test_the_header_has_the_bus_ports(cases):
+    assert b"#define NET_NPU_REGIONCFG_1 3\n" in cases["u85 with a cache"].build.files["net.h"]
+
+
 def test_it_is_saved_as_a_package_and_loads_again(cases, tmp_path):
     build = cases["u55"].build
     build.save(tmp_path, package="zephyr")
     assert (tmp_path / "src/net.c").exists() and (tmp_path / "zephyr/module.yml").exists()
+    assert "select ETHOS_U" in (tmp_path / "zephyr/Kconfig").read_text()
     loaded = load(tmp_path)
+    samples = cases["u55"].samples
+    torch.testing.assert_close(
+        loaded.execute(samples, "npu"), build.execute(samples), rtol=0, atol=0
+    )
     assert (loaded.files, loaded.interface) == (build.files, build.interface)

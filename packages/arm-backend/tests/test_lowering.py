@@ -1,11 +1,13 @@
-"""Every op's TOSA is valid and gives the reference's bits, and Vela takes it on every NPU."""
+"""Every op's TOSA is valid and gives the reference's bits, as does its stream on every NPU."""
 
 import functools
 
 import pytest
 import torch
 
+from smidgen.arm.ethos_u.interpreter import stream_runner
 from smidgen.arm.ethos_u.vela import run_vela
+from smidgen.arm.ethos_u.workarounds import avoid_vela_faults
 from smidgen.arm.specs import spec_for
 from smidgen.arm.tosa.lowering import lower, lowering_of
 from smidgen.arm.tosa.lowering.functions import FORMULAS
@@ -18,13 +20,14 @@ from smidgen_testing.tosa import validate_tosa
 from smidgen_testing.typed_ops import FAMILIES, Maker, graph_of, random_buffers
 
 U55, U65, U85 = "ethos-u55-128", "ethos-u65-512", "ethos-u85-256"
+CASES = dict.fromkeys([*FAMILIES, typed_ops.picking])
 WIDTHS = pytest.mark.parametrize("dtype", [torch.int8, torch.int16], ids=["int8", "int16"])
 
 
 @functools.cache
-def every_op(dtype, without=None):
+def every_op(dtype, *without):
     """One graph with all the cases, its samples and the reference's results."""
-    graph = graph_of([family for family in FAMILIES if family is not without], dtype)
+    graph = graph_of([family for family in CASES if family not in without], dtype)
     samples = random_buffers(graph, 3 if dtype != torch.float32 else 1)
     return graph, samples, [graph.execute(sample) for sample in samples]
 
@@ -46,7 +49,8 @@ def assert_tosa_agrees(target, profiles, graph, samples, expected):
 
 def test_every_op_has_a_lowering_and_a_case():
     assert [op for op in ops.ALL_OPS if lowering_of(op) is None] == [ops.Item]  # the walk does it
-    covered = {type(op) for _, op in every_op(torch.int8)[0].ops(Op)}
+    graphs = every_op(torch.int8)[0], graph_of([typed_ops.float_borders], torch.int8)
+    covered = {type(op) for graph in graphs for _, op in graph.ops(Op)}
     assert set(ops.ALL_OPS) - covered == {ops.Custom}  # its lowering refuses
     assert set(FORMULAS) == set(FUNCTIONS)
 
@@ -58,23 +62,26 @@ def test_integers_are_exact(target, dtype):
 
 
 def test_floats_are_close():
-    assert_tosa_agrees("tosa-fp", "pro_fp", *every_op(torch.float32, typed_ops.indices))
+    assert_tosa_agrees(
+        "tosa-fp", "pro_fp", *every_op(torch.float32, typed_ops.indices, typed_ops.picking)
+    )
 
 
-def test_floats_with_indices_need_both_profiles():
-    graph = graph_of([typed_ops.indices], torch.float32)
+def test_floats_with_indices_or_codes_need_both_profiles():
+    graph = graph_of([typed_ops.indices, typed_ops.picking, typed_ops.float_borders], torch.float32)
     samples = random_buffers(graph, 2)
     expected = [graph.execute(sample) for sample in samples]
-    assert_tosa_agrees("tosa-fp", "pro_fp,pro_int", graph, samples, expected)
+    assert_tosa_agrees("vgf", "pro_fp,pro_int", graph, samples, expected)
 
 
 @pytest.mark.needs("ethosu.vela")
 @WIDTHS
 @pytest.mark.parametrize("target", [U55, U65, U85])
-def test_vela_takes_every_op(target, dtype):
-    spec, graph = spec_for(target), cases_for(target, dtype)[0]
-    result = run_vela(lower(graph, spec.limits), spec)
-    assert len(result.output_offsets) == len(graph.outputs)
+def test_the_command_stream_of_every_op_is_exact(target, dtype):
+    spec, (graph, samples, expected) = spec_for(target), cases_for(target, dtype)
+    result = run_vela(avoid_vela_faults(lower(graph, spec.limits), spec), spec)
+    with stream_runner(result.stream, [type_of(node) for node in graph.outputs]) as run:
+        torch.testing.assert_close(run(samples), expected, rtol=0, atol=0)
     assert sum(result.node_cycles.values()) == result.cycles
 
 

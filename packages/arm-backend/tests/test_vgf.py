@@ -130,3 +130,9 @@ def test_the_spec_can_fix_the_profile():
         arm.compile(model, (x,), target=arm.VgfCompileSpec("TOSA-1.0+INT"))
     with pytest.raises(SmidgenError, match="no TOSA specification"):
         arm.VgfCompileSpec("TOSA-0.80+BI")
+
+
+@vulkan
+def test_float_and_integer_layers_mix():
+    graph = typed_ops.graph_of([typed_ops.float_borders], torch.int8)
+    assert_runs_like_the_reference(arm.compile_graph(graph, target="vgf"))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.arm.ethos_u.interpreter import Stream, run_stream
+from smidgen.arm.ethos_u.interpreter import Stream, stream_runner
 from smidgen.arm.firmware.stored_streams import streams_in
 from smidgen.arm.partitions import Partition
-from smidgen.arm.tosa.reference_model import run_tosa
-from smidgen.arm.vgf import run_vgf
+from smidgen.arm.tosa.reference_model import tosa_runner
+from smidgen.arm.vgf.runner import vgf_runner
 from smidgen.artifacts.build import Build, Executor, Samples
 from smidgen.errors import SmidgenError
 from smidgen.firmware import Interface, lay_out
-from smidgen.ir import Op, TypedGraph, type_of
+from smidgen.ir import Op, TensorType, TypedGraph, type_of
+from smidgen.ir.state import run_steps
+
+_Runner: TypeAlias = AbstractContextManager[Executor]
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,14 @@ class ArmBuild(Build):
             return super().layout(package)
         return lay_out(self.files, self.name, package, npu=any(stage.stem for stage in self.stages))
 
-    def _on_tosa(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
-        return run_tosa(self.files[f"{stem}.tosa"], samples, [*map(type_of, graph.outputs)])
+    def _on_tosa(self, stem: str, outputs: Sequence[TensorType]) -> _Runner:
+        return tosa_runner(self.files[f"{stem}.tosa"], outputs)
 
-    def _on_npu(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
-        return run_stream(self._streams[stem], samples, [*map(type_of, graph.outputs)])
+    def _on_vgf(self, stem: str, outputs: Sequence[TensorType]) -> _Runner:
+        return vgf_runner(self.files[f"{stem}.vgf"], outputs)
+
+    def _on_npu(self, stem: str, outputs: Sequence[TensorType]) -> _Runner:
+        return stream_runner(self._streams[stem], outputs)
 
     @cached_property
     def _streams(self) -> dict[str, Stream]:
@@ -98,23 +105,35 @@ class ArmBuild(Build):
             streams = streams_in(source, self.interface, self.partitions)
         return dict(zip(stems, streams, strict=True))
 
-    def _on_vgf(self, stem: str, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
-        return run_vgf(self.files[f"{stem}.vgf"], graph, samples)
-
     def _run_stages(
-        self, run: Callable[[str, TypedGraph, Samples], list[list[Tensor]]], samples: Samples
+        self, start: Callable[[str, Sequence[TensorType]], _Runner], samples: Samples
+    ) -> list[list[Tensor]]:
+        """Each partition's tool starts once, also for the steps of a stream."""
+        with ExitStack() as tools:
+            stages: list[tuple[Partition, Executor]] = []
+            for stage, partition in zip(self.stages, self.partitions, strict=True):
+                run: Executor = partial(_on_reference, partition.graph)
+                if stage.stem is not None:
+                    run = tools.enter_context(start(stage.stem, [*map(type_of, partition.outputs)]))
+                stages.append((partition, run))
+            if not self.graph.signature.state:
+                return self._in_turn(stages, samples)
+            return run_steps(self.graph.signature, lambda x: self._in_turn(stages, [x])[0], samples)
+
+    def _in_turn(
+        self, stages: Sequence[tuple[Partition, Executor]], samples: Samples
     ) -> list[list[Tensor]]:
         values: list[dict[Node, Tensor]] = [
             dict(zip(self.graph.inputs, sample, strict=True)) for sample in samples
         ]
-        for stage, partition in zip(self.stages, self.partitions, strict=True):
-            inputs = [[known[node] for node in partition.inputs] for known in values]
-            if stage.stem is None:
-                outputs = [partition.graph.execute(buffers) for buffers in inputs]
-            else:
-                outputs = run(stage.stem, partition.graph, inputs)
-            for known, buffers in zip(values, outputs, strict=True):
-                known.update(zip(partition.outputs, buffers, strict=True))
+        for partition, run in stages:
+            outputs = run([[known[node] for node in partition.inputs] for known in values])
             if partition.graph is self.graph:
                 return outputs
+            for known, buffers in zip(values, outputs, strict=True):
+                known.update(zip(partition.outputs, buffers, strict=True))
         return [[known[node] for node in self.graph.outputs] for known in values]
+
+
+def _on_reference(graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
+    return [graph.execute(buffers) for buffers in samples]

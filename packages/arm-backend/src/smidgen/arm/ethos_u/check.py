@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.arm.ethos_u.interpreter import Stream, StreamError, run_stream
+from smidgen.arm.ethos_u.interpreter import Stream, StreamError, stream_runner
 from smidgen.arm.partitions import Partition
 from smidgen.ir import BOOLEAN, Port, TensorType, TypedGraph, Value, type_of
+from smidgen.ir.state import with_state
 
 _SPREADS = 1.0, 0.1
 """Of the random codes. The whole range saturates some models, which would hide a fault."""
@@ -23,15 +24,18 @@ class StreamCheck:
 
     def __init__(self, graph: TypedGraph, sample: Sequence[Tensor] | None) -> None:
         samples = [random_sample(graph, spread, seed) for seed, spread in enumerate(_SPREADS, 1)]
+        if sample is not None:
+            samples.append(_with_initial_state(graph, sample))
         self._runs: list[dict[Node, Tensor]] = []
-        for buffers in samples if sample is None else [sample, *samples]:
+        for buffers in samples:
             self._runs.append({})
             graph.execute(buffers, partial(_keep, self._runs[-1]))
 
     def require_exact(self, partition: Partition, stream: Stream) -> None:
         """Raise a `StreamError` unless the stream of a part of the graph gives the same bits."""
         inputs = [[values[node] for node in partition.inputs] for values in self._runs]
-        results = run_stream(stream, inputs, [*map(type_of, partition.outputs)])
+        with stream_runner(stream, [*map(type_of, partition.outputs)]) as run:
+            results = run(inputs)
         wrong = count = 0
         for values, buffers in zip(self._runs, results, strict=True):
             for node, found in zip(partition.outputs, buffers, strict=True):
@@ -39,6 +43,12 @@ class StreamCheck:
                 count += found.numel()
         if wrong:
             raise StreamError(f"{wrong:,} of {count:,} values differ from the reference")
+
+
+def _with_initial_state(graph: TypedGraph, sample: Sequence[Tensor]) -> list[Tensor]:
+    if len(sample) == len(graph.inputs):
+        return list(sample)
+    return with_state(graph.signature, sample, [state.initial for state in graph.signature.state])
 
 
 def _keep(values: dict[Node, Tensor], node: Node, value: Any) -> None:

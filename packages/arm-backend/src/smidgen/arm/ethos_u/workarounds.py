@@ -34,6 +34,7 @@ class Meeting:
     """
 
     value: Variable
+    is_output: bool
     source: Instruction
     writer: Instruction
     reader: Instruction
@@ -118,6 +119,11 @@ def two_sided_broadcast(m: Meeting) -> bool:
     return m.reader.outputs[0].shape not in (x.shape for x in m.reader.inputs[:2])
 
 
+def transpose_of_output(m: Meeting) -> bool:
+    """A reshape is moved past the transpose, and the output that it gave is lost."""
+    return m.is_output and m.value.viewed is not None and m.reader.operator == "TRANSPOSE"
+
+
 def _multiplies_channels(step: Instruction) -> bool:
     """Vela makes this one convolution for each result of a channel, and a transpose."""
     return step.operator == "DEPTHWISE_CONV2D" and step.inputs[1].shape[3] > 1
@@ -141,6 +147,7 @@ WORKAROUNDS: list[Callable[[Meeting], bool]] = [
     convolution_of_widened_codes,
     split_window_on_slice,
     two_sided_broadcast,
+    transpose_of_output,
 ]
 
 
@@ -152,7 +159,7 @@ def avoid_vela_faults(program: Program, spec: EthosUCompileSpec) -> Program:
 
     def apart(x: Variable, reader: Instruction) -> Variable:
         source = fusion.producer(x) or _INPUT
-        meeting = Meeting(x, source, fusion.host(source), fusion.host(reader), spec)
+        meeting = Meeting(x, x in p.outputs, source, fusion.host(source), fusion.host(reader), spec)
         if x.data is not None or meeting.writer is meeting.reader:
             return x
         if not any(applies(meeting) for applies in WORKAROUNDS):

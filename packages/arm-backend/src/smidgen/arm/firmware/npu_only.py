@@ -1,27 +1,34 @@
-"""The C for a model that is one command stream. Inputs and outputs stay where Vela put them."""
+"""The C for a model that is one command stream. Inputs and outputs stay where Vela put them.
+
+The arena is the state, if there is any, then the NPU's memory, then inputs that nothing reads.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from smidgen.arm.firmware import driver
 from smidgen.arm.firmware.request import Firmware, Request
 from smidgen.artifacts import BufferReport
 from smidgen.firmware import Interface, c_bytes, render_sources
+from smidgen.firmware.interface import StateBlock, lay_out_state, state_bytes
 from smidgen.ir import type_of
-
-_BODY = """
-return invoke_npu(npu_commands, sizeof npu_commands, npu_weights, {}, arena, {}, {}, {});
-"""
+from smidgen.ir.signature import State
+from smidgen.ir.state import visible_inputs, visible_outputs
 
 
 def generate(request: Request) -> Firmware:
     graph, (stream,), report = request.partitioning.graph, request.streams, request.report
-    memory = driver.Memory(stream)
-    arena_bytes, inputs = memory.size, []
-    for node, offset in zip(graph.inputs, stream.input_offsets, strict=True):
-        inputs.append(arena_bytes if offset is None else offset)
+    memory, signature = driver.Memory(stream), graph.signature
+    blocks = lay_out_state(graph)
+    start = state_bytes(blocks, driver.ALIGNMENT)
+    arena_bytes, inputs = start + memory.size, []
+    for node, offset in visible_inputs(
+        signature, zip(graph.inputs, stream.input_offsets, strict=True)
+    ):
+        inputs.append(arena_bytes if offset is None else start + offset)
         if offset is None:  # Vela dropped it, but firmware may still write it.
             arena_bytes += driver.aligned(type_of(node).nbytes)
     interface = Interface.describe(
@@ -31,9 +38,10 @@ def generate(request: Request) -> Firmware:
         arena_bytes=arena_bytes,
         arena_alignment=driver.ALIGNMENT,
         inputs=inputs,
-        outputs=stream.output_offsets,
+        outputs=[start + offset for offset in visible_outputs(signature, stream.output_offsets)],
         self_test=request.self_test,
         fallible=True,
+        state=blocks,
     )
     invoke = driver.INVOKE_SOURCE.read_text(encoding="utf-8")
     definitions = re.sub(r"#include <.*\n", "", invoke).replace(
@@ -46,12 +54,38 @@ def generate(request: Request) -> Firmware:
     files = render_sources(
         interface,
         definitions,
-        _BODY.format(len(stream.weights), *memory.arguments),
+        _body(memory, start, list(zip(signature.state, blocks, strict=True))),
         weights="\n".join(arrays),
         notes=driver.header_notes(report.name, request.streams, request.spec),
     )
     buffers = _arena_map(interface, memory, max(len(report.layers) - 1, 0))
     return Firmware(files, interface, replace(report, arena_bytes=arena_bytes, buffers=buffers))
+
+
+def _body(memory: driver.Memory, start: int, states: Sequence[tuple[State, StateBlock]]) -> str:
+    """The NPU may overwrite all of its memory, so the state is copied in and out."""
+    stream, place = memory.stream, "npu" if states else "arena"
+    sizes = ", ".join(map(str, memory.arguments))
+    commands, weights = "npu_commands, sizeof npu_commands", f"npu_weights, {len(stream.weights)}"
+    call = f"invoke_npu({commands}, {weights}, {place}, {sizes})"
+    if not states:
+        return f"return {call};"
+    loads, stores = [], []
+    for state, block in states:
+        kept, size = f"state + {block.offset}", len(block.initial)
+        if (offset := stream.input_offsets[state.input]) is not None:
+            loads.append(f"memcpy(npu + {offset}, {kept}, {size});")
+        stores.append(f"memcpy({kept}, npu + {stream.output_offsets[state.output]}, {size});")
+    lines = [
+        "uint8_t *const state = (uint8_t *)arena;",
+        f"uint8_t *const npu = state + {start};",
+        *loads,
+        f"const int status = {call};",
+        "if (status != 0) return status;",
+        *stores,
+        "return 0;",
+    ]
+    return "\n".join(lines)
 
 
 def _array(interface: Interface, name: str, data: bytes) -> str:
@@ -61,10 +95,21 @@ def _array(interface: Interface, name: str, data: bytes) -> str:
 
 def _arena_map(interface: Interface, memory: driver.Memory, last: int) -> tuple[BufferReport, ...]:
     """Vela keeps its own plan to itself, so the scratch is one block with the ports drawn on it."""
-    stream = memory.stream
+    stream, start = memory.stream, interface.state_bytes
     blocks = [
-        ("NPU scratch", 0, stream.scratch_bytes, 0, last, "scratch"),
-        ("NPU fast scratch", memory.fast_offset, stream.fast_scratch_bytes, 0, last, "scratch"),
+        *(
+            (each.name, each.offset, len(each.initial), 0, last, "tensor")
+            for each in interface.state
+        ),
+        ("NPU scratch", start, stream.scratch_bytes, 0, last, "scratch"),
+        (
+            "NPU fast scratch",
+            start + memory.fast_offset,
+            stream.fast_scratch_bytes,
+            0,
+            last,
+            "scratch",
+        ),
         *((x.name, x.offset, x.nbytes, 0, 0, "input") for x in interface.inputs),
         *((y.name, y.offset, y.nbytes, last, last, "output") for y in interface.outputs),
     ]

@@ -59,7 +59,9 @@ def reduce(p: Program, operator: str, x: Variable, axis: int) -> Variable:
     if x.shape[axis] == 1:
         return x
     if x.shape[axis] > p.limits.extent:
-        parts = [crop(p, x, {axis: part}) for part in pieces(x.shape[axis], p.limits.extent)]
+        # An Ethos-U55 copies 32 bits as two elements of 16.
+        most = p.limits.extent // 2 if x.dtype is DType.INT32 else p.limits.extent
+        parts = [crop(p, x, {axis: part}) for part in pieces(x.shape[axis], most)]
         x = concat(p, [reduce(p, operator, part, axis) for part in parts], axis)
     attributes = [axis] if operator == "REDUCE_SUM" else [axis, PROPAGATE]
     return p.emit(operator, [x], with_extent(x.shape, axis, 1), x.dtype, *attributes)

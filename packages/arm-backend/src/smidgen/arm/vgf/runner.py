@@ -8,16 +8,17 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from smidgen.arm.child_runner import child_runner
 from smidgen.arm.vgf.tools import package_folder, program, run_tool
+from smidgen.artifacts.build import Executor, Samples
 from smidgen.errors import SmidgenError
-from smidgen.ir import TypedGraph, type_of
+from smidgen.ir import TensorType, TypedGraph, type_of
 
 PREFIX_VARIABLE = "SMIDGEN_VULKAN_PREFIX"
 """Names a conda prefix with a Vulkan loader and driver. Without it, the system's are used."""
@@ -30,12 +31,15 @@ _GET_A_DRIVER = (
 )
 
 
-def run_vgf(
-    vgf: bytes, graph: TypedGraph, samples: Sequence[Sequence[Tensor]]
-) -> list[list[Tensor]]:
+def run_vgf(vgf: bytes, graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
     """The output buffers for each sample's input buffers. `graph` is what the VGF was made of."""
-    if not samples:
-        return []
+    with vgf_runner(vgf, [*map(type_of, graph.outputs)]) as run:
+        return run(samples)
+
+
+@contextmanager
+def vgf_runner(vgf: bytes, outputs: Sequence[TensorType]) -> Iterator[Executor]:
+    """A function from samples' input buffers to their output buffers, of the types `outputs`."""
     package_folder("scenario_runner")
     environment = _environment()
     with tempfile.TemporaryDirectory(prefix="smidgen-vgf-") as name:
@@ -48,21 +52,12 @@ def run_vgf(
             "compile the model again",
         )
         (folder / "template.json").write_text(template, encoding="utf-8")
-        stacked = (torch.stack(buffers).contiguous() for buffers in zip(*samples, strict=True))
-        np.savez(folder / "inputs.npz", *(buffers.numpy() for buffers in stacked))
-        run_tool(
-            [sys.executable, "-P", str(_CHILD), str(len(samples))],
-            folder,
+        failure = SmidgenError(
             "the VGF did not run on Vulkan",
             'on="reference" runs any build' if PREFIX_VARIABLE in environment else _GET_A_DRIVER,
-            environment,
         )
-        with np.load(folder / "outputs.npz") as arrays:
-            results = [
-                torch.from_numpy(arrays[key]).view(stored.dtype).reshape(-1, *stored.shape)
-                for key, stored in zip(arrays.files, map(type_of, graph.outputs), strict=True)
-            ]
-    return [list(buffers) for buffers in zip(*results, strict=True)]
+        with child_runner(_CHILD, folder, environment, outputs, failure) as run:
+            yield run
 
 
 def _environment() -> dict[str, str]:

@@ -1,13 +1,14 @@
 """The child process of `runner`: builds the Vulkan pipelines once, and runs every sample.
 
-It works in a folder with `model.vgf`, `template.json` and `inputs.npz`, and writes each output's
-bytes to `outputs.npz`. It imports neither torch nor Smidgen, so that it starts quickly.
+It works as `smidgen.arm.child_runner` describes, in a folder with `model.vgf` and `template.json`.
+It imports neither torch nor Smidgen, so that it starts quickly.
 """
 
 from __future__ import annotations
 
 import importlib
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from typing import Any
 import numpy as np
 
 
-def main(count: int) -> None:
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # what the libraries print is no answer
     description = json.loads(Path("template.json").read_text(encoding="utf-8"))
     (command,) = (entry["dispatch_graph"] for entry in description["commands"])
     # The VGF holds its shaders, and the data comes from memory instead of files.
@@ -33,27 +36,28 @@ def main(count: int) -> None:
     Path("scenario.json").write_text(json.dumps(description), encoding="utf-8")
     scenario = importlib.import_module("scenario_runner_py").load_scenario("scenario.json")
 
-    with np.load("inputs.npz") as arrays:
-        given = [arrays[key] for key in arrays.files]
     inputs, outputs = [], []
     for binding in command["bindings"]:
         kind, resource = ports[binding["resource_ref"]]
         handle = getattr(scenario, f"get_{kind}_id")(resource["uid"])
         if resource["uid"].startswith("input"):
             # The converter drops unused inputs, but binds each of the others at its own index.
-            data = given[binding["id"]].reshape(count, *resource.get("dims", [-1]))
-            inputs.append((handle, data.view(np.int8) if data.dtype == np.uint8 else data))
+            inputs.append((handle, binding["id"], resource.get("dims", [-1])))
         else:
             outputs.append(handle)
-    results = []
-    for index in range(count):
-        for handle, data in inputs:
-            scenario.upload(handle, data[index])
-        scenario.run()
-        results.append([scenario.download(handle).ravel().view(np.uint8) for handle in outputs])
-        if index == 0:
-            _check_written(scenario, outputs)
-    np.savez("outputs.npz", *map(np.stack, zip(*results, strict=True)))
+    for call, line in enumerate(sys.stdin):
+        with np.load("inputs.npz") as arrays:
+            given = [arrays[key] for key in arrays.files]
+        results = []
+        for index in range(int(line)):
+            for handle, position, shape in inputs:
+                scenario.upload(handle, given[position][index].reshape(shape))
+            scenario.run()
+            results.append([scenario.download(handle).ravel().view(np.uint8) for handle in outputs])
+            if call == index == 0:
+                _check_written(scenario, outputs)
+        np.savez("outputs.npz", *map(np.stack, zip(*results, strict=True)))
+        answers.write(b"\n")
 
 
 def _check_written(scenario: Any, outputs: list[Any]) -> None:
@@ -69,6 +73,6 @@ def _check_written(scenario: Any, outputs: list[Any]) -> None:
 
 if __name__ == "__main__":
     try:
-        main(int(sys.argv[1]))
+        main()
     except RuntimeError as error:
         sys.exit(str(error))

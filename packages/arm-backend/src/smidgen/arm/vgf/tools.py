@@ -5,12 +5,11 @@ from __future__ import annotations
 import importlib.util
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from smidgen.arm.child_runner import with_last_words
 from smidgen.errors import SmidgenError
-
-_LINES_SHOWN = 12
 
 
 def package_folder(module: str) -> Path:
@@ -35,14 +34,12 @@ def run_tool(
     folder: Path,
     failure: str,
     remedy: str,
-    environment: Mapping[str, str] | None = None,
 ) -> str:
     """Run a command in `folder` and return its standard output, or raise with its last words."""
     try:
         done = subprocess.run(
             command,
             cwd=folder,
-            env=environment,
             capture_output=True,
             text=True,
             errors="replace",
@@ -51,7 +48,6 @@ def run_tool(
     except OSError as error:
         raise SmidgenError(f"{failure}: {error}", "reinstall smidgen-arm-backend[vgf]") from error
     if done.returncode:
-        lines = f"{done.stdout}\n{done.stderr}".strip().splitlines()[-_LINES_SHOWN:]
-        said = "".join(f"\n  {line[:300]}" for line in lines if line.strip())
-        raise SmidgenError(f"{failure} (status {done.returncode}):{said}", remedy)
+        said = f"{done.stdout}\n{done.stderr}"
+        raise with_last_words(SmidgenError(failure, remedy), done.returncode, said)
     return done.stdout

@@ -9,6 +9,6 @@ Smidgen writes, and stops at any other. It knows nothing of the model that a str
 """
 
 from smidgen.arm.ethos_u.interpreter.errors import StreamError, UnknownModeError
-from smidgen.arm.ethos_u.interpreter.stream import Stream, run_stream
+from smidgen.arm.ethos_u.interpreter.stream import Stream, stream_runner
 
-__all__ = ["Stream", "StreamError", "UnknownModeError", "run_stream"]
+__all__ = ["Stream", "StreamError", "UnknownModeError", "stream_runner"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor
 
 from smidgen.arm.ethos_u.interpreter.commands import Payload
+from smidgen.arm.ethos_u.interpreter.hardware import Hardware
 from smidgen.arm.ethos_u.interpreter.memory import FAST_SCRATCH, INTERNAL, SCRATCH, Memory
 from smidgen.arm.ethos_u.interpreter.u55 import U55
 from smidgen.arm.ethos_u.interpreter.u85 import U85
 from smidgen.arm.ethos_u.interpreter.weights import WeightDecoder
+from smidgen.artifacts.build import Executor, Samples
 from smidgen.ir import TensorType
 
 _BATCH_BYTES = 1 << 19
@@ -41,35 +44,40 @@ class Stream:
     output_offsets: tuple[int, ...]
 
 
-def run_stream(
-    stream: Stream, samples: Sequence[Sequence[Tensor]], outputs: Sequence[TensorType]
-) -> list[list[Tensor]]:
-    """The output buffers, which have the types `outputs`, for each sample's input buffers."""
+@contextmanager
+def stream_runner(stream: Stream, outputs: Sequence[TensorType]) -> Iterator[Executor]:
+    """A function from samples' input buffers to their output buffers, of the types `outputs`."""
     payload = Payload.parse(stream.commands)
-    hardware = payload.hardware
+    most = max(4, _BATCH_BYTES // (1 + stream.scratch_bytes + stream.fast_scratch_bytes))
+
+    def run(samples: Samples) -> list[list[Tensor]]:
+        results: list[list[Tensor]] = []
+        for start in range(0, len(samples), most):
+            batch = samples[start : start + most]
+            memory = _memory_for(batch, stream, payload.hardware)
+            npu = U85 if payload.hardware.family == "u85" else U55
+            npu(payload.hardware, memory, decoder).run(payload.commands)
+            places = zip(stream.output_offsets, outputs, strict=True)
+            found = [_tensors(memory, offset, kind) for offset, kind in places]
+            results += [[tensors[index] for tensors in found] for index in range(len(batch))]
+        return results
+
+    with WeightDecoder() as decoder:
+        yield run
+
+
+def _memory_for(samples: Samples, stream: Stream, hardware: Hardware) -> Memory:
     sizes = {
         SCRATCH: stream.scratch_bytes,
         FAST_SCRATCH: stream.fast_scratch_bytes,
         INTERNAL: hardware.internal_bytes,
     }
-    most = max(4, _BATCH_BYTES // (1 + stream.scratch_bytes + stream.fast_scratch_bytes))
-    results: list[list[Tensor]] = []
-    with WeightDecoder() as decoder:
-        for start in range(0, len(samples), most):
-            batch = samples[start : start + most]
-            memory = Memory(stream.weights, sizes, len(batch))
-            for offset, buffers in zip(stream.input_offsets, zip(*batch, strict=True), strict=True):
-                if offset is not None:
-                    data = torch.stack(buffers).numpy().reshape(len(batch), -1).view(np.uint8)
-                    memory.view(SCRATCH, offset, data.shape[1:])[...] = data
-            npu = U85 if hardware.family == "u85" else U55
-            npu(hardware, memory, decoder).run(payload.commands)
-            found = [
-                _tensors(memory, offset, kind)
-                for offset, kind in zip(stream.output_offsets, outputs, strict=True)
-            ]
-            results += [[tensors[index] for tensors in found] for index in range(len(batch))]
-    return results
+    memory = Memory(stream.weights, sizes, len(samples))
+    for offset, buffers in zip(stream.input_offsets, zip(*samples, strict=True), strict=True):
+        if offset is not None:
+            data = torch.stack(buffers).numpy().reshape(len(samples), -1).view(np.uint8)
+            memory.view(SCRATCH, offset, data.shape[1:])[...] = data
+    return memory
 
 
 def _tensors(memory: Memory, offset: int, kind: TensorType) -> Tensor:
