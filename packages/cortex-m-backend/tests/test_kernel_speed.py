@@ -78,7 +78,7 @@ def test_a_loop_beyond_the_cache_shows():
 
 
 @pytest.mark.parametrize("kernel", [5, 7])
-@pytest.mark.parametrize(("size", "stride"), [(5, 1), (7, 1), (14, 1), (22, 1), (14, 2), (22, 2)])
+@pytest.mark.parametrize(("size", "stride"), [(5, 1), (7, 1), (14, 1), (22, 1), (14, 2), (44, 2)])
 def test_large_depthwise_windows_take_at_most_two_cycles_a_mac(kernel, size, stride):
     assert cycles_per_mac(make.depthwise((1, size, size, 24), kernel, stride), "cortex-m4") <= 2
 

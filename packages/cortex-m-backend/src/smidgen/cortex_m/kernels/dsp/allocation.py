@@ -115,7 +115,7 @@ def _renamed(operand: Operand, given: dict[int, int]) -> Operand:
         case Mem(Reg() as base, int(offset), mode):
             return Mem(_renamed_register(base, given), offset, mode)
         case Mem(base, Shifted(Reg() as index) as offset):
-            return base[replace(offset, register=_renamed_register(index, given))]
+            return Mem(base, replace(offset, register=_renamed_register(index, given)))
     return operand
 
 

@@ -14,12 +14,11 @@ from functools import lru_cache
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.dsp import tile as tiles
+from smidgen.cortex_m.kernels.dsp.flash_cache import CACHE_BYTES, looped_bytes
 from smidgen.cortex_m.kernels.dsp.instructions import (
-    FLASH_CACHE_BYTES,
     MAX_OFFSET,
     DspAssembler,
     issues_two,
-    looped_bytes,
     words_of,
 )
 from smidgen.cortex_m.kernels.dsp.lanes import Add
@@ -159,9 +158,9 @@ def _unrolled(plan: _Convolution) -> _Convolution:
 
     if issues_two(plan.target):
         return with_steps(_DUAL_ISSUE_STEPS)
-    room = FLASH_CACHE_BYTES - looped_bytes(_routine(plan))
+    room = CACHE_BYTES - looped_bytes(_routine(plan))
     longest = with_steps(plan.tile.unroll + room // plan.tile.step_bytes)
-    excess = looped_bytes(_routine(longest)) - FLASH_CACHE_BYTES
+    excess = looped_bytes(_routine(longest)) - CACHE_BYTES
     if excess <= 0:
         return longest
     return with_steps(longest.tile.unroll - ceil_div(excess, plan.tile.step_bytes))

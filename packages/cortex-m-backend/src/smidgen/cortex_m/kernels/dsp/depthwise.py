@@ -16,13 +16,12 @@ from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
+from smidgen.cortex_m.kernels.dsp.flash_cache import CACHE_BYTES, hot_loops_fit, looped_bytes
 from smidgen.cortex_m.kernels.dsp.instructions import (
-    FLASH_CACHE_BYTES,
     FREE_REGISTERS,
     DspAssembler,
     in_each_lane,
     issues_two,
-    looped_bytes,
 )
 from smidgen.cortex_m.kernels.dsp.lines import PLANE, WEIGHTS, ChannelFrame, Lines, LineWriter
 from smidgen.cortex_m.kernels.dsp.offers import OVERFLOW, kernel_name
@@ -45,7 +44,12 @@ from smidgen.cortex_m.kernels.weights import Channels, wrap32
 from smidgen.cortex_m.targets import Target
 
 _LONGEST_BLOCK, _SHORTEST_BLOCK = 8, 2
-_COPIED_AT_ONCE = 12
+_COPIED = 30, 10
+"""The most inputs that one turn of a loop copies into the plane. Ten make a burst of loads."""
+
+_COPY_BYTES = 6
+"""The code that copies one input."""
+
 _UNROLLED_TAPS = 9
 _TALL_BAND_PIXELS, _SHORT_BAND_PIXELS = 192, 48
 """About the outputs of a channel in a band, over which the cost of starting it is spread."""
@@ -57,12 +61,16 @@ _CACHED_PIXELS = 512
 
 @dataclass(frozen=True)
 class _Depthwise:
-    """All that the routine depends on. A `compact` one has no loop unrolled."""
+    """All that the routine depends on. One turn of a loop copies up to `copied` inputs."""
 
     lines: Lines
     scaling: Scaling
     target: Target
-    compact: bool = False
+    copied: int
+
+    @property
+    def compact(self) -> bool:
+        return self.copied == 1
 
 
 def depthwise(shape: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
@@ -76,9 +84,9 @@ def depthwise(shape: Geometry, channels: Channels, target: Target) -> Iterator[O
         yield Declined("its window is too wide")
         return
     for lines in options:
-        yield _kernel(shape, channels, _fastest(_Depthwise(lines, scaling, target)))
+        yield _kernel(shape, channels, _fastest(lines, scaling, target))
     smallest = replace(options[0], longest=_SHORTEST_BLOCK)
-    yield _kernel(shape, channels, _Depthwise(smallest, scaling, target, compact=True))
+    yield _kernel(shape, channels, _Depthwise(smallest, scaling, target, copied=1))
 
 
 def _lines_by_band(shape: Geometry, target: Target) -> list[Lines]:
@@ -105,7 +113,7 @@ def _band_up_to(most: int, rows: int, shared: int) -> int:
 
 
 def _best_direction(shape: Geometry, band: int) -> Lines | None:
-    both = (Lines(Plane(shape, band, upright), _LONGEST_BLOCK, False) for upright in (False, True))
+    both = (Lines(Plane(shape, band, upright), _LONGEST_BLOCK) for upright in (False, True))
     usable = [lines for lines in both if lines.reachable and lines.blocks]
     return min(usable, key=lambda lines: lines.rough_cost, default=None)
 
@@ -134,17 +142,31 @@ def _lead(shape: Geometry, plane: Plane) -> int:
     return plane.bands.lead(first_reads, shape.output_row_bytes, buffered=False)
 
 
-def _fastest(plan: _Depthwise) -> _Depthwise:
-    """With the window's rows written out and long blocks, as far as the core's cache allows."""
-    room = FLASH_CACHE_BYTES * (2 if issues_two(plan.target) else 1)
-    lines = replace(plan.lines, unrolled=True)
-    unrolled = replace(plan, lines=lines)
-    least_bytes = 3 * lines.across.kernel * sum(block.instructions for block, _ in lines.blocks)
-    if lines.reachable and least_bytes < room and looped_bytes(_routine(unrolled)) <= room:
-        return unrolled
-    if lines.across.kernel > 1:
-        return plan
-    return replace(plan, lines=replace(lines, longest=_LONGEST_BLOCK // 2))
+def _fastest(lines: Lines, scaling: Scaling, target: Target) -> _Depthwise:
+    """With as much written out as the core's cache allows: first the window's rows, then copies."""
+    room = CACHE_BYTES * (2 if issues_two(target) else 1)
+    for form in _forms(lines, room):
+        for copied in _COPIED:
+            plan = _Depthwise(form, scaling, target, copied)
+            if hot_loops_fit(_routine(plan), room):
+                return plan
+            if looped_bytes(_routine(plan)) - _COPY_BYTES * copied > room:
+                break  # shorter copies would not be enough
+    return plan
+
+
+def _forms(lines: Lines, room: int) -> Iterator[Lines]:
+    """From the most code to the least, without those that plainly exceed `room` bytes."""
+    rows = lines.across.kernel
+    if rows == 1:
+        yield from (lines, replace(lines, longest=_LONGEST_BLOCK // 2))
+        return
+    for count in range(len(lines.blocks), 0, -1):
+        form = replace(lines, unrolled=count)
+        least_bytes = 3 * rows * sum(block.instructions for block, _ in lines.blocks[:count])
+        if form.reachable and least_bytes < room:
+            yield form
+    yield lines
 
 
 def _kernel(shape: Geometry, channels: Channels, plan: _Depthwise) -> Kernel:
@@ -205,8 +227,7 @@ class _Writer:
         )
         self._asm = asm = DspAssembler("depthwise", summary, plan.target)
         self._frame = ChannelFrame(asm)
-        unroll = 1 if plan.compact else _COPIED_AT_ONCE
-        self._copier = PlaneWriter(asm, lines.plane, lines.weight_bytes, unroll)
+        self._copier = PlaneWriter(asm, lines.plane, lines.weight_bytes, plan.copied)
         self._output, self._first_weights, self._weights, self._top = (
             asm.local() for _ in range(4)
         )

@@ -8,7 +8,7 @@ from itertools import count
 
 import torch
 
-from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Routine, Shifted, Thumb2Assembler
+from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
 from smidgen.cortex_m.assembler.program import Comment, Instruction, Line
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp import allocation
@@ -20,9 +20,6 @@ from smidgen.cortex_m.targets import Target
 MAX_OFFSET = 4095
 """The largest offset that a load or a store can hold."""
 
-FLASH_CACHE_BYTES = 1024
-"""The code cache of common Cortex-M4 and M33 parts. A longer loop waits at every turn."""
-
 _MAX_POST_STEP = 255
 
 
@@ -33,12 +30,6 @@ def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
 
 FREE_REGISTERS = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14)
 """What a loop with two pointers has left."""
-
-
-def looped_bytes(routine: Routine) -> int:
-    """The code that can run more than once in a call: all but its first block."""
-    blocks = routine.flow.blocks
-    return routine.size - blocks[1].address if len(blocks) > 1 else 0
 
 
 def issues_two(target: Target) -> bool:

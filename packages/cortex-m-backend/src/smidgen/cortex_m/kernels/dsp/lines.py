@@ -33,12 +33,12 @@ class Lines:
 
     Attributes:
         longest: The most outputs of a block.
-        unrolled: Whether the window's rows are written out, rather than a loop.
+        unrolled: For how many of a line's `blocks` the window's rows are written out, not looped.
     """
 
     plane: Plane
     longest: int
-    unrolled: bool
+    unrolled: int = 0
 
     @property
     def along(self) -> Axis:
@@ -149,7 +149,7 @@ class LineWriter:
             spare = len(free) > operands + asm.dual_issue
             return free.pop().named(role) if needed and spare else asm.local()
 
-        self._rows_left = place("rows left", needed=not lines.unrolled)
+        self._rows_left = place("rows left", needed=lines.across.kernel > 1 and not lines.unrolled)
         self._output = place("output")
         self._blocks_left = place("blocks left", needed=turns > 1)
         self._lines_left = place("lines left", needed=lines.count > 1)
@@ -159,6 +159,7 @@ class LineWriter:
         """Compute from `PLANE` and `WEIGHTS`, into the address in r2."""
         asm, lines = self._asm, self._lines
         asm.move(self._output, R2)
+        one_row = lines.across.kernel == 1
         line_steps = lines.across.stride * lines.plane.line_bytes, self._line_step
         with asm.loop(self._lines_left, lines.count, spare=R2):
             moved = 0, 0
@@ -167,18 +168,21 @@ class LineWriter:
                 if index == len(lines.blocks) - 1 and turns == 1:  # on to the next line at once
                     steps = line_steps[0] - moved[0], line_steps[1] - moved[1]
                 with asm.loop(self._blocks_left, turns, spare=R2):
-                    self._block(block, *steps)
+                    self._block(block, *steps, unrolled=index < lines.unrolled or one_row)
                 moved = moved[0] + turns * steps[0], moved[1] + turns * steps[1]
             if moved != line_steps and lines.count > 1:
                 asm.add_constant(PLANE, PLANE, line_steps[0] - moved[0])
                 asm.add_to(self._output, line_steps[1] - moved[1], R2)
 
-    def _block(self, block: Block, plane_step: int, output_step: int) -> None:
+    def _block(self, block: Block, plane_step: int, output_step: int, *, unrolled: bool) -> None:
         asm, lines, sums = self._asm, self._lines, self._sums[: block.outputs]
-        rows = lines.across.kernel
-        asm.comment(f"multiply {block.outputs} windows, starting from the bias")
-        if lines.unrolled:
-            with asm.straight(self._pool):
+        rows, rows_left = lines.across.kernel, self._rows_left
+        pool = [*self._pool, *self._sums[block.outputs :]]  # a shorter block has more registers
+        if isinstance(rows_left, Mem) and not unrolled and len(pool) > len(self._pool):
+            rows_left = pool.pop().named("rows left")
+        asm.comment(f"multiply a block of {block.outputs}, starting from the bias")
+        if unrolled:
+            with asm.straight(pool):
                 asm.ldr(sums[-1], self._frame.bias)
                 for row in range(rows):
                     line, weights = (PLANE, row * lines.row_step), (WEIGHTS, row * lines.row_bytes)
@@ -188,11 +192,11 @@ class LineWriter:
         asm.ldr(sums[0], self._frame.bias)
         for total in sums[1:]:
             asm.mov(total, sums[0])
-        with asm.loop(self._rows_left, rows, spare=R2), asm.straight(self._pool):
+        with asm.loop(rows_left, rows, spare=R2), asm.straight(pool):
             block.multiply(asm, (PLANE, 0), (WEIGHTS, 0), sums)
             asm.add_constant(PLANE, PLANE, lines.row_step)
             asm.add_constant(WEIGHTS, WEIGHTS, lines.row_bytes)
-        with asm.straight(self._pool):
+        with asm.straight(pool):
             self._store(sums, plane_step - rows * lines.row_step, output_step)
             asm.add_constant(WEIGHTS, WEIGHTS, -lines.weight_bytes)
 

@@ -172,14 +172,15 @@ class PlaneWriter:
     def _copy_rows(self, rows: int) -> None:
         """Several rows only if they are short."""
         asm, plane, pixel_bytes = self._asm, self._plane, self._plane.shape.input_pixel_bytes
-        turns, rest = divmod(plane.columns_inside, self._unroll)
-        if turns < 2:
-            turns, rest = 0, plane.columns_inside
+        columns = plane.columns_inside
+        sizes = range(self._unroll, self._unroll // 2, -1)
+        size = min(sizes, key=lambda size: size + columns % size)  # the least to write out
+        turns = columns // size if columns > self._unroll else 0
         if turns:
             with asm.loop(_COLUMNS_LEFT, turns):
-                steps = self._unroll * pixel_bytes, plane.offset(0, self._unroll)
-                self._copy(1, self._unroll, *steps)
-        done = turns * self._unroll
+                self._copy(1, size, size * pixel_bytes, plane.offset(0, size))
+        done = turns * size
+        rest = columns - done
         row_bytes = plane.shape.input_row_bytes
         self._copy(rows, rest, rows * row_bytes - done * pixel_bytes, plane.offset(rows, -done))
 
