@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from smidgen_testing.tflite_files import RELU, RELU6, SAME, TANH, VALID, options
+from smidgen_testing.tflite_files import RELU, RELU6, RESOURCE, SAME, TANH, VALID, options
 
 IMAGE = 1, 7, 6, 4
 
@@ -280,6 +280,8 @@ CASES = {
         for sampling, fields in _SAMPLINGS.items()
         for size in ([14, 12], [4, 11])
     },
+    "space_to_batch": single("SPACE_TO_BATCH_ND", [2, 3], [[0, 1], [2, 1]], shape=(2, 7, 6, 2)),
+    "batch_to_space": single("BATCH_TO_SPACE_ND", [2, 3], [[0, 1], [2, 1]], shape=(12, 2, 3, 2)),
     "gather": single("GATHER", [[3, 0], [1, 1]], kind="Gather", axis=2),
     "gather_batches": single(
         "GATHER", [[3, 0], [1, 2]], shape=(2, 3, 4), kind="Gather", axis=2, batchDims=1
@@ -309,3 +311,82 @@ CASES = {
     "lstm_peepholes": partial(lstm, peepholes=True, activation=RELU),
     "rnn": rnn,
 }
+
+
+def delay_line(file, **kind):
+    """A resource variable with the last two inputs, which start as 1 to 6. `kind` is their type."""
+
+    def handle(graph):
+        chosen = options("VarHandle", container="", sharedName="line")
+        return graph.op("VAR_HANDLE", options=chosen, dtype=RESOURCE)
+
+    start = file.subgraph()
+    initial = np.arange(1, 7).reshape(1, 2, 3).astype(kind.get("dtype", "float32"))
+    start.op(
+        "ASSIGN_VARIABLE",
+        handle(start),
+        start.constant(initial, quant=kind.get("quant")),
+        results=[],
+    )
+    start.returning([])
+    file.op("CALL_ONCE", options=options("CallOnce", initSubgraphIndex=start.index), results=[])
+    x, variable = file.input(1, 1, 3, **kind), handle(file)
+    old = file.op("READ_VARIABLE", variable, shape=(1, 2, 3), **kind)
+    line = file.op(
+        "CONCATENATION", old, x, options=options("Concatenation", axis=1), shape=(1, 3, 3), **kind
+    )
+    newest = file.op("SLICE", line, [0, 1, 0], [1, 2, 3], shape=(1, 2, 3), **kind)
+    file.op("ASSIGN_VARIABLE", variable, newest, results=[])
+    return line
+
+
+def svdf(file):
+    weights = file.weights(6, 4), file.weights(6, 5), file.weights(3)
+    inputs = file.input(2, 4), *weights, file.tensor((2, 30), isVariable=True)
+    return file.op("SVDF", *inputs, options=options("SVDF", rank=2, fusedActivationFunction=RELU))
+
+
+def quantized_svdf(file):
+    def codes(shape, dtype, scale, largest=127):
+        values = file.random.integers(-largest, largest, shape).astype(dtype)
+        return file.constant(values, quant=(scale, 0))
+
+    x = file.input(2, 4, dtype="int8", quant=(0.02, 3))
+    weights = (
+        codes((6, 4), "int8", 0.004),
+        codes((6, 5), "int16", 0.004),
+        codes(3, "int32", 2e-6, 10**5),
+    )
+    state = file.tensor((2, 30), "int16", (0.0005, 0), isVariable=True)
+    chosen = options("SVDF", rank=2, fusedActivationFunction=RELU)
+    return file.op("SVDF", x, *weights, state, options=chosen, dtype="int8", quant=(0.01, -128))
+
+
+STATEFUL_CASES = {
+    "delay_line": delay_line,
+    "quantized_delay_line": partial(delay_line, dtype="int8", quant=(0.02, -3)),
+    "lstm_step": partial(lstm, steps=1, clip=0.3),
+    "svdf": svdf,
+    "quantized_svdf": quantized_svdf,
+}
+"""Files that keep state between runs."""
+
+_IN_BOTH_WIDTHS = (
+    "abs", "add", "add_constant", "average_pool", "average_pool_even", "average_pool_same",
+    "concatenation", "conv_dilated", "conv_dilated_by_batches", "conv_grouped", "conv_same",
+    "dense",
+    "depthwise", "depthwise_multiplied", "gather", "gather_rows", "gelu", "leaky_relu", "logistic",
+    "matmul", "max_pool", "max_pool_even", "maximum", "mean", "mul", "pack", "pad", "pad_reflect",
+    "reduce_min", "relu6", "resize_nearest_neighbor_plain_14", "rsqrt", "softmax", "softmax_beta",
+    "split", "strided_slice", "sub", "sum", "tanh", "transposed_same", "unpack",
+)  # fmt: skip
+_IN_INT8 = (
+    "arg_max", "depth_to_space", "hard_swish", "l2_normalization", "log_softmax", "lstm",
+    "matmul_constant", "prelu", "prelu_by_element", "resize_bilinear_centres_14",
+    "resize_bilinear_plain_14", "squared_difference",
+)  # fmt: skip
+QUANTIZED_CASES = [
+    *((name, "int8") for name in (*_IN_BOTH_WIDTHS, *_IN_INT8)),
+    *((name, "int16") for name in _IN_BOTH_WIDTHS),
+]
+"""Names of `CASES` that LiteRT quantizes throughout, each with a type of activations."""

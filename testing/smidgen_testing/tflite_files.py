@@ -12,7 +12,7 @@ TYPES = {
 }
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 RELU, RELU6 = schema.ActivationFunctionType.RELU, schema.ActivationFunctionType.RELU6
-TANH = schema.ActivationFunctionType.TANH
+TANH, RESOURCE = schema.ActivationFunctionType.TANH, schema.TensorType.RESOURCE
 
 
 class File:
@@ -61,7 +61,7 @@ class File:
     def weights(self, *shape):
         return self.constant(self.random.uniform(-0.5, 0.5, shape).astype("float32"))
 
-    def op(self, name, *inputs, options=None, results=None, **result):
+    def op(self, name, /, *inputs, options=None, results=None, **result):
         """`options` comes from the function of that name. An input that is a list is a constant."""
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
         code.builtinCode = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
@@ -70,14 +70,16 @@ class File:
         code.version = 2 if name == "BROADCAST_TO" else 1  # which has no first version
         operator.opcodeIndex = len(self.model.operatorCodes)
         operator.inputs = [self.constant(x) if isinstance(x, list) else x for x in inputs]
-        operator.outputs = [self.tensor(**details) for details in results or [result]]
+        operator.outputs = [
+            self.tensor(**details) for details in ([result] if results is None else results)
+        ]
         if options:
             kind = type(options).__name__.removesuffix("T")
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, kind)
             operator.builtinOptions = options
         self.model.operatorCodes.append(code)
         self.graph.operators.append(operator)
-        return operator.outputs if results else operator.outputs[0]
+        return operator.outputs[0] if results is None else operator.outputs
 
     def returning(self, outputs):
         """The file's bytes."""
@@ -104,10 +106,9 @@ def written(build):
     return file.returning(build(file))
 
 
-def open_in_litert(content):
-    runtime = litert.Interpreter(
-        model_content=content, experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF
-    )
+def open_in_litert(content, kernels="BUILTIN_REF"):
+    resolver = litert.OpResolverType[kernels]
+    runtime = litert.Interpreter(model_content=content, experimental_op_resolver_type=resolver)
     runtime.allocate_tensors()
     return runtime
 
@@ -124,9 +125,18 @@ def random_inputs(content, count=1):
     return [[values(port) for port in ports] for _ in range(count)]
 
 
-def run_in_litert(content, inputs):
-    """The reference kernels' outputs. Both they and the inputs are real values."""
+def run_in_litert(content, inputs, kernels="BUILTIN_REF"):
+    """The outputs. Both they and the inputs are real values."""
+    return _invoke(open_in_litert(content, kernels), inputs)
+
+
+def stream_in_litert(content, steps):
+    """The first output of each run, with the state kept between them."""
     runtime = open_in_litert(content)
+    return np.stack([_invoke(runtime, inputs)[0] for inputs in steps])
+
+
+def _invoke(runtime, inputs):
     for port, x in zip(runtime.get_input_details(), inputs, strict=True):
         scale, zero_point = port["quantization"]
         if scale:

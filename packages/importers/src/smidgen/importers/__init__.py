@@ -29,6 +29,7 @@ def load(
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, Any] | None = None,
     outputs: Sequence[str] | None = None,
+    keep_state: bool = False,
 ) -> GraphModule:
     """Read a `.tflite` or `.onnx` file. Whatever is wrong with it raises a `SmidgenError`.
 
@@ -39,12 +40,15 @@ def load(
         constants: By an input's name, a value to freeze it at. It is then no input any more.
         outputs: The names of the tensors to return, in place of the file's outputs. Layers and
             inputs that they do not need are left out.
+        keep_state: A TFLite recurrent layer over several steps goes on from its last state, and
+            does not start each run from zero. One that takes a single step always does.
 
     Returns:
         A module that takes and returns real values in the file's axis order: one tensor, or a
         tuple of several. `compile` needs no example inputs for it, and no calibration if the file
-        is quantized.
+        is quantized. State that the file keeps between runs follows its inputs and its outputs
+        here, and `compile` hides it in the arena.
     """
     from smidgen.importers.loading import load_file  # noqa: PLC0415 (it imports torch)
 
-    return load_file(path, shapes or {}, constants or {}, outputs)
+    return load_file(path, shapes or {}, constants or {}, outputs, keep_state=keep_state)

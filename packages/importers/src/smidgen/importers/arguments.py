@@ -75,7 +75,7 @@ def input_shapes(
             named.setdefault(str(sizes[axis]), 1)
     for name, sizes in rest.items():
         filled = [named.get(size, size) if isinstance(size, str) else size for size in sizes or ()]
-        if (axis := _batch_axis(filled)) is not None:
+        if (axis := _batch_axis(sizes or ())) is not None and isinstance(filled[axis], str):
             filled[axis] = 1
         if sizes is None or _open(filled):
             raise SmidgenError(

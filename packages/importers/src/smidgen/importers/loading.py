@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from smidgen.aten import FilePort, ModelFile
+from smidgen.aten import FilePort, ModelFile, StatePair
 from smidgen.aten.qdq import is_converted
 from smidgen.errors import Origin, SmidgenError
 from smidgen.importers import SUFFIXES, arguments
@@ -36,9 +36,12 @@ def load_file(
     shapes: Mapping[str, Sequence[int]],
     constants: Mapping[str, Any],
     outputs: Sequence[str] | None,
+    *,
+    keep_state: bool,
 ) -> GraphModule:
+    network, kind = _read(Path(path))
     recorder = Recorder()
-    network, walk = _read(Path(path), recorder)
+    walk = kind(recorder, keep_state=keep_state)
     arguments.require_names([*shapes, *constants], network.inputs, "input")
     if outputs is not None:
         network = arguments.cut(network, outputs)
@@ -48,6 +51,11 @@ def load_file(
     with recorder.recording():
         values, inputs = _enter(walk, network, shapes, constants)
         results = _leave(walk, network, walk.run(network, values))
+        pairs = []
+        for name, state in walk.states.items():
+            pairs.append(StatePair(len(inputs), len(results), state.initial))
+            inputs.append((name, state.entering, state.quant))
+            results.append((f"next {name}", state.current, state.quant))
         module = finish(recorder, [real for _, real, _ in results], walk.notes)
     quantized = is_converted(module)
     ModelFile(
@@ -55,11 +63,12 @@ def load_file(
         tuple(_file_port(port, quantized=quantized) for port in results),
         channels_last=isinstance(walk, TfliteWalk),
         notes=tuple(dict.fromkeys(walk.notes)),
+        state=tuple(pair._replace(initial=pair.initial.clone()) for pair in pairs),
     ).attach(module)
     return module
 
 
-def _read(path: Path, recorder: Recorder) -> tuple[Network, Walk]:
+def _read(path: Path) -> tuple[Network, type[Walk]]:
     if not path.is_file():
         raise SmidgenError(f"there is no file {path}", "check the path")
     if path.stat().st_size > MOST_FILE_BYTES:
@@ -73,9 +82,9 @@ def _read(path: Path, recorder: Recorder) -> tuple[Network, Walk]:
     if content.startswith(b"version https://git-lfs"):
         raise SmidgenError(f"{path} is a Git LFS pointer, not the model", "run git lfs pull")
     if is_tflite(content):
-        return read_tflite(content), TfliteWalk(recorder)
+        return read_tflite(content), TfliteWalk
     if path.suffix.lower() == ".onnx":
-        return read_onnx(content, path.parent), OnnxWalk(recorder)
+        return read_onnx(content, path.parent), OnnxWalk
     if path.suffix.lower() == ".tflite":
         raise damaged("it does not begin as a TFLite file does")
     raise SmidgenError(

@@ -33,6 +33,11 @@ class Variable:
     quant: Quant | None = None
     is_state: bool = False
 
+    def zeros(self) -> Tensor:
+        """In real values, with open sizes of 1."""
+        shape = [1 if isinstance(size, str) else size for size in self.shape or ()]
+        return torch.zeros(shape, dtype=torch.float32 if self.quant else self.dtype)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -41,6 +46,7 @@ class Layer:
     Attributes:
         opset: The version of ONNX's operators that it is written in.
         captured: The tensors from around it that the networks among its attributes read.
+        assigns: Whether it, or a network among its attributes, writes to a variable.
     """
 
     name: str
@@ -50,6 +56,7 @@ class Layer:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     opset: int = 0
     captured: tuple[str, ...] = ()
+    assigns: bool = False
 
     @property
     def origin(self) -> Origin:
@@ -83,13 +90,14 @@ class Network:
 
     @cached_property
     def needed(self) -> list[Layer]:
-        """The layers that the outputs depend on, in the file's order as far as that can run."""
+        """The layers that outputs or variables depend on, in the file's order if that can run."""
         end = len(self.layers)
         reads = [*((*layer.inputs, *layer.captured) for layer in self.layers), self.outputs]
         flow = nx.DiGraph()
         flow.add_node(end)
         for index, names in enumerate(reads):
             flow.add_edges_from((self.producers[x], index) for x in names if x in self.producers)
+        flow.add_edges_from((i, end) for i, layer in enumerate(self.layers) if layer.assigns)
         used = flow.subgraph(nx.ancestors(flow, end)).copy()
         if not nx.is_directed_acyclic_graph(used):
             raise damaged("a layer depends on its own result")
@@ -100,6 +108,10 @@ class Network:
         """The tensors that the needed layers read, and the outputs."""
         names = {name for layer in self.needed for name in (*layer.inputs, *layer.captured)}
         return (names | set(self.outputs)) - {""}
+
+    @cached_property
+    def assigns(self) -> bool:
+        return any(layer.assigns for layer in self.layers)
 
     @property
     def captured(self) -> set[str]:

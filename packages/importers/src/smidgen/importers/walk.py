@@ -21,6 +21,7 @@ from smidgen.importers.refusals import (
     damaged,
     require_shallow,
 )
+from smidgen.importers.state import State
 from smidgen.importers.table import Operator, Table
 from smidgen.ir.types import Quant
 
@@ -48,13 +49,21 @@ class Walk(ABC):
 
     Attributes:
         notes: Sentences for the report.
+        keep_state: As in `load`.
+        states: By name, what is read before it is written, and so comes from the run before.
+        assigned: By name, the values of the other variables.
+        initial: By name, the values that variables have before the first run.
     """
 
     table: ClassVar[Table]
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, *, keep_state: bool) -> None:
         self.recorder = recorder
         self.notes: list[str] = []
+        self.keep_state = keep_state
+        self.states: dict[str, State] = {}
+        self.assigned: dict[str, Tensor] = {}
+        self.initial: dict[str, Tensor] = {}
         self._layers = Budget(2 * MOST_LAYERS, "layers, with its loops unrolled")
 
     @abstractmethod

@@ -88,7 +88,7 @@ class _Reader:
         given = {*self._names(graph, "Inputs", names), *(x for y in layers for x in y.outputs)}
         for name, variable in variables.items():
             if name not in given and (variable.is_state or 0 in (variable.shape or ())):
-                constants[name] = partial(_zeros, variable)
+                constants[name] = variable.zeros
         ports = self._names(graph, "Inputs", names), self._names(graph, "Outputs", names)
         return with_dilations(Network(*ports, layers, variables, constants))
 
@@ -102,7 +102,10 @@ class _Reader:
         attributes = _options(operator)
         for key in [key for key in attributes if key.endswith(_SUBGRAPH)]:
             attributes[key.removesuffix(_SUBGRAPH)] = self.network(attributes.pop(key), depth + 1)
-        return Layer(next(filter(None, outputs), kind), kind, inputs, outputs, attributes)
+        bodies = [body for body in attributes.values() if isinstance(body, Network)]
+        assigns = kind == "ASSIGN_VARIABLE" or any(body.assigns for body in bodies)
+        name = next(filter(None, (*outputs, *inputs)), kind)
+        return Layer(name, kind, inputs, outputs, attributes, assigns=assigns)
 
     def _names(self, owner: Any, field: str, names: dict[int, str]) -> tuple[str, ...]:
         self._tensors.spend(getattr(owner, f"{field}Length")())
@@ -158,12 +161,6 @@ def _variable(tensor: Any) -> Variable:
         quant = checked_quant(parameters.Scale(0), zero_point, dtype)
     shape = tuple("" if size == -1 else size for size in sizes)
     return Variable(dtype, shape, quant, bool(tensor.IsVariable()))
-
-
-def _zeros(variable: Variable) -> Tensor:
-    """A state as the runtime resets it, or an empty tensor."""
-    shape = [1 if isinstance(size, str) else size for size in variable.shape or ()]
-    return torch.zeros(shape, dtype=torch.float32 if variable.quant else variable.dtype)
 
 
 def _constant(tensor: Any, name: str, data: memoryview) -> Tensor:

@@ -17,10 +17,6 @@ from smidgen.importers.walk import Place, Walk
 from smidgen.ir.types import Quant
 
 _ACTIVATION = "fused_activation_function"
-_STATEFUL = (
-    "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE", "SVDF", "RNN", "LSTM",
-    f"{CUSTOM}CIRCULAR_BUFFER",
-)  # fmt: skip
 
 
 class TfliteWalk(Walk):
@@ -36,8 +32,6 @@ class TfliteWalk(Walk):
         return value, quant_of(value)
 
     def explain(self, operator: str) -> tuple[str, str]:
-        if operator in _STATEFUL:
-            return "it keeps state between runs", recurrent.STATE_REMEDY
         if operator.startswith(f"{CUSTOM}Flex"):
             return "a Flex operator", "convert the model with TFLITE_BUILTINS alone"
         if operator == f"{CUSTOM}ethos-u":
@@ -48,9 +42,7 @@ class TfliteWalk(Walk):
         options, variables = at.layer.attributes, at.network.variables
         has_state = any(name in variables and variables[name].is_state for name in at.layer.inputs)
         if has_state and at.layer.operator not in recurrent.table:
-            raise unsupported(
-                "it reads a tensor that keeps state between runs", recurrent.STATE_REMEDY
-            )
+            raise unsupported("it reads the state of a recurrent layer")
         quants = [variables[x].quant if x in variables else None for x in at.layer.outputs]
         if operator.keeps_codes and quants[0] and (given := quant_of(inputs[0])):
             inputs = [reinterpreted(inputs[0], given, quants[0]), *inputs[1:]]

@@ -14,8 +14,19 @@ from smidgen.importers.tflite.operators import (
     movement,
     recurrent,
     reductions,
+    variables,
 )
 
-_FAMILIES = (constants, control, elementwise, indexing, layers, movement, recurrent, reductions)
+_FAMILIES = (
+    constants,
+    control,
+    elementwise,
+    indexing,
+    layers,
+    movement,
+    recurrent,
+    reductions,
+    variables,
+)
 
 TABLE = Table({name: entry for family in _FAMILIES for name, entry in family.table.items()})

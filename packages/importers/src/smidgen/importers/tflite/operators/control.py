@@ -17,6 +17,8 @@ table = Table()
 @table.add("IF")
 def _if(condition: Tensor, *inputs: Tensor, then: Network, at: Place) -> tuple[Tensor, ...]:
     otherwise = at.layer.attributes["else"]
+    if at.layer.assigns:  # a select would not undo what the other branch writes
+        known(condition, "branch, which writes to a variable")
     return choose(condition, lambda: at.run(then, inputs), lambda: at.run(otherwise, inputs))
 
 

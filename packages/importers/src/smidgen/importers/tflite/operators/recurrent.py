@@ -1,55 +1,79 @@
-"""Recurrent layers over a sequence."""
+"""Layers that have a state."""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from smidgen.aten.spellings.recurrent import alongside, recurrent
 from smidgen.importers.quantization import dequantized, rounded, scales_of
 from smidgen.importers.recorder import known
 from smidgen.importers.refusals import require_few_steps, unsupported
-from smidgen.importers.shared.recurrent import Lstm, Parameters, Rnn, recur
+from smidgen.importers.shared.recurrent import Lstm, Parameters, Rnn, States, recur
+from smidgen.importers.state import State
 from smidgen.importers.table import Table
 from smidgen.importers.tflite.operators.elementwise import activation
 from smidgen.importers.tflite.operators.results import declared_result
 from smidgen.importers.walk import Place
-from smidgen.ir.types import Quant
+from smidgen.ir.types import Quant, Shape
 
 table = Table()
 
-STATE_REMEDY = "export the model with its state as inputs and outputs"
+_INPUT_WEIGHTS, _STATE_WEIGHTS, _PEEPHOLES = slice(1, 5), slice(5, 9), slice(9, 12)
+_BIASES, _PROJECTION, _STATES, _NORMS = slice(12, 16), slice(16, 18), slice(18, 20), slice(20, 24)
+"""Where an LSTM's inputs are."""
 
-_INPUT_WEIGHTS, _STATE_WEIGHTS, _PEEPHOLES = slice(0, 4), slice(4, 8), slice(8, 11)
-_BIASES, _PROJECTION, _STATES, _NORMS = slice(11, 15), slice(15, 17), slice(17, 19), slice(19, None)
-"""Where an LSTM's inputs are, after the sequence."""
+_FROM_ZERO = (
+    "starts from a zero state in every run, as in TFLite Micro if the firmware resets the "
+    "interpreter before each. If it does not, give keep_state=True (--keep-state)."
+)
 
 
-def _start_from_zero(x: Tensor, at: Place) -> None:
-    """The runtime keeps a layer's state until the firmware resets it.
+def _state(name: str, shape: Shape, at: Place) -> State:
+    if name in at.walk.states:
+        raise unsupported("its state is used more than once in a run")
+    quant = at.network.variables[name].quant
+    at.walk.states[name] = State.add(at.walk.recorder, name, torch.zeros(shape), quant)
+    return at.walk.states[name]
 
-    No file says whether the firmware does. Over a single step, a layer is of use only if not.
+
+def _over_time(
+    run: Callable[[Tensor, States], States],
+    x: Tensor,
+    names: Sequence[str],
+    size: int,
+    *,
+    time_major: bool,
+    at: Place,
+) -> Tensor:
+    """Every step's hidden state. `run` is as `recur`, and `names` are the states' tensors.
+
+    The runtime keeps those until the firmware resets them, and no file says whether it does. A
+    layer over a whole sequence was trained from zero, and one over a single step is of no use so.
     """
-    if len(x) == 1:
-        raise unsupported(
-            "it takes one step in each run, and keeps its state between", STATE_REMEDY
-        )
-    text = (
-        "starts from a zero state in every run. TFLite Micro does so only if the firmware resets "
-        "the interpreter before each run, and otherwise goes on from the last state."
-    )
-    at.note(text)
-    logging.getLogger("smidgen").warning("Layer '%s' %s", at.layer.name, text)
+    x = x if time_major else x.transpose(0, 1)
+    shape = 1, x.shape[1], size
+    if len(x) == 1 or at.walk.keep_state:
+        states = [_state(name, shape, at) for name in names]
+        sequence, *finals = run(x, tuple(state.current for state in states))
+        for state, final in zip(states, finals, strict=True):
+            state.write(final)
+    else:
+        at.note(_FROM_ZERO)
+        logging.getLogger("smidgen").warning("Layer '%s' %s", at.layer.name, _FROM_ZERO)
+        sequence = run(x, (torch.zeros(shape),) * len(names))[0]
+    return sequence if time_major else sequence.transpose(0, 1)
 
 
 @table.add("UNIDIRECTIONAL_SEQUENCE_LSTM")
 def _lstm(
-    x: Tensor,
     *inputs: Any,
     fused_activation_function: int,
     cell_clip: float,
@@ -57,43 +81,37 @@ def _lstm(
     diagonal_recurrent_tensors: bool = False,
     at: Place,
 ) -> Tensor:
-    extras = [*inputs[_PROJECTION], *inputs[_NORMS]]
-    if diagonal_recurrent_tensors or inputs[0] is None or any(x is not None for x in extras):
+    extras = [x for x in (*inputs[_PROJECTION], *inputs[_NORMS]) if x is not None]
+    if extras or diagonal_recurrent_tensors or inputs[1] is None:
         raise unsupported("it has a projection, layer norms, coupled gates or diagonal weights")
-    x = x if time_major else x.transpose(0, 1)
-    _start_from_zero(x, at)
     bias = torch.cat(inputs[_BIASES])
     weights = _stacked(inputs[_INPUT_WEIGHTS]), _stacked(inputs[_STATE_WEIGHTS])
-    parameters = Parameters(*weights, bias, torch.zeros_like(bias))
     squash = activation(fused_activation_function)
-    peepholes = [weight for weight in inputs[_PEEPHOLES] if weight is not None]
-    # A cell state grows by less than 1 in each step.
-    never_clips = cell_clip <= 0 or (squash is torch.tanh and cell_clip >= len(x))
     cell = Lstm(
-        parameters, (torch.sigmoid, squash, squash), peepholes, None if never_clips else cell_clip
+        Parameters(*weights, bias, torch.zeros_like(bias)),
+        (torch.sigmoid, squash, squash),
+        [weight for weight in inputs[_PEEPHOLES] if weight is not None],
+        cell_clip if cell_clip > 0 else None,
     )
-    zeros = torch.zeros(1, x.shape[1], len(bias) // 4)
-    quant = declared_result(at).quant
-    if quant:
-        cell_quant = at.network.variables[at.layer.inputs[1:][_STATES][1]].quant
-        sequence = _quantized_lstm(cell, x, zeros, quant, cell_quant)
-    else:
-        sequence = recur(cell, x, (zeros, zeros))[0]
-    return sequence if time_major else sequence.transpose(0, 1)
+    names, run = at.layer.inputs[_STATES], partial(recur, cell)
+    if quant := declared_result(at).quant:
+        run = partial(_quantized_lstm, cell, quant, at.network.variables[names[1]].quant)
+    return _over_time(run, inputs[0], names, len(bias) // 4, time_major=time_major, at=at)
 
 
 def _quantized_lstm(
-    cell: Lstm, x: Tensor, zeros: Tensor, quant: Quant, cell_quant: Quant | None
-) -> Tensor:
+    cell: Lstm, quant: Quant, cell_quant: Quant | None, x: Tensor, states: States
+) -> States:
     """The gates are int16 with ranges of the compiler's own, as they are in the runtime."""
     if not cell.kind or cell_quant is None:
         raise unsupported("it is quantized, and has peepholes or another activation than tanh")
-    limit = min(cell.cell_limit or math.inf, cell_quant.range[1])
     require_few_steps(len(x))
-    sequence, last_cell, _ = recurrent(x, zeros, zeros, cell.parameters, "lstm", False, limit)
+    limit = min(cell.cell_limit or math.inf, cell_quant.range[1])
+    sequence, last_cell, _ = recurrent(x, *states, cell.parameters, cell.kind, False, limit)
+    last_cell = rounded(last_cell, cell_quant)
     # The cell state takes its quantization from the last one, which must therefore stay in use.
-    result: Tensor = alongside(rounded(sequence, quant), rounded(last_cell, cell_quant))[0]
-    return rounded(result, quant)
+    sequence = rounded(alongside(rounded(sequence, quant), last_cell)[0], quant)
+    return sequence, sequence[-1:], last_cell
 
 
 def _stacked(gates: Sequence[Tensor]) -> Tensor:
@@ -119,9 +137,28 @@ def _rnn(
     time_major: bool,
     at: Place,
 ) -> Tensor:
-    x = x if time_major else x.transpose(0, 1)
-    _start_from_zero(x, at)
     parameters = Parameters(input_weight, state_weight, bias, torch.zeros_like(bias))
-    cell = Rnn(parameters, [activation(fused_activation_function)])
-    sequence = recur(cell, x, (torch.zeros(1, x.shape[1], len(bias)),))[0]
-    return sequence if time_major else sequence.transpose(0, 1)
+    run = partial(recur, Rnn(parameters, [activation(fused_activation_function)]))
+    return _over_time(run, x, at.layer.inputs[4:], len(bias), time_major=time_major, at=at)
+
+
+@table.add("SVDF")
+def _svdf(
+    x: Tensor,
+    feature_weight: Tensor,
+    time_weight: Tensor,
+    bias: Tensor | None,
+    unused_zeros: Tensor,
+    *,
+    rank: int,
+    at: Place,
+) -> Tensor:
+    """Features of each run go through a delay line, in which `rank` of them make an output."""
+    (filters, length), name = time_weight.shape, at.layer.inputs[4]
+    line = rounded(F.linear(x, feature_weight), at.network.variables[name].quant).unsqueeze(1)
+    if length > 1:
+        state = _state(name, (len(x), length - 1, filters), at)
+        line = torch.cat([state.current, line], 1)
+        state.write(line[:, 1:])
+    taps = time_weight.reshape(-1, rank, length)
+    return F.conv1d(line.transpose(1, 2), taps, bias, groups=len(taps)).squeeze(2)

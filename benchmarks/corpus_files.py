@@ -1,0 +1,118 @@
+"""Published model files, each with real inputs and what its own runtime makes of them.
+
+A corpus is a folder with an `index.json`, and beside each model its `.samples.npz`. The MLPerf Tiny
+folder adds its `reference/*.int8.tflite`. Where no results are stored, TFLite Micro gives them.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from tflite_micro.python.tflite_micro import runtime as tflite_micro
+from torch import Tensor
+from torch.fx import GraphModule
+
+from benchmarks import mlperf_tiny
+from smidgen import importers
+from smidgen.aten.model_file import FilePort, ModelFile, model_file_of
+
+FROZEN_INPUTS = {"silero_vad_16k": {"sr": 16000}}
+BORROWED_IMAGES = "tflite/mcunet_imagenet_int8.samples.npz"
+"""For an image classifier that has no samples: int8 pixels from -1 to 1."""
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    """A loaded file.
+
+    Attributes:
+        inputs: Real values for its first input, with a leading axis of samples or steps.
+        expected: Likewise what its runtime gives, for each output that is no state.
+        state: The inputs that are outputs of the run before, and that the file does not say so of.
+    """
+
+    name: str
+    module: GraphModule
+    inputs: Tensor
+    expected: list[Tensor]
+    labels: Tensor | None = None
+    state: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def record(self) -> ModelFile:
+        return _record(self.module)
+
+
+def find(corpus: Path, mlperf: Path) -> Iterator[tuple[str, Callable[[], CorpusFile]]]:
+    """Each file's name, and the function that loads it."""
+    for entry in json.loads((corpus / "index.json").read_text(encoding="utf-8"))["files"]:
+        if entry["file"].endswith(importers.SUFFIXES):
+            load = _with_samples if "samples" in entry else _with_borrowed_images
+            yield Path(entry["file"]).stem, partial(load, corpus, entry)
+    for name in mlperf_tiny.NAMES:
+        yield name, partial(_reference, mlperf, name)
+
+
+def _with_samples(corpus: Path, entry: dict[str, Any]) -> CorpusFile:
+    path, samples = corpus / entry["file"], entry["samples"]
+    with np.load(corpus / samples["file"]) as stored:
+        arrays = {key: torch.from_numpy(array) for key, array in stored.items()}
+    shapes = {entry["inputs"][0]["name"]: arrays["input"].shape[1:]}
+    module = importers.load(path, shapes=shapes, constants=FROZEN_INPUTS.get(path.stem))
+    pairs = samples["state"] if isinstance(samples["state"], dict) else {}
+    state, record = {int(source): result for source, result in pairs.items()}, _record(module)
+    shown = [index for index in range(len(entry["outputs"])) if index not in state.values()]
+    expected = [_real(arrays[f"output_{index}"], record.outputs[index]) for index in shown]
+    inputs = _real(arrays["input"], record.inputs[0])
+    return CorpusFile(path.stem, module, inputs, expected, arrays.get("labels"), state)
+
+
+def _with_borrowed_images(corpus: Path, entry: dict[str, Any]) -> CorpusFile:
+    path = corpus / entry["file"]
+    with np.load(corpus / BORROWED_IMAGES) as stored:
+        images = torch.from_numpy(stored["input"]).flatten(0, 1).permute(0, 3, 1, 2) / 128
+    module = importers.load(path)
+    size = module.graph.find_nodes(op="placeholder")[0].meta["val"].shape[1:3]
+    resized = F.interpolate(images, size, mode="bilinear")
+    return _with_tflite_micro(path.stem, path, module, resized, None)
+
+
+def _reference(mlperf: Path, name: str) -> CorpusFile:
+    path, benchmark = mlperf / "reference" / f"{name}.int8.tflite", mlperf_tiny.load(name, mlperf)
+    return _with_tflite_micro(
+        name, path, importers.load(path), benchmark.evaluation, benchmark.labels
+    )
+
+
+def _with_tflite_micro(
+    name: str, path: Path, module: GraphModule, channels_first: Tensor, labels: Tensor | None
+) -> CorpusFile:
+    (source,), (result,) = _record(module).inputs, _record(module).outputs
+    assert source.quant is not None
+    codes = source.quant.quantize(channels_first.movedim(1, -1).unsqueeze(1)).contiguous()
+    interpreter, outputs = tflite_micro.Interpreter.from_file(str(path)), []
+    for sample in codes:
+        interpreter.set_input(sample.numpy(), 0)
+        interpreter.invoke()
+        outputs.append(torch.tensor(interpreter.get_output(0)))
+    return CorpusFile(
+        name, module, _real(codes, source), [_real(torch.stack(outputs), result)], labels
+    )
+
+
+def _record(module: GraphModule) -> ModelFile:
+    record = model_file_of(module.graph)
+    assert record is not None
+    return record
+
+
+def _real(buffers: Tensor, port: FilePort) -> Tensor:
+    return port.quant.dequantize(buffers).float() if port.quant else buffers
