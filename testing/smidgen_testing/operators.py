@@ -340,6 +340,10 @@ ARITHMETIC = {
         lambda a, b, x: ((a & b) | (x > 0.5), a.any(1), (~b).all(0), a.float() * x),
         *(truths(4, 3), truths(4, 3), lambda: torch.randint(-3, 4, (4, 3)).float()),
     ),
+    "lengths": plain(
+        lambda x, n: (x * (torch.arange(300) < 3 * n[:, None]), (n * 9 > 400).sum()),
+        *((4, 300), lambda: torch.randint(1, 101, (4,))),
+    ),
     "pixels": plain(lambda x: x.float() / 255 - 0.5, lambda: torch.randint(256, PLANE).byte()),
     "constants fold": holding(
         lambda m, x: x * m.c.exp().sum(0) + torch.arange(4).sin(), buffer(3, 4), (2, 4)
@@ -436,6 +440,10 @@ ATTENTION = {
     "attention by hand": plain(masked_attention, (2, 3, 8), truths(2, 3, 3)),
     "mask before the temperature": plain(
         lambda x, hidden: (x.masked_fill(hidden, -1e20) / 2).softmax(-1), (3, 4), truths(3, 4)
+    ),
+    "masks of two levels": plain(
+        lambda x, pad: (x + torch.ones(4, 4).triu(1) * -1e9 + pad * -1e4).softmax(-1),
+        *((4, 4), truths(4)),
     ),
     "mask as a product": plain(
         added_mask,

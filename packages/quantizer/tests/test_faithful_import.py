@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from smidgen.artifacts import batches
+from smidgen.artifacts.accuracy import AccuracyWarning
 from smidgen.aten import registry
 from smidgen.ir import SmidgenError, ops
 from smidgen.quantizer import Quantizer, import_model
@@ -101,6 +102,11 @@ def test_the_time_of_a_single_step_is_no_batch(batch_first):
     else:
         with pytest.raises(SmidgenError, match="recurrent layer's time"):
             batches.split([torch.randn(32, 1, 4)], graph)
+
+
+def test_a_sample_with_a_dict_and_a_tensor():
+    model = of(lambda parts, t: (parts["a"] - parts["b"]) * t)
+    assert_imports(model, [({"a": X, "b": X.flip(1)}, X.flip(0))], 25)
 
 
 def test_quotes_in_the_name_of_a_layer():
@@ -209,6 +215,13 @@ def test_a_write_to_an_empty_slice():
 def test_a_resize_by_nearly_one():
     model = nn.Upsample(scale_factor=0.9997, mode="linear")
     assert_imports(model, draw([(1, 1, 8000)], 1), 33)
+
+
+def test_signs_that_int8_loses_are_warned_of():
+    x = X.repeat(8, 1) * torch.logspace(-4, 0, 16)[:, None]
+    result = import_model(of(torch.sign), (x,), calibration=[x])
+    with pytest.warns(AccuracyWarning):
+        assert result.check(result.graph).poor
 
 
 # State

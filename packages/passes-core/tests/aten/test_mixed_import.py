@@ -99,3 +99,31 @@ def test_a_file_keeps_its_ports_and_constants():
     assert not {"Permute", "Pad"} & set(kinds(graph))
     assert [op.quant for _, op in graph.ops(ops.Constant)] == [Quant(0.25, 3)]
     torch.testing.assert_close(graph(x), eager(model, (x,)), atol=0.051, rtol=0)
+
+
+@pytest.mark.parametrize("between", [lambda y: y, lambda y: rounded(y, 0.01)])
+def test_a_batch_norm_after_quantized_weights(between):
+    def forward(m, x):
+        y = F.linear(rounded(x, 0.03), rounded(m.weight, 0.01))
+        return rounded(m.norm(between(y)), 0.05)
+
+    torch.manual_seed(0)
+    model, x = (
+        Model(forward, weight=torch.randn(4, 8) / 9, norm=nn.BatchNorm1d(4)),
+        torch.randn(6, 8),
+    )
+    model.norm.weight.data = torch.tensor([4.0, -3, 0, 1])
+    graph = import_graph(exported(model, x))
+    ((_, layer),) = graph.ops(ops.Linear)
+    assert torch.equal(layer.weights.values[0], (model.weight[0] / 0.01).round().char())
+    assert not graph.ops(ops.Dequantize)
+    torch.testing.assert_close(graph(x), eager(model, (x,)), atol=0.051, rtol=0)
+
+
+def test_float_ports_of_a_file_for_a_target_without_floats():
+    module = exported(of(lambda x: rounded(rounded(x, 0.03).tanh(), 0.01)), torch.zeros(1, 4))
+    ModelFile((FilePort("x", in_float=True),), (FilePort("y", in_float=True),)).attach(module)
+    assert kinds(import_graph(module)) == ["Quantize", "Table", "Dequantize"]
+    graph = import_graph(module, ImportOptions(float_ports=False))
+    assert kinds(graph) == ["Table"]
+    assert "'x', 'y' in float" in graph.notes[0]

@@ -18,6 +18,7 @@ from smidgen.passes import (
     ActivationFusionPass,
     DecomposeHardswishPass,
     DecomposeMeanPass,
+    FuseCascadedTransposeOrPermuteOps,
     PassManager,
 )
 from smidgen_testing.graphs import SIGNED, linear, operators, rewritten
@@ -110,3 +111,13 @@ def test_a_typed_pass_enters_loops_without_changing_other_copies():
     graph = rewritten(b.finish(b.add(ops.Item(0), results)), ActivationFusionPass())
     assert operators(graph.ops(ops.Scan)[0][1].body) == {"Add": 1}
     assert operators(scan.body) == {"Add": 1, "Clamp": 1}
+
+
+def test_rewrites_that_undo_each_other_end():
+    class Restless(FuseCascadedTransposeOrPermuteOps):
+        def sweep(self, dialect):
+            return True
+
+    module = torch.export.export(torch.nn.ReLU(), (torch.zeros(2),)).module()
+    with pytest.raises(PassError, match=r"Restless.*never end"):
+        PassManager([Restless()])(module)

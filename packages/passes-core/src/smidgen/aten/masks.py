@@ -266,7 +266,7 @@ class _Splitter:
         if factor is None:
             return _Parts(None)
         if factor <= HIDDEN and self._is_zero_or_one(x):
-            levels = {(True,): _Level(), (False,): _Level(_single(factor))}
+            levels: dict[_Choice, _Level] = {(True,): _Level(), (False,): _Level(_single(factor))}
             return _Parts(None, (self._call(torch.lt, x, 0.5),), levels)
         if factor < _LEAST_FACTOR or not (parts := self.split(x, depth)).masks:
             return _Parts(None)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import linecache
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +32,20 @@ def call_eagerly(model: Callable[..., Any], arguments: Arguments) -> list[Tensor
     # `torch.cond` and compiled parts would otherwise spend seconds in the compiler.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        results = pytree.tree_leaves(model(*args, **kwargs))
+        with _without_fast_path():
+            results = pytree.tree_leaves(model(*args, **kwargs))
     return [result.detach().clone() for result in results if isinstance(result, Tensor)]
+
+
+@contextmanager
+def _without_fast_path() -> Iterator[None]:
+    """A transformer's fast path gives zeros at padded positions, unlike training and export."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
 
 
 def try_eagerly(model: Callable[..., Any], arguments: Arguments) -> list[Tensor] | None:

@@ -149,7 +149,7 @@ def _same(a: Any, b: Any) -> bool:
         largest = float(a.detach().nan_to_num(0, 0, 0).abs().max())
         return torch.allclose(a, b, rtol=0, atol=2e-6 * largest, equal_nan=True)
     if isinstance(a, np.ndarray):
-        return a.shape == b.shape and a.tobytes() == b.tobytes()
+        return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
     if isinstance(a, dict):
         return _same([*a.items()], [*b.items()])
     if isinstance(a, list | tuple):

@@ -46,7 +46,7 @@ class Question(NamedTuple):
 
 class _Questioned(TorchFunctionMode):
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._asked = Counter[tuple[CodeType, int]]()
 
     def _question(self) -> Question:
@@ -148,9 +148,8 @@ def _only_validates(
         try:
             other.run(model, example)
         except Exception as error:  # the user's forward() can raise anything
-            later = [*other.answers][[*other.answers].index(question) + 1 :]
-            tested_again = any(isinstance(other.answers[key], bool) for key in later)
-            return _was_raised_by_hand(error) and not tested_again
+            tests = [key for key, answer in other.answers.items() if isinstance(answer, bool)]
+            return _was_raised_by_hand(error) and tests[-1:] == [question]
     return other.trace == usual.trace and other.answers.keys() == usual.answers.keys()
 
 

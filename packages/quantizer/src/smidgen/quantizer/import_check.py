@@ -197,7 +197,8 @@ class _Jitter(TorchFunctionMode):
         ordinary = x.abs() < 1e8  # a mask's huge values are exact, and hide what is added to them
         magnitude = x.abs().where(ordinary, 0).double()
         noise = torch.randn(x.shape, generator=self._generator) * self._sign * size
-        return (x + noise * (magnitude + magnitude.mean() / 100) * ordinary).to(x.dtype)
+        shaken: Tensor = x + noise * (magnitude + magnitude.mean() / 100) * ordinary
+        return shaken.to(x.dtype)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -30,13 +30,13 @@ def _windows(
     count = (x.shape[axis] - reach) // stride + 1
 
     def part(start: int, length: int, step: int) -> Tensor:
-        return torch.ops.aten.slice(x, axis, start, start + (length - 1) * step + 1, step)  # type: ignore[no-any-return]
+        return x[(*[slice(None)] * axis, slice(start, start + (length - 1) * step + 1, step))]
 
     if stride == size == reach:
-        return part(0, count * size, 1).unflatten(axis, (count, size))
+        return torch.unflatten(part(0, count * size, 1), axis, (count, size))
     if min(count, size) > most_slices:
         places = torch.arange(count)[:, None] * stride + torch.arange(size) * dilation
-        return x.index_select(axis, places.flatten()).unflatten(axis, (count, size))
+        return torch.unflatten(x.index_select(axis, places.flatten()), axis, (count, size))
     if count <= size:
         return torch.stack([part(i * stride, size, dilation) for i in range(count)], axis)
     return torch.stack([part(tap * dilation, count, stride) for tap in range(size)], axis + 1)
@@ -70,7 +70,7 @@ def _col2im(x: Tensor, size: Sizes, kernel: Sizes, *geometry: Sizes) -> Tensor:
     channels = x.shape[-2] // taps
     patches = x.reshape(-1, channels * taps, rows + 1, columns + 1)
     if [*stride] == [*kernel] and [*dilation] == [1, 1] and not any([*padding, low, right]):
-        planes = patches.unflatten(1, (channels, *kernel)).permute(0, 1, 4, 2, 5, 3)
+        planes = torch.unflatten(patches, 1, (channels, *kernel)).permute(0, 1, 4, 2, 5, 3)
     else:
         weight = torch.eye(taps, dtype=x.dtype).reshape(taps, 1, *kernel).repeat(channels, 1, 1, 1)
         planes = torch.conv_transpose2d(

@@ -45,7 +45,9 @@ def recurrent(
     observer alone, the largest magnitude that the cell state had. That state is clamped to
     `cell_limit` in each step, as TFLite's is.
     """
-    step = partial(_limited_lstm_cell, cell_limit) if cell_limit else getattr(torch, f"{kind}_cell")
+    step: Any = (
+        partial(_limited_lstm_cell, cell_limit) if cell_limit else getattr(torch, f"{kind}_cell")
+    )
     hidden, cell, outputs, peaks = h[0], None if c is None else c[0], [], []
     for features in x.flip(0) if reverse else x:
         if cell is None:

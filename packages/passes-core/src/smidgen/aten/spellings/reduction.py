@@ -73,7 +73,7 @@ def _running_sum_in_blocks(x: Tensor, axis: int, dtype: Any) -> Tensor:
     """Within each block, plus the sum of the blocks before: the triangles stay small."""
     rows, length = x.movedim(axis, -1), x.shape[axis]
     size = min(math.isqrt(length) + 1, _LONGEST_RUNNING_SUM)
-    blocks = F.pad(rows, (0, -length % size)).unflatten(-1, (-1, size))
+    blocks = torch.unflatten(F.pad(rows, (0, -length % size)), -1, (-1, size))
     earlier = F.pad(blocks.sum(-1, dtype=dtype), (1, -1)).cumsum(-1)
     sums = blocks.cumsum(-1, dtype=dtype) + earlier.unsqueeze(-1)
     return sums.flatten(-2)[..., :length].movedim(-1, axis)

@@ -75,7 +75,7 @@ def _transposed(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) 
         weight.flip(2).transpose(1, 2).flatten(0, 1),
         bias, stride[1:], padding[1:], extra[1:], groups, dilation[1:],
     )  # fmt: skip
-    result = result.unflatten(0, (-1, count)).transpose(1, 2)
+    result = torch.unflatten(result, 0, (-1, count)).transpose(1, 2)
     return result.reshape(*x.shape[:-4], *result.shape[1:])
 
 
@@ -89,7 +89,7 @@ def _in_two_steps(x: Tensor, pool: Callable[[Tensor, Callable[..., Any]], Tensor
     planes = pool(volumes.flatten(0, 1).permute(0, 3, 1, 2), lambda sizes, _: _three(sizes)[1:])
     lines = planes.permute(0, 2, 3, 1).reshape(batch, depth, -1, channels).permute(0, 3, 1, 2)
     lines = pool(lines, lambda sizes, neutral: [_three(sizes)[0], neutral])
-    result = lines.permute(0, 2, 3, 1).unflatten(2, planes.shape[2:]).permute(0, 4, 1, 2, 3)
+    result = torch.unflatten(lines.permute(0, 2, 3, 1), 2, planes.shape[2:]).permute(0, 4, 1, 2, 3)
     return result.reshape(*x.shape[:-3], *result.shape[2:])
 
 
