@@ -2,7 +2,7 @@
 
     python -m benchmarks.cortex_m --data DIR --baselines DIR --cycles DIR
                                              published weights, beside CMSIS-NN and within its flash
-    python -m benchmarks.cortex_m            random weights, against the recorded instruction counts
+    python -m benchmarks.cortex_m            random weights, against the recorded counts
     python -m benchmarks.cortex_m --record   write that record anew
 
 Every run must give the reference's bits. Instructions are QEMU's count. Cycles are estimates:
@@ -33,10 +33,7 @@ from smidgen.errors import BudgetError
 from smidgen.ir import TypedGraph
 from smidgen.quantizer import import_model
 
-CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55")
-"""Those with a record. With a cycle tool, the default is `PRICED_CORES`."""
-
-PRICED_CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m7", "cortex-m55")
+CORES = ("cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m7", "cortex-m55")
 FLASH_CORE = "cortex-m4"
 """The core that is also priced behind a real part's flash."""
 
@@ -209,6 +206,8 @@ def check_record(measurements: Sequence[Measurement], *, rewrite: bool) -> None:
     counts: recorded.Counts = {}
     for each in measurements:
         counts.setdefault(each.core, {})[each.model] = each.instructions
+        assert each.report.cycles is not None  # a worse order of instructions shows only here
+        counts.setdefault(f"{each.core}, in estimated cycles", {})[each.model] = each.report.cycles
     if rewrite:
         recorded.update(counts)
         print(f"\nWrote {recorded.RECORD.name}.")
@@ -225,7 +224,7 @@ def builds(
     graph = imported_graph(benchmark)
     # Random weights leave no channel constant, so they have nothing to compare.
     for removal in (True, False) if options.data and not options.quick else (True,):
-        for core in options.core or (PRICED_CORES if options.cycles else CORES):
+        for core in options.core or CORES:
             theirs = baselines.get(core, {}).get(benchmark.name, {})
             flash = theirs.get("flash_bytes") if options.data else None
             yield (

@@ -1,4 +1,4 @@
-"""The recorded instruction counts of the models with random weights, and the check against them."""
+"""The recorded counts of the models with random weights, and the check against them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ RECORD = Path(__file__).with_name("recorded_counts.json")
 TOLERANCE = 0.02
 
 Counts = dict[str, dict[str, int]]
-"""Instructions by core and model."""
+"""Instructions by core and model. Estimated cycles stand under a longer name of the core."""
 
 
 def read(path: Path = RECORD) -> Counts:
@@ -35,7 +35,7 @@ def regressions(counts: Counts, record: Counts) -> list[str]:
                 found.append(f"{model} on {core} has no recorded count.")
             elif count > allowed * (1 + TOLERANCE):
                 found.append(
-                    f"{model} on {core} takes {count:,} instructions, "
+                    f"{model} on {core} takes {count:,}, "
                     f"{count / allowed - 1:.1%} more than the recorded {allowed:,}."
                 )
     return found

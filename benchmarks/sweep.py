@@ -3,7 +3,7 @@
     PYTHONPATH=testing python -m benchmarks.sweep [--core cortex-m4] [--family depthwise]
 
 Each layer is compiled as a model of its own, and its cycles are `report.cycles`, an estimate. With
---cycles DIR an outside tool prices each too, on five cores, and the two are compared.
+--cycles DIR an outside tool prices each too, and the two are compared.
 
 Every layer must give the reference's bits. An outlier has at least 16 channels in and out, and
 takes over twice its family's median. For pools and elementwise ops, a MAC is one element read.
@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.cortex_m import CORES, PRICED_CORES
+from benchmarks.cortex_m import CORES
 from benchmarks.cycle_tool import CycleTool, tool_folder
 from benchmarks.tables import print_table
 from smidgen.cortex_m import compile_graph
@@ -182,7 +182,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     summary: list[Sequence[object]] = []
     outliers: list[Sequence[object]] = []
     misjudged: list[Sequence[object]] = []
-    cores = options.core or (PRICED_CORES if tool else CORES)
+    cores = options.core or CORES
     for core, family in product(cores, options.family or FAMILIES):
         samples = [measure(case, core, tool) for case in draw(family, options.count, options.seed)]
         samples.sort(key=lambda each: each.rate)

@@ -43,36 +43,42 @@ def _numbers(instruction: Instruction) -> list[int]:
 def hoisted_order(code: Sequence[Instruction], registers: int, *, bursts: bool) -> list[int]:
     """The order in which the code should run. Loads keep their order, and so does the rest."""
     named = [_numbers(instruction) for instruction in code]
+    first_uses, held = _lifetimes(named)
+
+    def earliest(load: int, limit: int) -> int:
+        """How far up a load can go, with a register to spare and its address the same."""
+        place, address = load, named[load][1:]
+        while place > limit and held[place] < registers and held[place - 1] < registers:
+            if _changes(code[place - 1], named[place - 1], address):
+                break
+            place -= 1
+        return place
+
+    places = list(range(len(code)))  # the instruction that each one goes before
+    previous = None  # the place of the load before
+    for load in (index for index, instruction in enumerate(code) if is_load(instruction)):
+        if load in first_uses:
+            place = earliest(load, max(previous or 0, 0 if bursts else load - _AHEAD))
+            if place == previous or not bursts:
+                places[load] = place
+                for passed in range(place, load + 1):
+                    held[passed] += 1
+        previous = places[load]
+    return sorted(range(len(code)), key=lambda index: (places[index], not is_load(code[index])))
+
+
+def _lifetimes(named: Sequence[Sequence[int]]) -> tuple[set[int], list[int]]:
+    """The instructions that start a value, and how many values are held just before each."""
     spans: dict[int, tuple[int, int]] = {}
     for index, numbers in enumerate(named):
         for value in (number for number in numbers if number >= FIRST_VALUE):
-            spans[value] = spans.get(value, (index,))[0], index
-    live = [0] * len(code)  # the values that are held just before each instruction
+            first, _ = spans.get(value, (index, index))
+            spans[value] = first, index
+    held = [0] * len(named)
     for first, last in spans.values():
         for index in range(first + 1, last + 1):
-            live[index] += 1
-
-    places = list(range(len(code)))
-    previous = None  # the place of the load before
-    for index, instruction in enumerate(code):
-        if not is_load(instruction):
-            continue
-        value, *address = named[index]
-        if value >= FIRST_VALUE and spans[value][0] == index:
-            limit = previous or 0 if bursts else max(previous or 0, index - _AHEAD)
-            place = index
-            while place > limit and live[place] < registers and live[place - 1] < registers:
-                if _changes(code[place - 1], named[place - 1], address):
-                    break
-                place -= 1
-            if not bursts or place == previous:
-                places[index] = place
-                for passed in range(place, index + 1):
-                    live[passed] += 1
-        previous = places[index]
-    return sorted(
-        range(len(code)), key=lambda i: (places[i], places[i] == i and not is_load(code[i]))
-    )
+            held[index] += 1
+    return {first for first, _ in spans.values()}, held
 
 
 def _changes(instruction: Instruction, named: Sequence[int], address: Sequence[int]) -> bool:
