@@ -136,13 +136,14 @@ def print_profile(measurement: Measurement) -> None:
 
 def print_totals(title: str, measurements: Sequence[Measurement], baselines: Baselines) -> None:
     """RAM is arena plus stack here, and CMSIS-NN's leaves out the stack."""
-    header = ["Core", "Model", "Instructions", "RAM", "Flash"]
+    header = ["Core", "Model", "report.cycles", "Instructions", "RAM", "Flash"]
     if baselines:
         header += ["CMSIS-NN instructions", "RAM", "Flash", "Times fewer"]
     rows: list[list[object]] = []
     gains: dict[str, list[float]] = {}
     for each in sorted(measurements, key=lambda each: each.core):
-        row = [each.core, each.model, each.instructions, each.ram_bytes, each.report.flash_bytes]
+        row: list[object] = [each.core, each.model, each.report.cycles, each.instructions]
+        row += [each.ram_bytes, each.report.flash_bytes]
         theirs = baselines.get(each.core, {}).get(each.model, {})
         if "instructions" in theirs:
             gain = theirs["instructions"] / each.instructions
@@ -157,7 +158,7 @@ def print_totals(title: str, measurements: Sequence[Measurement], baselines: Bas
         if len(each) == len(mlperf_tiny.CNNS)
     ]
     if means:
-        print(f"\nGeometric mean over the three CNNs: {', '.join(means)}.")
+        print(f"\nTimes fewer instructions, geometric mean of the CNNs: {', '.join(means)}.")
 
 
 def print_cycles(title: str, measurements: Sequence[Measurement]) -> None:
@@ -284,8 +285,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for removal, title in ((True, "Bit-exact on QEMU"), (False, "Without channel removal")):
         if chosen := [each for each in measurements if each.removal == removal]:
             print_totals(title, chosen, baselines)
-            print_cycles(title, chosen)
-            print_gains(title, chosen, baselines)
+            if tool:
+                print_cycles(title, chosen)
+                print_gains(title, chosen, baselines)
     if accuracies:
         print_table("Accuracy", ("Model", "Samples", "Metric", "Float", "Generated C"), accuracies)
     if not options.data and options.optimize == "speed":
