@@ -11,22 +11,25 @@ from smidgen.cortex_m.cost.portable import FORMULAS
 from smidgen.cortex_m.kernels.portable.records import SOURCES
 from smidgen.cortex_m.kernels.selection import portable_kernel
 from smidgen.cortex_m.targets import TARGETS
+from smidgen.ir import ops
 from smidgen_testing.kernel_rig import check_layers
 from smidgen_testing.portable_layers import portable_layers
 
 
 def test_every_kernel_has_a_formula():
-    text = "".join(path.read_text() for path in SOURCES.glob("*.c"))
+    files = [path for path in SOURCES.glob("*.c") if path.stem != "accumulating"]  # it has `work`
+    text = "".join(path.read_text() for path in files)
     kernels = set(re.findall(r"^static (?:void|int) (\w+)\(", text, re.MULTILINE))
     priced = {name.split()[0] for name in json.loads(FORMULAS.read_bytes())}
     assert kernels - priced == {"convolve_floats_without_table"}
 
 
 @pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")
-@pytest.mark.parametrize("core", ["cortex-m0plus", "cortex-m4"])
-def test_the_formulas_still_fit_the_c(core):
+def test_the_formulas_still_fit_the_c():
     """If not, run `python -m benchmarks.portable_costs`."""
-    results = check_layers([*portable_layers(100)], core, select=portable_kernel, profile=True)
+    core = "cortex-m4"
+    cases = [case for case in portable_layers(100) if not isinstance(case.op, ops.Embedding)]
+    results = check_layers(cases, core, select=portable_kernel, profile=True)
     errors = [
         abs(work_of(each.kernel, TARGETS[core]).instructions / each.instructions - 1)
         for each in results

@@ -33,9 +33,9 @@ _THUMB2_SOFT_FLOATS = "cortex-m3"
 
 
 def portable_work(call: Call, target: Target) -> Work:
-    """One call of a C function. One that is not ours says itself what it takes."""
+    """One call of a C function. One without a formula says itself what it takes."""
     source = getattr(call.function, "source", None)
-    if source is None or source.parent != SOURCES:
+    if source is None or source.parent != SOURCES or call.work.cycles:
         return call.work
     soft = source.name.startswith(_FLOAT_SOURCES) and target.thumb2 and not target.fpu
     core = _THUMB2_SOFT_FLOATS if soft else TIMINGS[target.cpu].core
