@@ -36,7 +36,7 @@ DIST = ROOT / "dist"
 DEV = Environment(ROOT / ".nox/dev")
 LAVAPIPE = ROOT / ".nox/lavapipe"
 TEST_SUPPORT = {"PYTHONPATH": str(ROOT / "testing")}
-NEWEST_PYTHON = "3.15"
+NEWEST_PYTHON, NEWEST_FOR_VELA = "3.15", "3.13"
 TIMM = ("torch==2.14.1", "torchvision==0.29.1", "timm", "safetensors")
 """torchvision does not import beside the checks' own torch."""
 
@@ -269,23 +269,29 @@ def zoo(session: nox.Session) -> None:
     environment.run("python", "-m", "benchmarks.zoo", *session.posargs)
 
 
-@task(default=False, requires=["dev", "tools"], allow_parallel=False)
-def newest(session: nox.Session) -> None:
-    """Run the tests on the newest torch and Python, in an environment of several GB.
+@task(default=False, requires=["dev", "tools"])
+@nox.parametrize("version", [NEWEST_PYTHON, NEWEST_FOR_VELA], ids=["python", "with-vela"])
+def newest(session: nox.Session, version: str) -> None:
+    """Run the tests on the newest torch and Python, in environments of several GB.
 
-    Then it compiles a .pt2 file that the checks' own torch saved, and the other way round.
-    After --: the Python to use, and then pytest's arguments.
+    The tests that need Arm's tools or the file formats' runtimes get the newest Python that those
+    have wheels for. It also compiles a .pt2 file that the checks' own torch saved, and the other
+    way round. Arguments after -- go to pytest.
     """
-    python, *arguments = session.posargs or [NEWEST_PYTHON]
-    environment = Environment(ROOT / ".nox/newest").create(python)
-    packages = editable(*EVERYTHING)
-    environment.install(*packages, "--group=tests", "--group=demo", pinned=False)
+    environment = Environment(ROOT / f".nox/python-{version}").create(version)
+    own_tests = [f"packages/{package}" for package in CORTEX_M]
+    if version == NEWEST_PYTHON:
+        environment.install(*editable(*CORTEX_M), "--group=pytest", pinned=False)
+    else:
+        environment.install(*editable(*EVERYTHING), "--group=tests", pinned=False)
+        own_tests = [f"--ignore={folder}" for folder in own_tests]
     environment.run("python", "-c", "import sys, torch; print(sys.version, torch.__version__)")
     for saving, loading in ((DEV, environment), (environment, DEV)):
         with tempfile.TemporaryDirectory() as away:
             saving.run("python", SCRIPTS / "smoke.py", cwd=Path(away))
             loading.run("python", SCRIPTS / "smoke.py", "cortex-m4:host", cwd=Path(away))
-    environment.run("pytest", "-q", "-m", "not vulkan", *(arguments or ["--numprocesses=auto"]))
+    arguments = session.posargs or ["--numprocesses=auto", "--dist=loadfile"]
+    environment.run("pytest", "-q", "-m", "not vulkan", *own_tests, *arguments)
 
 
 @task(name="compile-time", default=False, requires=["dev"], allow_parallel=False)
