@@ -59,10 +59,11 @@ def test_the_bias_takes_up_the_mean_error_of_a_layer_too_wide_for_the_rest():
 
 def test_weak_channels_are_raised_through_a_residual_connection():
     sizes = torch.tensor([1.0, 0.02] * 4)
-    first, inner, last = nn.Conv2d(4, 8, 1), nn.Conv2d(8, 8, 1, groups=8), nn.Linear(8, 6)
+    first, inner, last = nn.Conv2d(4, 8, 1), nn.Conv2d(8, 8, 1), nn.Linear(8, 6)
     for layer in (first, inner):
         layer.bias.data *= sizes
     first.weight.data *= sizes[:, None, None, None]
+    inner.weight.data *= (sizes[:, None] / sizes)[..., None, None]
     last.weight.data /= sizes
 
     def forward(m, x):
@@ -104,3 +105,10 @@ def test_a_cats_range_does_not_spread_back_through_a_split():
     graph = graph_of(model, samples, refine=True)
     assert graph.ops(ops.Table)[0][1].quant.range[1] < 1.1
     assert snr_db([eager(model, x) for x in samples], [graph(*x) for x in samples]) > 40
+
+
+def test_no_bias_is_added_where_quiet_samples_would_feel_it():
+    layer = nn.Linear(32, 16, bias=False)
+    samples = [(torch.rand(1, 32) * 10.0 ** -(index % 3),) for index in range(32)]
+    ((_, linear),) = graph_of(layer, samples, precision="int16", refine=True).ops(ops.Linear)
+    assert not linear.weights.bias.any()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from smidgen.artifacts.accuracy import BEST_SNR_DB, OutputAccuracy
 from smidgen.artifacts.report import LayerReport, PortReport, Report
+from smidgen.artifacts.verdict import describe_accuracy, describe_samples, worst_output
 
 
 class Figure(NamedTuple):
@@ -60,21 +60,10 @@ def _agreement(report: Report) -> Figure:
     accuracy = report.accuracy
     if not accuracy.outputs:
         return Figure("Against float", "not checked")
-    worst = min(accuracy.outputs, key=lambda each: (not each.poor, each.snr_db or BEST_SNR_DB))
-    remark = counted(accuracy.samples, "sample")
+    worst, remark = worst_output(accuracy), describe_samples(accuracy)
     if len(accuracy.outputs) > 1:
         remark += f"; {worst.name} is the worst output"
     return Figure("Against float", describe_accuracy(worst), remark)
-
-
-def describe_accuracy(output: OutputAccuracy) -> str:
-    """Such as `31.4 dB SNR, 98% agree`."""
-    parts = []
-    if output.snr_db is not None:
-        parts.append("exact" if output.snr_db >= BEST_SNR_DB else f"{output.snr_db:.1f} dB SNR")
-    if output.agreement is not None:
-        parts.append(f"{output.agreement:.0%} agree")
-    return ", ".join(parts)
 
 
 def describe_port(port: PortReport) -> str:

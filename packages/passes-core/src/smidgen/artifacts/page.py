@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from smidgen.artifacts import figures
-from smidgen.artifacts.accuracy import POOR_SNR_DB
+from smidgen.artifacts import figures, verdict
 from smidgen.artifacts.report import BufferReport, LayerReport, Report, TradeOff
 
 _FULL_BAR_DB = 60.0
@@ -51,7 +50,8 @@ def render_page(report: Report) -> str:
         shares=[100 * cost / total for cost in costs],
         snr={layer.layer: layer.snr_db for layer in report.accuracy.layers},
         snr_percent=lambda snr: round(100 * min(max(snr / _FULL_BAR_DB, 0.005), 1), 1),
-        poor_snr=POOR_SNR_DB,
+        poor_snr=report.accuracy.min_snr_db,
+        verdict=verdict,
     )
 
 

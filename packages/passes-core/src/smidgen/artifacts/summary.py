@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from smidgen.artifacts import figures
+from smidgen.artifacts import figures, verdict
 from smidgen.artifacts.accuracy import Accuracy
 from smidgen.artifacts.report import PortReport, Report
 
@@ -27,6 +27,7 @@ def format_summary(report: Report) -> str:
     blocks = [
         [_shortened(line, _WIDTH) for line in head],
         _costliest_layers(report, 3 if warning else _MOST_LAYERS) + notes,
+        [*map(figures.printable, verdict.describe_widening(report.accuracy))],
         warning.splitlines(),
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -34,14 +35,8 @@ def format_summary(report: Report) -> str:
 
 def format_warning(accuracy: Accuracy) -> str:
     """What to say when the self-check is poor; empty when it is not."""
-    if not accuracy.poor:
-        return ""
-    poor = [output for output in accuracy.outputs if output.poor]
-    found = "; ".join(f"{each.name}: {figures.describe_accuracy(each)}" for each in poor)
-    lines = [f"WARNING: the results are far from the float model's ({found})."]
-    if accuracy.culprits:
-        lines.append(f"The layers that lose most: {', '.join(map(repr, accuracy.culprits))}.")
-    return "\n".join(map(figures.printable, lines + accuracy.advice.splitlines()))
+    lines = verdict.warning_lines(accuracy)
+    return "WARNING: " + "\n".join(map(figures.printable, lines)) if lines else ""
 
 
 def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:

@@ -89,11 +89,9 @@ class Statistics:
         return self._grids[key]
 
     def _observe(self, node: Node, result: Any) -> Any:
+        values = self._observe_channels(node, result) if node in self._channel_axes else result
         if node not in self._watched:
             return result
-        values = result
-        if node in self._channel_axes:
-            values = self._observe_channels(node, result)
         low, high = map(float, values.aminmax())
         finite = math.isfinite(low) and math.isfinite(high)
         seen = result if finite else result[result.isfinite()]

@@ -57,7 +57,7 @@ class DeclaredState:
                     f"input '{taken.name}' or output '{given.name}' is state twice",
                     "name each of them once",
                 )
-            if (taken.shape, taken.dtype) != (given.shape, given.dtype):
+            if _squeezed(taken) != _squeezed(given) or taken.dtype != given.dtype:
                 raise SmidgenError(
                     f"output '{given.name}' ({given.dtype}, {given.shape}) cannot be the next "
                     f"value of input '{taken.name}' ({taken.dtype}, {taken.shape})",
@@ -91,13 +91,20 @@ class DeclaredState:
             sample = [state[at] if at in state else next(given) for at in range(len(inputs))]
             yield sample
             results = [x for x in run_sample(module, sample, visit) if isinstance(x, Tensor)]
-            state = {pair.input: results[pair.output].contiguous() for pair in self.pairs}
+            state = {
+                pair.input: results[pair.output].reshape(sample[pair.input].shape).contiguous()
+                for pair in self.pairs
+            }
 
 
 def _initial(node: Node, values: Tensor | None) -> Tensor:
     if values is None:
         return torch.zeros(shape_of(node), dtype=dtype_of(node))
     return values.detach().reshape(shape_of(node))
+
+
+def _squeezed(port: Port) -> list[int]:
+    return [size for size in port.shape if size != 1]
 
 
 def _place(key: int | str, ports: Sequence[Port], kind: str) -> int:

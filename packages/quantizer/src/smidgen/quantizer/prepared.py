@@ -84,7 +84,7 @@ class Prepared:
         self._import = ImportOptions(
             options.channels_last, None, custom, keep_unknown, float_ports=float_ports
         )
-        captured = capture(model, example_inputs, custom)
+        captured = capture(model, example_inputs, custom, lift_state=True)
         self._notes, self._came_quantized = captured.notes, captured.converted
         ours = quantizer is None or isinstance(quantizer, Quantizer)
         self._require_usable_precision(is_free=ours and not captured.converted)
@@ -97,7 +97,7 @@ class Prepared:
         require_supported(Analysis(self.module, custom), self._import)
 
         self.declared = DeclaredState(
-            getattr(captured, "state", ()),
+            captured.state,
             options.state,
             lambda: Importer(self.module, self._import, quantized=False).graph.signature,
         )

@@ -89,7 +89,10 @@ def _sources(output: Node, analysis: Analysis) -> tuple[list[Node], Tensor]:
 def _units(values: Tensor, slice_of_column: Tensor) -> Tensor:
     """A number for each column, which is the same for slices of a like size."""
     names, slices = slice_of_column.unique(return_inverse=True)
-    counts = slices.bincount() * len(values)
+    # Where a few rows are far louder than the rest, only those count.
+    energy = values.square().sum(1)
+    rows = min(2 * float(energy.sum() ** 2 / energy.square().sum().clamp(min=1e-300)), len(values))
+    counts = slices.bincount() * rows
 
     def per_slice(per_column: Tensor, how: str) -> Tensor:
         empty = values.new_zeros(len(names))

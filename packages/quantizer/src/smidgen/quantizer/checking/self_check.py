@@ -123,7 +123,10 @@ class SelfCheck:
         for at, (name, judge) in enumerate(zip(names, self.judges, strict=True)):
             verdict = judge.verdict(name, [x[at] for x in results], self.min_snr_db)
             if at not in self.judged:
-                verdict = Verdict(replace(verdict.accuracy, passed=True), BEST_SNR_DB)
+                verdict = Verdict(
+                    replace(verdict.accuracy, worst_db=None, worst_case="", passed=True),
+                    BEST_SNR_DB,
+                )
             elif streamed:
                 found = [x[at] for x in streamed]
                 fed_back = self._stream_judges[at].verdict(name, found, self.min_snr_db)
@@ -135,8 +138,10 @@ class SelfCheck:
     def _run_stream(self, model: Model) -> list[Sample]:
         results: list[Sample] = []
         for sample in self.test_set.stream:
-            fed = {at: results[-1][back] for at, back in self.feedback.items()} if results else {}
-            results.append(model([fed.get(at, tensor) for at, tensor in enumerate(sample)]))
+            inputs = list(sample)
+            for at, back in self.feedback.items() if results else ():
+                inputs[at] = results[-1][back].reshape(sample[at].shape)
+            results.append(model(inputs))
         return results
 
     def _find_classifier(self, results: Sequence[Tensor]) -> int | None:

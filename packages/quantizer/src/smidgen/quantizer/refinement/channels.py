@@ -28,7 +28,9 @@ _OVER_PLANES = (
 )  # fmt: skip
 _VIEWS = ("alias", "clone", "contiguous", "dropout", "reshape", "flatten", "squeeze", "unsqueeze")
 
-_MOST_GAIN = 8.0
+_RESERVE, _TAKEN, _MOST_GAIN = 0.25, 0.7, 8.0
+"""Samples that calibration did not see must not saturate. So a channel's range is widened by a
+share of its swing, only a share of the decibels that are then free is taken, and only so many."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,9 @@ def find_bundles(analysis: Analysis, layers: set[Node]) -> list[Bundle]:
         uses = [(x, user) for x in own for user in x.users if user in layers or user not in own]
         if all(user in layers and channel_axis(user) == own[x] for x, user in uses):
             writers = [node for node in own if node in layers]
-            bundles.append(Bundle(own, writers, [user for _, user in uses]))
+            # A filter of one channel answers a rare pattern with many times its usual result.
+            if all(shape_of(arguments(writer)[1])[1] > 1 for writer in writers):
+                bundles.append(Bundle(own, writers, [user for _, user in uses]))
     return bundles
 
 
@@ -110,13 +114,17 @@ def _axis_after(node: Node, analysis: Analysis, axes: dict[Node, int]) -> int | 
     return None
 
 
-def gains_for(bundle: Bundle, statistics: Statistics) -> Tensor:
+def gains_for(bundle: Bundle, analysis: Analysis, statistics: Statistics) -> Tensor:
     """A factor of 1 or more for each channel, for the grids that are noted on the bundle."""
     shares = []
     for node in bundle.axes:
         if grid := grid_of(node):
-            for seen, limit in zip(statistics.channel_ranges[node], grid.range, strict=True):
-                shares += [seen.double() / limit] if limit else []
+            # A channel that a ReLU mostly shuts is small, but swings as widely as it did before.
+            is_clamp = analysis.roles[node] is Role.CLAMP
+            least, most = statistics.channel_ranges[node.all_input_nodes[0] if is_clamp else node]
+            low, high = statistics.channel_ranges[node]
+            reserve = _RESERVE * (most - least)
+            for reach, limit in zip((low - reserve, high + reserve), grid.range, strict=True):
+                shares += [reach.double() / limit] if limit else []
     used = torch.stack(shares).amax(0)
-    # Half of the room, in decibels, is left for samples that calibration did not see.
-    return used.where(used > 0, 1.0).rsqrt().clamp(1, _MOST_GAIN)
+    return used.where(used > 0, 1.0).pow(-_TAKEN).clamp(1, _MOST_GAIN)

@@ -50,6 +50,13 @@ class Moments:
             covariance = covariance * gains[:, :, None] * gains[:, None, :]
         return Moments(self.mean * gains, self.variance * gains**2, covariance, self.rows)
 
+    def about_zero(self) -> Moments:
+        """For corrections without the bias: the mean is one more way in which rows vary."""
+        mean, products = self.mean, self.covariance
+        if products is not None:
+            products = products + mean[:, :, None] * mean[:, None, :]
+        return Moments(torch.zeros_like(mean), self.variance + mean**2, products, self.rows)
+
     def squared_error(self, weight_error: Tensor, bias_error: Tensor) -> Tensor:
         """The mean squared error of each output channel, as `[groups, channels]`."""
         offset = (weight_error * self.mean[:, None]).sum(2) + bias_error

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.grid import PARAMETERS_KEY, SCALES_KEY, along, grid_of
+from smidgen.aten.grid import PARAMETERS_KEY, SCALES_KEY, along, grid_of, is_noted_float
 from smidgen.aten.precision import scales_of
 from smidgen.aten.toolkit import arguments, is_op, shape_of
 from smidgen.quantizer.calibrate import Statistics, weight_scales
@@ -60,11 +60,11 @@ class Refiner:
         fitted: Sequence[Sample],
         held: Sequence[Sample],
     ) -> None:
-        self._constants, self._statistics, self._bundles = analysis.constants, statistics, bundles
+        self._analysis, self._statistics, self._bundles = analysis, statistics, bundles
         layers = refinable_layers(analysis)
         self._fitted = measure_moments(module, layers, fitted)
         self._held = measure_moments(module, layers, held)
-        self._known: dict[tuple[Node, int, bytes], _Parameters] = {}
+        self._known: dict[tuple[object, ...], _Parameters] = {}
 
     def note(self, plan: Plan) -> dict[Node, Tensor]:
         """Note refined parameters beside the plan's grids, and return how values were scaled."""
@@ -95,7 +95,7 @@ class Refiner:
             return None
         if any(plan.weights[layer].ch_axis is None for layer in layers):
             return None
-        gains = gains_for(bundle, self._statistics)
+        gains = gains_for(bundle, self._analysis, self._statistics)
         plain, even = (
             sum(math.log(self._noise(reader, each)) for reader in bundle.readers)
             for each in (torch.ones_like(gains), gains)
@@ -115,9 +115,18 @@ class Refiner:
 
     def _parameters(self, layer: Node, spec: QuantizationSpec, gains: Tensor | None) -> _Parameters:
         """For an input whose channels are multiplied by `gains`."""
-        per_channel = spec.ch_axis is not None
-        limits = spec.quant_min, spec.quant_max
-        key = layer, hash((per_channel, limits)), b"" if gains is None else gains.numpy().tobytes()
+        grid, limits = grid_of(arguments(layer)[0]), (spec.quant_min, spec.quant_max)
+        # A wider input is for quiet samples, which a bias that suits the loud ones would drown.
+        shifts_bias = (
+            grid is not None and grid.quant.dtype == torch.int8 and not is_noted_float(layer)
+        )
+        key = (
+            layer,
+            spec.ch_axis,
+            limits,
+            shifts_bias,
+            None if gains is None else tuple(gains.tolist()),
+        )
         if key not in self._known:
             _, source, given_bias, *_ = arguments(layer)
             shape, rows = shape_of(source), self._rows(layer)
@@ -129,18 +138,20 @@ class Refiner:
                     fitted.scaled(columns),
                     held.scaled(columns),
                 )
+            if not shifts_bias:
+                fitted, held = fitted.about_zero(), held.about_zero()
             scales = weight_scales(layer, rows.reshape(shape).float(), spec)
             steps = scales.flatten().expand(shape[0]).reshape(*rows.shape[:2], 1)
             codes, shift = round_weights(rows / steps, limits, fitted, held)
             bias = (shift * steps[..., 0]).flatten()
             if given_bias is not None:
-                bias = bias + self._constants.value(given_bias)
+                bias = bias + self._analysis.constants.value(given_bias)
             self._known[key] = _Parameters((codes * steps).reshape(shape), bias, scales)
         return self._known[key]
 
     def _rows(self, layer: Node) -> Tensor:
         """The weights as `[groups, channels, width]`."""
-        weight: Tensor = self._constants.value(arguments(layer)[1]).double()
+        weight: Tensor = self._analysis.constants.value(arguments(layer)[1]).double()
         return weight.reshape(groups_of(layer), len(weight) // groups_of(layer), -1)
 
 
