@@ -11,6 +11,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from smidgen.cortex_m.arena import Program, View
+from smidgen.cortex_m.arena.rows.actions import repeats_of
 from smidgen.cortex_m.arena.rows.chain import Chain
 from smidgen.cortex_m.arena.rows.group import NO_KERNEL, RowGroup, outline, outlined_step
 from smidgen.cortex_m.arena.rows.rowwise import rowwise
@@ -45,6 +46,7 @@ class Groups:
         self._chains = cache(self._chains_ending)
         self._chain = cache(self._make_chain)
         self._segment = cache(self._make_segment)
+        self._repeats = cache(repeats_of)
         self._options = cache(self._stage_options)
 
     @cached_property
@@ -82,7 +84,7 @@ class Groups:
                 fleeting = max(fleeting, stage.ring_bytes)
             else:
                 lasting += stage.ring_bytes
-            if any(each.ring_rows for each in stages):
+            if lasting or fleeting:
                 held = max(map(program.live_bytes, (stage.time, last + 1)))
                 starts.append(_Start(len(stages), held + lasting + fleeting))
             if len(stages) == _LONGEST or lasting > 2 * program.peak:
@@ -111,7 +113,7 @@ class Groups:
             last + 1 - length,
             last + 1,
             tuple(choices),
-            lambda kernels: RowGroup(chain, tuple(kernels)).step(),
+            lambda kernels: RowGroup(chain, self._repeats(chain), tuple(kernels)).step(),
         )
 
     def _stage_options(self, stage: Stage) -> Choice:

@@ -25,7 +25,7 @@ class Spot(NamedTuple):
     offset: int = 0
 
     def plus(self, nbytes: int) -> Spot:
-        return self._replace(offset=self.offset + nbytes)
+        return Spot(self.area, self.number, self.offset + nbytes)
 
 
 class Workspace(NamedTuple):

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from smidgen.cortex_m.arena.lowering import with_kernel
 from smidgen.cortex_m.arena.program import WORD, Step
-from smidgen.cortex_m.arena.rows.actions import COPIES, FILLS, Action, Repeat, Verb, repeats_of
+from smidgen.cortex_m.arena.rows.actions import COPIES, FILLS, Repeat, Verb
 from smidgen.cortex_m.arena.rows.chain import Chain
 from smidgen.cortex_m.kernels import portable
 from smidgen.cortex_m.kernels.kernel import Call, Kernel, Loop
@@ -24,17 +24,15 @@ class RowGroup:
     """Layers that run row by row.
 
     Attributes:
+        repeats: What its loop does, in the order of one turn.
         kernels: For each stage, the kernel of a band.
         in_c: Whether its copies are in C too.
     """
 
     chain: Chain
+    repeats: list[Repeat]
     kernels: tuple[Kernel, ...]
     in_c: bool = False
-
-    @cached_property
-    def repeats(self) -> list[Repeat]:
-        return repeats_of(self.chain)
 
     @cached_property
     def turns(self) -> int:
@@ -48,11 +46,11 @@ class RowGroup:
         """The same group for a PC."""
         offered = (each.rowwise.kernels(each.band, portable=True) for each in self.chain.stages)
         kernels = (each[0].kernel.packed() if each else NO_KERNEL for each in offered)
-        return RowGroup(self.chain, tuple(kernels), in_c=True)
+        return replace(self, kernels=tuple(kernels), in_c=True)
 
     def kernel_for(self, repeat: Repeat) -> Kernel:
         """What carries out an action. Its output is the last spot, and its inputs the others."""
-        action: Action = repeat.action
+        action = repeat.action
         if action.verb in FILLS:
             return fill_kernel(action.nbytes, action.element)
         if action.verb in COPIES:

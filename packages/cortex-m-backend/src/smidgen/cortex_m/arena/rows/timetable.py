@@ -126,8 +126,9 @@ class Timetables:
             layer = self._layers[time]
             if layer is None:
                 return
-            stage: Stage | None = Stage(layer, time, _band(layer, height))
-            if time < last:
+            if time == last:
+                stage = layer.layer and Stage(layer, time, _band(layer, height))
+            else:
                 stage = self._before(layer, time, height, reads, last)
             if stage is None:
                 return
