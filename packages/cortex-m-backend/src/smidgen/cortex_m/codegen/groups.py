@@ -16,7 +16,8 @@ _INDENT = "    "
 _REMARKS = {
     Verb.SLIDE: "keep the rows that are still needed",
     Verb.STAGE: "stage rows of the input",
-    Verb.PAD_INPUT: "fill in what lies outside the input, or clear the sums",
+    Verb.PAD_INPUT: "pad the staged rows",
+    Verb.CLEAR: "clear the sums",
     Verb.DELIVER: "put the rows in their place",
     Verb.PAD: "pad the result for its readers",
 }
@@ -77,12 +78,16 @@ def _since(turns: range) -> str:
 
 def _count(turns: range) -> str:
     """How often the action has run before."""
-    return _since(turns) if turns.step == 1 else f"({_since(turns)} / {turns.step})"
+    if turns.step == 1:
+        return _since(turns)
+    if len(turns) == 2:
+        return f"({_COUNTER} != {turns.start})"
+    return f"({_since(turns)} / {turns.step})"
 
 
 def _condition(turns: range, total: int) -> str:
-    if len(turns) == 1:
-        return f"{_COUNTER} == {turns.start}"
+    if len(turns) <= 2:
+        return " || ".join(f"{_COUNTER} == {turn}" for turn in turns)
     tests = (
         (turns.start > 0, f"{_COUNTER} >= {turns.start}"),
         (turns[-1] + turns.step < total, f"{_COUNTER} <= {turns[-1]}"),

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import IntEnum, auto
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -26,16 +26,17 @@ _LOOK_AHEAD = 8
 class Verb(IntEnum):
     """What a stage can do in its turn, in the order in which it does."""
 
-    SLIDE = 0  # a ring's live rows to its start
-    STAGE = 1  # rows of an input into the workspace
-    PAD_INPUT = 2  # around those, or the start of an accumulation
-    RUN = 3  # the kernel on its inputs and its output, or the callback on a destination
-    DELIVER = 4  # rows of the result out of the workspace
-    SHOW = 5  # rows of the result to the trace hook
-    PAD = 6  # rows of a ring that lie outside the result
+    SLIDE = auto()  # a ring's live rows to its start
+    STAGE = auto()  # rows of an input into the workspace
+    PAD_INPUT = auto()  # around those
+    CLEAR = auto()  # the sums of a layer that accumulates
+    RUN = auto()  # the kernel on its inputs and its output, or the callback on a destination
+    DELIVER = auto()  # rows of the result out of the workspace
+    SHOW = auto()  # rows of the result to the trace hook
+    PAD = auto()  # rows of a ring that lie outside the result
 
 
-COPIES, FILLS = (Verb.SLIDE, Verb.STAGE, Verb.DELIVER), (Verb.PAD_INPUT, Verb.PAD)
+COPIES, FILLS = (Verb.SLIDE, Verb.STAGE, Verb.DELIVER), (Verb.PAD_INPUT, Verb.CLEAR, Verb.PAD)
 
 
 class Action(NamedTuple):
@@ -138,7 +139,7 @@ class _Player:
         stage, sums = self._chain.stages[index], self._chain.sums
         (result,) = stage.rowwise.step.outputs
         if run == 0:
-            yield Action(index, Verb.PAD_INPUT, (sums,), stage.rowwise.state_bytes, b"\0")
+            yield Action(index, Verb.CLEAR, (sums,), stage.rowwise.state_bytes, b"\0")
         inputs = yield from self._gather(index, run)
         yield Action(index, Verb.RUN, (*inputs, sums, self._chain.home(result)))
         if run == stage.runs - 1:
