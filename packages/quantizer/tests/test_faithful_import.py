@@ -304,6 +304,15 @@ def test_state_and_random_numbers_are_refused_wherever_they_are(step, message):
     assert not model.peak.any() and not torch.stack([*model.line]).any()
 
 
+def test_state_is_found_with_an_example_of_zeros():
+    def step(m, x):
+        before, m.first = m.first, x
+        return x * (1 if before is None else 2)
+
+    with pytest.raises(SmidgenError, match=r"self\.first"):
+        capture(Stateful(step), torch.zeros(2, 8))
+
+
 @functools.cache
 def ramp(size):
     return torch.arange(size) / size
@@ -368,6 +377,11 @@ def test_idioms_that_only_validate_or_cache(function):
     graph = imported(model, [(X,)])
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     assert snr_db([eager(model, (X,))], [graph(X)]) > 30
+
+
+def test_an_example_that_the_model_rejects_is_named_as_the_cause():
+    with pytest.raises(SmidgenError, match=r"fails on its example inputs: bad input.*\n  at "):
+        capture(Model(asserts), X / 0)
 
 
 def test_a_transformer_with_a_causal_mask():

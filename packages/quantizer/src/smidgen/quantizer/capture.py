@@ -39,7 +39,7 @@ from smidgen.aten.toolkit import (
 )
 from smidgen.errors import SmidgenError
 from smidgen.ir.signature import Port, Signature
-from smidgen.quantizer.eager import Arguments, try_eagerly
+from smidgen.quantizer.eager import Arguments, require_runnable
 from smidgen.quantizer.exporting import (
     ExportError,
     assignments_as_writes,
@@ -149,8 +149,7 @@ def _without_state(model: torch.nn.Module, example: Arguments, wishes: _Wishes) 
             return _from_program(export(model, example), example, wishes)
     except (ExportError, StateError):
         with preserving(model):
-            if try_eagerly(model, example) is None:
-                raise
+            require_runnable(model, example, "its example inputs")
             program = export(model, example, safe_answers(model, example))
             captured = _from_program(program, example, wishes)
             _copy_weights(captured.module)  # a cache that is filled in place is emptied again

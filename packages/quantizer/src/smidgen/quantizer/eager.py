@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from smidgen.aten.toolkit import is_users_file
+from smidgen.errors import SmidgenError
 
 
 class Arguments(NamedTuple):
@@ -46,6 +47,21 @@ def _without_fast_path() -> Iterator[None]:
         yield
     finally:
         torch.backends.mha.set_fastpath_enabled(before)
+
+
+def require_runnable(model: Callable[..., Any], arguments: Arguments, what: str) -> list[Tensor]:
+    """`call_eagerly`, with the model's complaint about `what` as a refusal."""
+    try:
+        return call_eagerly(model, arguments)
+    except Exception as error:  # the user's forward() can raise anything
+        cause, line = (
+            (str(error).strip() or type(error).__name__).splitlines()[0],
+            users_line(error),
+        )
+        raise SmidgenError(
+            f"the float model fails on {what}: {cause}" + (f"\n  at {line}" if line else ""),
+            "give only inputs that the model itself can run",
+        ) from error
 
 
 def try_eagerly(model: Callable[..., Any], arguments: Arguments) -> list[Tensor] | None:

@@ -35,13 +35,14 @@ def require_no_hidden_state(model: nn.Module, example: Arguments, known: Iterabl
             return
         first_changes = _changed(start.holders)
         with preserving(model) as warm:
-            try_eagerly(step, _another(example))
+            as_second = try_eagerly(step, _another(example))
             changes = _changed(warm.holders)
             varies = _differ(expected, try_eagerly(step, example))
             varies = varies or _varies_later(step, example, expected, changes)
         start.restore()
         # What is kept from the very first call shows only if that call is another.
-        try_eagerly(step, _another(example))
+        as_first = try_eagerly(step, _another(example))
+        varies = varies or (as_first is not None and _differ(as_first, as_second))
         if varies or _differ(expected, try_eagerly(step, example)):
             raise _refusal(model, changes or first_changes)
 

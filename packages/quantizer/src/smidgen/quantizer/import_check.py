@@ -30,7 +30,7 @@ from smidgen.ir.graph import TypedGraph, operands, type_of
 from smidgen.ir.op import Op
 from smidgen.passes import PassManager, annotation_passes
 from smidgen.quantizer.capture import capture_call, using_torch_tracers
-from smidgen.quantizer.eager import Arguments, call_eagerly, try_eagerly, users_line
+from smidgen.quantizer.eager import Arguments, require_runnable, try_eagerly
 from smidgen.quantizer.preserving import preserving
 
 Samples = Sequence[Sequence[Tensor]]
@@ -130,16 +130,8 @@ def _arguments(module: GraphModule, sample: Sequence[Tensor]) -> Arguments:
 
 
 def _run(model: nn.Module, calls: Sequence[Arguments]) -> list[Tensor]:
-    try:
-        with preserving(model):
-            return [x for arguments in calls for x in call_eagerly(model, arguments)]
-    except Exception as error:  # the user's forward() can raise anything
-        line = users_line(error)
-        raise SmidgenError(
-            f"the float model fails on a calibration sample: {error or type(error).__name__}"
-            + (f"\n  at {line}" if line else ""),
-            "give only samples that the model itself can run",
-        ) from error
+    with preserving(model):
+        return [x for each in calls for x in require_runnable(model, each, "a calibration sample")]
 
 
 def _rounding(expected: Tensor) -> Tensor:
