@@ -12,13 +12,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from smidgen.errors import SmidgenError
 from smidgen.ir.graph import Builder, TypedGraph, origin_of, type_of
+from smidgen.ir.ops.permute import inverse, permute
 from smidgen.ir.ops.requantize import requantize
-from smidgen.ir.signature import Signature, State
+from smidgen.ir.ops.reshape import reshape
+from smidgen.ir.signature import Port, Signature, State
 from smidgen.ir.tolerance import expect, expect_run
+from smidgen.ir.types import TensorType
 
 T = TypeVar("T")
 
@@ -33,17 +37,18 @@ def declare_state(graph: TypedGraph, pairs: Iterable[tuple[int, int, Tensor | No
             for zeros.
     """
     signature, outputs, states = graph.signature, graph.outputs, []
+    results = list(signature.outputs)
     for source, result, initial in pairs:
         port, stored = signature.inputs[source], type_of(graph.inputs[source])
         _require_alike(graph, source, result)
         with graph.graph.inserting_before(graph.graph.output_node()):
             b = Builder(graph.graph, origin_of(outputs[result]))
-            if type_of(outputs[result]) != stored:
-                outputs[result] = requantize(b, outputs[result], stored.quant)
+            outputs[result] = _stored_like(b, outputs[result], results[result], port, stored)
+        results[result] = replace(results[result], shape=port.shape, order=port.order)
         values = torch.zeros(port.shape, dtype=port.dtype) if initial is None else initial
         states.append(State(source, result, port.encode(values.reshape(port.shape), stored)))
     graph.graph.output_node().args = (tuple(outputs),)
-    graph.signature = _hiding(signature, states)
+    graph.signature = _hiding(replace(signature, outputs=tuple(results)), states)
     if not (visible(graph.signature).inputs and visible(graph.signature).outputs):
         raise SmidgenError(
             "beside its state the model has no input or no output",
@@ -127,12 +132,21 @@ def _require_alike(graph: TypedGraph, source: int, result: int) -> None:
     taken, given = graph.signature.inputs[source], graph.signature.outputs[result]
     kinds = type_of(graph.inputs[source]), type_of(graph.outputs[result])
     indices = [kind.dtype == torch.int32 for kind in kinds]
-    if (taken.shape, taken.order) != (given.shape, given.order) or indices[0] != indices[1]:
+    shapes = [[size for size in port.shape if size > 1] for port in (taken, given)]
+    if shapes[0] != shapes[1] or indices[0] != indices[1]:
         raise SmidgenError(
             f"output '{given.name}' ({given.dtype}, {given.shape}) cannot be the next value of "
             f"input '{taken.name}' ({taken.dtype}, {taken.shape})",
             "pair each state's input with the output of the same shape and type",
         )
+
+
+def _stored_like(b: Builder, x: Node, given: Port, taken: Port, stored: TensorType) -> Node:
+    """An output's buffer as that of an input whose shape differs at most in axes of size 1."""
+    if (given.shape, given.order) != (taken.shape, taken.order):
+        x = reshape(b, permute(b, x, inverse(given.order or ())), taken.shape)
+        x = permute(b, x, taken.order or ())
+    return x if type_of(x) == stored else requantize(b, x, stored.quant)
 
 
 def _hiding(signature: Signature, states: Sequence[State]) -> Signature:
