@@ -54,14 +54,20 @@ def test_corrections_far_apart():
     for row, step in zip(weights, gaps, strict=True):
         row[2 * step : 2 * step + 2] = torch.tensor([127, -100])
     rows = torch.randint(-128, 128, (4, weights.shape[1]), generator=torch.manual_seed(0))
-    assert len(check([linear(weights, rows, 0.1), linear(weights, rows[:1], 0.1)], "thumb2")) == 2
+    assert check([linear(weights, rows, 0.1)], "thumb2")
+
+
+def test_vectors_in_halves_at_the_ends_of_both_ranges():
+    ends = torch.tensor([*itertools.product((-128, 0, 127), repeat=4)]).reshape(-1, 1)
+    layers = [linear(ends.repeat(1, 8), torch.tensor([[-128], [0], [127]]).repeat(1, 8), 0.124)]
+    make = LayerFactory(4, extreme=True)
+    layers += [make.linear((1, 11), channels) for channels in (3, 4, 7, 8, 9, 16)]
+    assert len(check(layers, "armv6m vector")) == len(layers)
 
 
 def tiles(make):
     for pixels, channels in zip(range(1, 15), itertools.cycle((1, 2, 5, 6, 7, 3, 12))):
-        yield make.linear((1 + pixels % 7, (1, 2, 3, 13, 16, 17, 26, 35)[pixels % 8]), channels)
-    for channels in range(1, 8):
-        yield make.linear((1, 11), channels)
+        yield make.linear((3 + pixels % 5, (1, 2, 3, 13, 16, 17, 26, 35)[pixels % 8]), channels)
     yield make.conv((2, 7, 8, 3), 8, 3, stride=2, padding=1)  # runs of an odd length
     yield make.conv((1, 5, 4, 1), 4, (4, 1), padding=(2, 0))  # and of one tap
     yield make.conv((1, 6, 6, 4), 3, 3, padding=2, dilation=2)

@@ -14,7 +14,8 @@ saturation. The kernels make up for that as follows:
 - `cursor` takes a convolution's shape as data, so all of a model's convolutions share their code.
 
 A Cortex-M3 adds Thumb-2. There `thumb2` takes the place of `paired`, with the two products to a
-multiply that `dual` explains, `depthwise` uses `mla`, and results saturate with `ssat`.
+multiply that `dual` explains, `depthwise` uses `mla`, `matvec` multiplies two weights at once, and
+results saturate with `ssat`.
 
 A residual add is left as a layer of its own: fused, it would save 3 instructions an element.
 """

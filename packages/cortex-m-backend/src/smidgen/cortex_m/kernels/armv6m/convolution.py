@@ -51,6 +51,7 @@ def _blocks(problem: Problem) -> list[int]:
 def _by_vectors(problem: Problem, block: int) -> Kernel:
     geometry, windows = problem.geometry, problem.windows(several_runs=False)
     in_a_row = geometry.pointwise and problem.groups == 1
+    in_halves = problem.layer.target.thumb2 and geometry.input_width == 1 and block % 4 == 0
     parameters = matvec.MatvecBlock(
         geometry.pixels,
         windows.nbytes,
@@ -70,10 +71,12 @@ def _by_vectors(problem: Problem, block: int) -> Kernel:
     }
     return problem.kernel(
         "armv6m vector",
-        matvec.matvec_routine(block, *widths, windows=not in_a_row),
+        matvec.matvec_routine(block, *widths, windows=not in_a_row, in_halves=in_halves),
         parameters=parameters if in_a_row else (*windows.block(), *parameters),
         group_bytes=matvec.packed_bytes(problem.group_channels, problem.taps, block),
-        pack=lambda group: matvec.pack_weights(problem.each_group[group], block),
+        pack=lambda group: matvec.pack_weights(
+            problem.each_group[group], block, in_halves=in_halves
+        ),
         counts=counts,
         scratch_bytes=windows.staged_bytes,
         lead=geometry.lead(buffered=problem.group_channels <= block),

@@ -31,6 +31,9 @@ from smidgen.cortex_m.kernels.armv6m.rescaling import settings_word
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.weights import Channels
 
+BLOCK = 2
+"""The channels that are summed together."""
+
 RAISE = 129
 """What is added to the first code of each two."""
 
@@ -66,14 +69,12 @@ class StepWeights:
     Attributes:
         run: The taps of each run of a window.
         steps: Of the inner loop, with those that only fill its last turn.
-        block: The channels that are summed together: an even number.
     """
 
     channels: Channels
     method: Method
     run: int
     steps: int
-    block: int
 
     @cached_property
     def _taps(self) -> _Integers:
@@ -82,7 +83,7 @@ class StepWeights:
         runs = self.channels.values.numpy().astype(np.int64).reshape(count, -1, self.run)
         runs = np.pad(runs, ((0, 0), (0, 0), (0, round_up(self.run, per_step) - self.run)))
         taps = runs.reshape(count, -1, per_step)
-        more_channels, more_steps = round_up(count, self.block) - count, self.steps - taps.shape[1]
+        more_channels, more_steps = round_up(count, BLOCK) - count, self.steps - taps.shape[1]
         return np.pad(taps, ((0, more_channels), (0, more_steps), (0, 0)))
 
     @cached_property
@@ -105,17 +106,17 @@ class StepWeights:
 
     @property
     def _block_bytes(self) -> int:
-        return round_up(self.block * (4 + self.steps * self.method.taps), 4)
+        return round_up(BLOCK * (4 + self.steps * self.method.taps), 4)
 
     @property
     def nbytes(self) -> int:
         records = sum(4 + round_up(len(each), 4) for each in self.corrections)
-        return ceil_div(len(self.channels), self.block) * self._block_bytes + records
+        return ceil_div(len(self.channels), BLOCK) * self._block_bytes + records
 
     def pack(self) -> bytes:
         biases, parts = self._biases().tolist(), []
-        for start in range(0, len(self.channels), self.block):
-            block = slice(start, start + self.block)
+        for start in range(0, len(self.channels), BLOCK):
+            block = slice(start, start + BLOCK)
             parts += [pack_words(biases[block]), whole_words(self._pack_steps(block))]
             records = zip(self.channels.rescales[block], self.corrections[block], strict=True)
             for rescale, corrections in records:
@@ -135,7 +136,7 @@ class StepWeights:
             return self._taps[block, :, 0].T.astype(np.int8).tobytes()
         first, second = self._safe_first[block].T, self._taps[block, :, 1].T
         # All but the word's top byte are stored 128 too high, and so need no sign extension.
-        fields = second[:, ::2] + 128, second[:, 1::2] + 128, first[:, ::2] + 128, first[:, 1::2]
+        fields = second[:, 0] + 128, second[:, 1] + 128, first[:, 0] + 128, first[:, 1]
         return bytes(np.stack(fields, -1).astype(np.uint8).tobytes())
 
 

@@ -6,6 +6,10 @@ all of that is linear modulo `2**32`, the four sums are separated once, at the e
 
     sum[j] = total[j] - (total[j + 1] << 8) - 128 * sum(inputs)
 
+Thumb-2 can shift as it adds, and then works *in halves*: an int8 input, also 128 too high, times
+`weight + (other << 16)` gives two products that fit 16 bits each. One total takes the whole word
+and another its upper half, so two products cost four cycles.
+
 The packed weights hold, for each block of channels, its weights and then two words per channel: the
 bias, and the multiplier with flags and shift.
 
@@ -17,7 +21,7 @@ bias, and the multiplier with flags and shift.
 from __future__ import annotations
 
 from functools import cache
-from typing import Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 import numpy as np
 
@@ -36,6 +40,7 @@ from smidgen.cortex_m.assembler import (
     Assembler,
     Mem,
     Routine,
+    Thumb2Assembler,
 )
 from smidgen.cortex_m.kernels.armv6m.access import (
     HIGH,
@@ -83,12 +88,13 @@ def packed_bytes(channels: int, taps: int, block: int) -> int:
     return ceil_div(channels, block) * round_up(block * taps, 4) + 8 * channels
 
 
-def pack_weights(channels: Channels, block: int) -> bytes:
+def pack_weights(channels: Channels, block: int, *, in_halves: bool) -> bytes:
     weights = channels.values.flatten(1).numpy().view(np.uint8) ^ 0x80
     weights = np.pad(weights, ((0, -len(weights) % block), (0, 0)))
     settings = [settings_word(rescale) for rescale in channels.rescales]
     settings[-1] |= 1 << _LAST_BIT
-    biases, parts = channels.bias.tolist(), []
+    bias = channels.bias_for(128) - 128 * 128 * weights.shape[1] if in_halves else channels.bias
+    biases, parts = bias.tolist(), []
     for start in range(0, len(channels), block):
         stop = min(start + block, len(channels))
         settings[stop - 1] |= 1 << _BLOCK_END_BIT
@@ -98,14 +104,19 @@ def pack_weights(channels: Channels, block: int) -> bytes:
 
 
 @cache
-def matvec_routine(block: int, input_width: int, output_width: int, *, windows: bool) -> Routine:
+def matvec_routine(
+    block: int, input_width: int, output_width: int, *, windows: bool, in_halves: bool
+) -> Routine:
     """The vectors are `windows`, or lie one after another."""
-    return _Generator(block, input_width, output_width).finish(windows=windows)
+    generator = _HalvesGenerator if in_halves else _Generator
+    return generator(block, input_width, output_width).finish(windows=windows)
 
 
 class _Generator:
+    assembler: ClassVar[type[Assembler]] = Assembler
+
     def __init__(self, block: int, input_width: int, output_width: int) -> None:
-        self.asm = asm = Assembler(
+        self.asm = asm = self.assembler(
             f"matrix_by_vector_{block}",
             f"A matrix times each of some vectors, {block} output channels at a time. "
             "Arguments: input, output, scratch, parameters, weights.",
@@ -228,3 +239,40 @@ class _Generator:
         asm.lsls(spare, settings, 31 - _BLOCK_END_BIT)
         asm.branch(top, "pl", turns="channels of a block")
         asm.str_(target, output)
+
+
+class _HalvesGenerator(_Generator):
+    """For int8 inputs and whole words of weights. Its loop has a mask in r3, the input in r4."""
+
+    assembler = Thumb2Assembler
+
+    def _accumulate(self, block: MatvecBlock[Mem]) -> None:
+        asm, even_bytes, place = self.asm, INDEX.named("even bytes"), VECTOR_END.named("next input")
+        assert isinstance(asm, Thumb2Assembler)
+        asm.ldr(place, self.vector_end)
+        asm.ldr(PRODUCT, block.vector_bytes)
+        asm.subs(place, place, PRODUCT)
+        asm.constant(even_bytes, 0x00FF00FF)
+        for total in self.totals:
+            asm.constant(total, 0)
+        top = asm.place("accumulate")
+        asm.ldr(PRODUCT, self.vector_end)
+        asm.ldrb(CODE, place.post(1))
+        for start in range(0, len(self.totals), 4):
+            asm.ldr(WEIGHTS, NEXT_WEIGHTS.post(4))
+            if start == 0:  # the flags last until the loop's end
+                asm.cmp(place, PRODUCT)
+                asm.eor(CODE, CODE, 0x80)
+            for lane in 0, 1:
+                whole, upper = self.totals[start + lane], self.totals[start + lane + 2]
+                asm.and_(PRODUCT, even_bytes, WEIGHTS.lsr(8 * lane))
+                asm.mul(PRODUCT, PRODUCT, CODE)
+                asm.add(whole, whole, PRODUCT)
+                asm.add(upper, upper, PRODUCT.lsr(16))
+        asm.branch(top, "ne", turns="taps")
+
+    def _separate(self) -> None:
+        for lane, total in enumerate(self.totals):
+            if lane % 4 < 2:
+                self.asm.sub(total, total, self.totals[lane + 2].lsl(16))
+            self.asm.str_(total, self.sums + 4 * lane)

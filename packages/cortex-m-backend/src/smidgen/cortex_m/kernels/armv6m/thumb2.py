@@ -1,8 +1,8 @@
 """The routine for convolutions and linear layers on a core with Thumb-2 but no DSP extension.
 
-A tile is three pixels by two channels, or one pixel by six. Its windows are first staged in
-scratch, a word for each step and pixel, and then each block of channels runs over them. `dual`
-explains the arithmetic. The shape comes as data, so layers share the code.
+A tile is three pixels by two channels. Its windows are first staged in scratch, a word for each
+step and pixel, and then each block of channels runs over them. `dual` explains the arithmetic. The
+shape comes as data, so layers share the code.
 
     r0-r2        staged words; then the output, its stride and its zero point
     r3           a product; then a channel's settings
@@ -44,7 +44,7 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     store_code,
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import RUN_STRIDE, WINDOW, Cursor, CursorBlock
-from smidgen.cortex_m.kernels.armv6m.dual import CORRECTED_BIT, RAISE, Method
+from smidgen.cortex_m.kernels.armv6m.dual import BLOCK, CORRECTED_BIT, RAISE, Method
 from smidgen.cortex_m.kernels.armv6m.rescaling import rescale_by_settings
 from smidgen.cortex_m.kernels.counts import ceil_div
 
@@ -53,12 +53,15 @@ _PRODUCT, _WEIGHTS = R3.named("product"), (R4.named("weights"), R5.named("weight
 _STAGED, _NEXT_WEIGHTS = R6.named("next staged words"), R7.named("next weights")
 _OUTPUT, _STRIDE, _ZERO_POINT = R0.named("output"), R1.named("stride"), R2.named("zero point")
 _SETTINGS, _MULTIPLIER, _LOWER = R3.named("settings"), R4.named("multiplier"), R5
-_SUMS = tuple(register.named("sum") for register in HIGH)
+_SUMS = [[register.named("sum") for register in channel] for channel in (HIGH[:3], HIGH[3:])]
 
 _EVEN_BYTES, _BYTE_OFFSETS = 0x00FF00FF, 0x00800080
 
-_MOST_STEPS = {3: 8, 1: 3}
-"""By a tile's pixels: the steps of a turn with which a block's code still fits a 1 KB cache."""
+PIXELS = len(_WORDS)
+_STEP_BYTES = 4 * PIXELS
+
+_MOST_STEPS = 8
+"""The steps of a turn with which a block's code still fits a 1 KB flash cache."""
 
 
 class Thumb2Block(NamedTuple, Generic[Word]):
@@ -81,7 +84,6 @@ class Variant:
     """All that the code depends on.
 
     Attributes:
-        pixels: Of a tile: 3 or 1.
         unroll: The steps in a turn of the inner loop.
         staging_unroll: The steps in a turn of the loop over a run; 0 if a run has one tap.
         odd_runs: Whether a run ends in a tap without a partner.
@@ -91,7 +93,6 @@ class Variant:
     """
 
     method: Method
-    pixels: int
     unroll: int
     staging_unroll: int
     odd_runs: bool
@@ -102,13 +103,9 @@ class Variant:
     output_width: int
 
 
-def block_channels(pixels: int) -> int:
-    return len(_SUMS) // pixels
-
-
-def best_unroll(steps: int, pixels: int) -> int:
+def best_unroll(steps: int) -> int:
     """A turn costs about a quarter of a step, and a last turn is filled with zero weights."""
-    options = range(_MOST_STEPS[pixels], 0, -1)
+    options = range(_MOST_STEPS, 0, -1)
     return min(options, key=lambda unroll: ceil_div(steps, unroll) * (unroll + 0.25))
 
 
@@ -119,14 +116,12 @@ def thumb2_routine(variant: Variant) -> Routine:
 
 class _Generator:
     def __init__(self, variant: Variant) -> None:
-        self.variant, self.step_bytes = variant, 4 * variant.pixels
+        self.variant = variant
         self.asm = asm = Thumb2Assembler(
-            f"{variant.method.value}_convolution_{variant.pixels}",
-            f"Convolution over tiles of {variant.pixels} by {block_channels(variant.pixels)} "
-            "channels. Arguments: input, output, scratch, parameters, weights.",
+            f"{variant.method.value}_convolution",
+            f"Convolution over tiles of {PIXELS} pixels by {BLOCK} channels. "
+            "Arguments: input, output, scratch, parameters, weights.",
         )
-        starts = range(0, len(_SUMS), variant.pixels)
-        self.sums = [_SUMS[start : start + variant.pixels] for start in starts]
         self.input, self.output, self.scratch = keep(asm, R0, R1, R2)
         self.windows: CursorBlock[Mem] = read_block(asm, CursorBlock, R3)
         self.block: Thumb2Block[Mem] = read_block(asm, Thumb2Block, R3)
@@ -152,7 +147,7 @@ class _Generator:
             asm.ldr(R2, self.output)
             asm.mla(R2, R0, R1, R2)
             asm.str_(R2, self.output)
-            asm.movs(R0, self.variant.pixels)
+            asm.movs(R0, PIXELS)
             asm.str_(R0, block.tile_pixels)
         return asm.finish()
 
@@ -179,7 +174,7 @@ class _Generator:
             if self.variant.odd_runs:
                 asm.ldrsb(R2, place[0])
                 asm.adds(R2, R2, RAISE)
-                asm.str_(R2, to.post(self.step_bytes))
+                asm.str_(R2, to.post(_STEP_BYTES))
             asm.adds(WINDOW, WINDOW, RUN_STRIDE)
             asm.cmp(to, window_end)
             asm.branch(run, "ne", turns="runs")
@@ -199,9 +194,9 @@ class _Generator:
                 if per_step == 2:
                     asm.add(word, word, loaded[index + 1].lsl(16))
                     asm.adds(word, word, RAISE)
-                asm.str_(word, to[(first + index) // per_step * self.step_bytes])
+                asm.str_(word, to[(first + index) // per_step * _STEP_BYTES])
         asm.adds(place, place, taps * width)
-        asm.adds(to, to, variant.staging_unroll * self.step_bytes)
+        asm.adds(to, to, variant.staging_unroll * _STEP_BYTES)
 
     def _all_channels(self) -> None:
         asm, variant = self.asm, self.variant
@@ -210,13 +205,12 @@ class _Generator:
         asm.comment("Correct, rescale and store each channel.")
         asm.ldr(_OUTPUT, self.target)
         asm.ldr(_ZERO_POINT, self.block.zero_point)
-        if variant.pixels > 1:
-            asm.ldr(_STRIDE, self.block.pixel_bytes)
-        for channel, sums in enumerate(self.sums, 1):
-            self._store_channel(sums)
-            if variant.ragged and channel < len(self.sums):
-                compare_word(asm, _OUTPUT, self.target_end, _LOWER)
-                asm.branch(done, "eq", times=f"ends after {channel}")
+        asm.ldr(_STRIDE, self.block.pixel_bytes)
+        self._store_channel(_SUMS[0])
+        if variant.ragged:
+            compare_word(asm, _OUTPUT, self.target_end, _LOWER)
+            asm.branch(done, "eq", times="ragged blocks")
+        self._store_channel(_SUMS[1])
         asm.str_(_OUTPUT, self.target)
         compare_word(asm, _OUTPUT, self.target_end, _LOWER)
         asm.branch(top, "ne", times="later blocks")
@@ -226,23 +220,21 @@ class _Generator:
         asm, variant = self.asm, self.variant
         asm.comment("Start from the biases, and sum a block of channels.")
         asm.ldr(_STAGED, self.scratch)
-        for sums in self.sums:
+        for sums in _SUMS:
             asm.ldr(sums[0], _NEXT_WEIGHTS.post(4))
-        for first, *others in self.sums:
+        for first, *others in _SUMS:
             for other in others:
                 asm.mov(other, first)
         turn = asm.place("steps")
         for step in range(variant.unroll):
-            words = _WORDS[: variant.pixels]
-            for pixel, word in enumerate(words):
-                asm.ldr(word, _STAGED[step * self.step_bytes + 4 * pixel])
-            for channel in range(0, len(self.sums), 2):
-                self._load_weights()
-                self._multiply(words, self.sums[channel : channel + 2])
-        asm.adds(_STAGED, _STAGED, variant.unroll * self.step_bytes)
+            for pixel, word in enumerate(_WORDS):
+                asm.ldr(word, _STAGED[step * _STEP_BYTES + 4 * pixel])
+            self._load_weights()
+            self._multiply()
+        asm.adds(_STAGED, _STAGED, variant.unroll * _STEP_BYTES)
         compare_word(asm, _STAGED, self.words_end, _PRODUCT)
         asm.branch(turn, "ne", turns="turns of a block")
-        if variant.unroll * len(self.sums) * variant.method.taps % 4:
+        if variant.unroll * BLOCK * variant.method.taps % 4:
             self._align_weights()
 
     def _load_weights(self) -> None:
@@ -259,9 +251,9 @@ class _Generator:
                 asm.asrs(second, second, 8)
                 asm.subs(second, second, 128)
 
-    def _multiply(self, words: Sequence[Reg], channels: Sequence[Sequence[Reg]]) -> None:
-        for weights, sums in zip(_WEIGHTS, channels, strict=True):
-            for word, total in zip(words, sums, strict=True):
+    def _multiply(self) -> None:
+        for weights, sums in zip(_WEIGHTS, _SUMS, strict=True):
+            for word, total in zip(_WORDS, sums, strict=True):
                 if self.variant.method is Method.SINGLE:
                     self.asm.mla(total, word, weights, total)
                 else:
@@ -281,7 +273,7 @@ class _Generator:
                 self._correct(sums)
         asm.lsrs(_MULTIPLIER, _SETTINGS, 16)
         places = _OUTPUT[0], _OUTPUT[_STRIDE], _OUTPUT[_STRIDE.lsl(1)]
-        for total, place in zip(sums, places, strict=False):
+        for total, place in zip(sums, places, strict=True):
             store_code(asm, self._rescale(total), place, width)
         asm.adds(_OUTPUT, _OUTPUT, width)
 
@@ -292,8 +284,7 @@ class _Generator:
         asm.ldrsb(weight, _NEXT_WEIGHTS[1])
         asm.ldrb(value, _NEXT_WEIGHTS.post(2))
         asm.lsrs(value, value, 1)  # the carry says whether more follow
-        if len(sums) == 3:
-            asm.add(value, value, value.lsl(1))
+        asm.add(value, value, value.lsl(1))  # three words to a step
         asm.add(_STAGED, _STAGED, value.lsl(2))
         for pixel, total in enumerate(sums):
             asm.ldrh(value, _STAGED[4 * pixel])
