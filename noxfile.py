@@ -242,7 +242,7 @@ def api(session: nox.Session) -> None:
 
 @task(default=False, requires=["dev", "tools"])
 def sweep(session: nox.Session) -> None:
-    """Print instructions per MAC for random layer shapes."""
+    """Print estimated cycles per MAC for random layer shapes."""
     need_qemu(session)
     DEV.run("python", "-m", "benchmarks.sweep", *session.posargs, env=TEST_SUPPORT)
 

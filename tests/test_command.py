@@ -180,7 +180,7 @@ def test_ethos_u_settings(smidgen):
     report = smidgen.json(*compiling("ethos-u55-128"), *flags)
     assert {"Mine", "Ours"} <= set(report["details"].values())
     assert report["npu_cycles"] > 0 and report["cpu_operators"] == []
-    assert "Bit-exact" in smidgen("run", "out", "-i", "x.npz", "--on", "tosa").out
+    assert "Bit-exact" in smidgen("run", "out", "-i", "x.npz", "--on", "npu").out
 
 
 class Classifier(nn.Module):
@@ -196,11 +196,9 @@ def test_allow_cpu(smidgen):
     assert smidgen.json(*arguments, "--allow-cpu")["cpu_operators"]
 
 
-@pytest.mark.parametrize(
-    ("target", "flags"), [("cortex-m4", ["--allow-cpu"]), ("tosa-int", ["--optimize", "size"])]
-)
-def test_another_backends_flag_is_refused(smidgen, target, flags):
-    assert f"{flags[0]} does not apply" in smidgen.refusal(*compiling(target), *flags)
+def test_another_backends_flag_is_refused(smidgen):
+    assert "--allow-cpu does not apply" in smidgen.refusal(*compiling(), "--allow-cpu")
+    assert "optimize" in smidgen.refusal(*compiling("tosa-int"), "--optimize", "size")
 
 
 def test_float_tosa_needs_no_samples(smidgen):

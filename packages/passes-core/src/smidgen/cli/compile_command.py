@@ -96,6 +96,7 @@ _QEMU_TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
     help="TFLite, ONNX: freeze an input.",
 )
 @click.option("--outputs", multiple=True, metavar="TENSOR", help="TFLite, ONNX: cut the graph.")
+@click.option("--keep-state", is_flag=True, help="TFLite: an LSTM goes on from run to run.")
 @click.option(
     "--allow-cpu",
     is_flag=True,
@@ -122,6 +123,7 @@ def compile_command(
     shapes: tuple[tuple[str, tuple[int, ...]], ...],
     constants: tuple[tuple[str, Any], ...],
     outputs: tuple[str, ...],
+    keep_state: bool,
     state: tuple[tuple[int | str, int | str], ...],
     keep_constant_channels: bool,
     measure: bool | None,
@@ -136,7 +138,12 @@ def compile_command(
     """
     given: dict[str, Any] = {"name": model.stem}
     given |= {name: value for name, value in options.items() if value is not None}
-    importing = {"shapes": dict(shapes), "constants": dict(constants), "outputs": list(outputs)}
+    importing: dict[str, Any] = {
+        "shapes": dict(shapes),
+        "constants": dict(constants),
+        "outputs": list(outputs),
+    }
+    importing["keep_state"] = keep_state
     if state:
         given["state"] = dict(state)
     if keep_constant_channels:

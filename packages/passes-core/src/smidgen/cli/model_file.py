@@ -80,7 +80,7 @@ def find_loader(path: Path, settings: dict[str, Any]) -> Callable[[], Any]:
         raise SmidgenError(f"the model '{path}' is damaged: {error}", _COPY_AGAIN) from error
     if settings:
         raise SmidgenError(
-            f"--{next(iter(settings))} is for TFLite and ONNX files",
+            f"--{next(iter(settings)).replace('_', '-')} is for TFLite and ONNX files",
             "make that change in the PyTorch model, and export it again",
         )
     return lambda: _load_program(path)
