@@ -1,6 +1,6 @@
 """Fits the formulas that price the portable kernels, and writes them into the backend.
 
-    python -m benchmarks.portable_costs --cycles FOLDER
+    python -m benchmarks.portable_costs --cycles FOLDER [--only fft spectrum]
 
 Run it after changing the portable C. QEMU counts each call's instructions, to which the factors
 are fitted by their relative error. The outside tool in FOLDER gives each function's cycles per
@@ -14,6 +14,7 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,11 +55,13 @@ def program_of(
         arena.extend(content.ljust(round_up(len(content), 4), b"\0"))
         return pointer
 
-    calls = []
+    calls, operands = [], dict[int, Operands]()
     for case, kernel in layers:
-        inputs = [place(buffer.numpy().tobytes()) for buffer in case.sample(0)]
-        output, scratch = place(bytes(case.output.nbytes)), place(bytes(kernel.scratch_bytes))
-        calls.append(writer.statements(kernel, Operands(inputs, [output], scratch)))
+        if id(case) not in operands:
+            inputs = [place(buffer.numpy().tobytes()) for buffer in case.sample(0)]
+            output, scratch = place(bytes(case.output.nbytes)), place(bytes(kernel.scratch_bytes))
+            operands[id(case)] = Operands(inputs, [output], scratch)
+        calls.append(writer.statements(kernel, operands[id(case)]))
     whole = (Buffer("arena", 0, (len(arena),), "uint8", 1.0),)
     points = tuple(TracePoint("", 0, 1) for _ in layers)
     interface = Interface(
@@ -79,15 +82,18 @@ def factors_of(runs: Sequence[Measured]) -> list[float]:
     return [float(f"{factor:.3g}") for factor in factors]
 
 
-def fit(core: str, tool: CycleTool) -> tuple[dict[str, list[float]], dict[str, float]]:
+def fit(
+    core: str, tool: CycleTool, only: Sequence[str]
+) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each formula, and its largest relative error on the unseen layers."""
     layers, unseen = [], []
     for seed in range(FITTED_DRAWS + UNSEEN_DRAWS):
         for case in portable_layers(seed):
             kernel = portable_kernel(Layer(case.op, case.inputs, case.output, TARGETS[core]))
-            if len(kernel.flat_calls) == 1:
-                layers.append((case, kernel.packed()))
-                unseen.append(seed >= FITTED_DRAWS)
+            for call in kernel.packed().flat_calls:  # one may read what the one before it wrote
+                if not only or any(word in call.function.name for word in only):
+                    layers.append((case, replace(kernel, calls=(call,))))
+                    unseen.append(seed >= FITTED_DRAWS)
     files, interface, arena = program_of(layers, core)
     counted = run_on_qemu(files, interface, core, [[arena]], profile=True).layer_instructions
     by_formula: dict[str, list[Measured]] = defaultdict(list)
@@ -128,11 +134,14 @@ def cycles_per_instruction(
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cycles", type=Path, required=True, help="the outside tool's folder")
-    tool = CycleTool(parser.parse_args(arguments).cycles)
-    formulas: dict[str, dict[str, list[float]]] = defaultdict(dict)
+    parser.add_argument("--only", nargs="+", default=(), help="parts of the functions' names")
+    options = parser.parse_args(arguments)
+    tool = CycleTool(options.cycles)
+    kept = json.loads(FORMULAS.read_bytes()) if options.only else {}
+    formulas: dict[str, dict[str, list[float]]] = defaultdict(dict, kept)
     rows = []
     for core in dict.fromkeys(timing.core for timing in TIMINGS.values()):
-        fitted, errors = fit(core, tool)
+        fitted, errors = fit(core, tool, options.only)
         for name, formula in fitted.items():
             formulas[name][core] = formula
         worst = sorted(errors, key=errors.__getitem__)[-3:]

@@ -9,6 +9,7 @@ from smidgen.ir import BOOLEAN, Quant, TensorType, ops
 from smidgen.ir.ops import Step
 from smidgen.ir.ops.table import FUNCTIONS
 from smidgen_testing import float_layers
+from smidgen_testing.audio import mel_bank
 from smidgen_testing.float_layers import FloatCase
 from smidgen_testing.layers import LayerFactory, window
 
@@ -24,12 +25,12 @@ _OF_POSITIVE_NUMBERS = {"log", "log10", "log1p", "log2", "pow", "rsqrt", "sqrt"}
 
 
 def portable_layers(seed):
-    """One case or a few for each function. Each is a single call."""
+    """One case or a few for each function. Each is a single call, but for the FFTs."""
     for dtype in (torch.int8, torch.int16, torch.float32):
         draw = _Draw(seed, dtype)
         yield from (*draw.products(), *draw.windows(), *draw.rows(), *draw.elementwise())
         yield from (*draw.movement(), *draw.indices())
-    yield from draw.functions()
+    yield from (*draw.functions(), *draw.front_end())
 
 
 class _Draw:
@@ -123,3 +124,10 @@ class _Draw:
             for arguments in _ARGUMENTS.get(name, [()]):
                 table = ops.Table((Step(name, arguments),))
                 yield float_layers.on_values(table, x.abs() if name in _OF_POSITIVE_NUMBERS else x)
+
+    def front_end(self):
+        length = 2 * math.prod(self.pick.choices((2, 3, 4, 5), k=self.pick.randint(2, 3)))
+        yield from (self.case(ops.RealFft(power), (length,)) for power in (False, True))
+        yield self.case(ops.InverseRealFft(), (length + 2,))
+        bank = ops.Weights.of(mel_bank(30 + self.size(100), 12 + self.size(30)).T, None, None)
+        yield self.case(ops.Linear(bank, quant=None), (self.size(3), bank.values.shape[1]))

@@ -105,6 +105,16 @@ def test_instructions_per_mac_of_dense_layers(core, most):
         assert result.instructions <= most * result.case.op.macs(*result.case.inputs), result
 
 
+@pytest.mark.parametrize("target", ["host", *CORES])
+def test_fourier_transforms_of_every_mix_of_radices(target):
+    cases = []
+    for index, length in enumerate((4, 6, 8, 10, 16, 24, 30, 40, 64, 90, 200, 400, 480, 512, 2048)):
+        rows = 1 + index % 3 * (length < 100)
+        cases.append(on_floats(ops.RealFft(power=index % 2 == 0), (rows, length)))
+        cases.append(on_floats(ops.InverseRealFft(), (rows, length + 2)))
+    check_layers(cases, target, select=None if target == "host" else fpu.candidates)
+
+
 def test_windows_of_padding_alone_are_declined():
     case = conv((1, 3, 3, 2), 4, 1, padding=1)
     (offer,) = fpu.candidates(Layer(case.op, case.inputs, case.output, TARGETS["cortex-m4"]))

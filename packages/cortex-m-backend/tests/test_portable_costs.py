@@ -21,7 +21,7 @@ def test_every_kernel_has_a_formula():
     text = "".join(path.read_text() for path in files)
     kernels = set(re.findall(r"^static (?:void|int) (\w+)\(", text, re.MULTILINE))
     priced = {name.split()[0] for name in json.loads(FORMULAS.read_bytes())}
-    assert kernels - priced == {"convolve_floats_without_table"}
+    assert kernels - priced == {"convolve_floats_without_table", "complex_fft_without_table"}
 
 
 @pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")

@@ -46,8 +46,12 @@ class _Correction(NamedTuple):
     knots: Tensor
 
 
-def correct_steep_tables(graph: TypedGraph) -> None:
-    """Add the corrections in place. Run it once, when no more steps will join a table."""
+def correct_steep_tables(graph: TypedGraph) -> dict[Node, Node]:
+    """Add the corrections in place, and return each corrected table with its new result.
+
+    Run it once, when no more steps will join a table.
+    """
+    totals = {}
     for node, scan in graph.ops(ops.Scan):
         body = scan.body.copy()
         correct_steep_tables(body)
@@ -59,7 +63,8 @@ def correct_steep_tables(graph: TypedGraph) -> None:
             knots, corrections = _corrections(table.steps, source, table.quant)
             if corrections:
                 node.target = ops.Table((), table.quant, knots)
-                _add_corrections(node, x, corrections)
+                totals[node] = _add_corrections(node, x, corrections)
+    return totals
 
 
 def _holds_int8(x: Node) -> bool:
@@ -69,7 +74,7 @@ def _holds_int8(x: Node) -> bool:
     return isinstance(x.target, ops.Requantize) and bool(widened)
 
 
-def _add_corrections(table: Node, x: Node, corrections: tuple[_Correction, ...]) -> None:
+def _add_corrections(table: Node, x: Node, corrections: tuple[_Correction, ...]) -> Node:
     source, quant, users = type_of(x), type_of(table).q, list(table.users)
     total = table
     with Builder.before(table.next) as b:
@@ -84,6 +89,7 @@ def _add_corrections(table: Node, x: Node, corrections: tuple[_Correction, ...])
             total = b.add(ops.Add(quant=quant), total, b.add(ops.Table((), quant, knots), near))
     for user in users:
         user.replace_input_with(table, total)
+    return total
 
 
 @lru_cache(maxsize=256)

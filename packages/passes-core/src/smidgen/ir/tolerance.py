@@ -232,6 +232,8 @@ def _rounding_error(op: Op, size: Tensor, *inputs: Value) -> Tensor:
         return _summing_error(math.prod(op.window.kernel), op(*magnitudes).real, size)
     if isinstance(op, ops.ResizeBilinear):
         return 4 * _EPSILON * op(*magnitudes).real
+    if isinstance(op, ops.RealFft | ops.InverseRealFft):
+        return _transform_error(size, power=isinstance(op, ops.RealFft) and op.power)
     if isinstance(op, ops.Softmax | ops.LogSoftmax | ops.Normalize):
         return _row_error(op, size, inputs[0].real)
     return 4 * _EPSILON * size
@@ -240,6 +242,14 @@ def _rounding_error(op: Op, size: Tensor, *inputs: Value) -> Tensor:
 def _summing_error(terms: int, sum_of_magnitudes: Tensor, size: Tensor) -> Tensor:
     """Roundings add up like a random walk. The second term is for sums that never cancel."""
     return _EPSILON * (sum_of_magnitudes + math.sqrt(terms) * size)
+
+
+def _transform_error(size: Tensor, *, power: bool) -> Tensor:
+    """Every result of an FFT has a share of the whole row's error, and of its peak's."""
+    size = size.sqrt() if power else size
+    typical = size.square().mean(-1, keepdim=True).sqrt()
+    error = _EPSILON * (4 * typical + size.amax(-1, keepdim=True) / 2 + 2 * size)
+    return error * (2 * size + error) if power else error
 
 
 def _fusing_error(x: Tensor, factor: float, size: Tensor) -> Tensor:

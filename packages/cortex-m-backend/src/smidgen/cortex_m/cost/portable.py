@@ -148,6 +148,13 @@ def _search(p: Any) -> Counts:
     return lines, lines * p.extent, lines * insertions, lines * shifts
 
 
+def _fft(p: Any) -> Counts:
+    """The butterflies of each radix, and the products with twiddles."""
+    radices = list(bytes(p.radices.content))
+    butterflies = [radices.count(radix) * p.points // radix for radix in (2, 3, 4, 5)]
+    return *butterflies, sum(p.points - p.points // radix for radix in radices) - (p.points - 1)
+
+
 def _elements(p: Any) -> Counts:
     return (p.count,)
 
@@ -155,10 +162,12 @@ def _elements(p: Any) -> Counts:
 _COUNTS: dict[str, Callable[[Any], Counts]] = {
     "add_params": _walk,
     "arg_max_params": _search,
+    "band_params": lambda p: (p.rows, p.rows * p.channels, p.rows * p.weight_count),
     "combine_params": _walk,
     "conversion_params": _elements,
     "convolution_params": _convolution,
     "extremum_params": _walk,
+    "fft_params": _fft,
     "float_convolution_params": _convolution,
     "float_matmul_params": _matmul,
     "float_pool_params": _pool,
@@ -177,6 +186,7 @@ _COUNTS: dict[str, Callable[[Any], Counts]] = {
     "requantize_params": _elements,
     "resize_params": _resize,
     "softmax_params": _walk,
+    "spectrum_params": lambda p: (p.points,),
     "strided_params": _pieces,
     "top_k_params": _search,
 }

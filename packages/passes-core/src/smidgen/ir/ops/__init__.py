@@ -8,6 +8,7 @@ from smidgen.ir.ops.constant import Constant
 from smidgen.ir.ops.conv import Conv2d
 from smidgen.ir.ops.custom import Custom
 from smidgen.ir.ops.embedding import Embedding
+from smidgen.ir.ops.fourier import InverseRealFft, RealFft
 from smidgen.ir.ops.gather import Gather
 from smidgen.ir.ops.hardswish import Hardswish
 from smidgen.ir.ops.item import Item
@@ -41,8 +42,9 @@ ALL_OPS = (
 
 __all__ = [
     "ALL_OPS", "AdaptivePool2d", "Add", "ArgMax", "AvgPool2d", "Clamp", "Concat", "Constant",
-    "Conv2d", "Custom", "Dequantize", "Embedding", "Extremum", "Gather", "Hardswish", "Item",
-    "Linear", "LogSoftmax", "MatMul", "MaxPool2d", "Mean", "Mul", "Normalize", "Pad", "Permute",
-    "Quantize", "ReduceMax", "Relabel", "Requantize", "Reshape", "ResizeBilinear", "Sampling",
-    "Scan", "Slice", "Softmax", "Step", "Table", "Take", "TopK", "Weighted", "Weights", "Window",
+    "Conv2d", "Custom", "Dequantize", "Embedding", "Extremum", "Gather", "Hardswish",
+    "InverseRealFft", "Item", "Linear", "LogSoftmax", "MatMul", "MaxPool2d", "Mean", "Mul",
+    "Normalize", "Pad", "Permute", "Quantize", "RealFft", "ReduceMax", "Relabel", "Requantize",
+    "Reshape", "ResizeBilinear", "Sampling", "Scan", "Slice", "Softmax", "Step", "Table", "Take",
+    "TopK", "Weighted", "Weights", "Window",
 ]  # fmt: skip

@@ -20,6 +20,19 @@ _BIAS_LIMIT = {torch.int8: 2**29, torch.int16: 2**38}
 """Leaves room for the products; an Ethos-U holds a bias in 40 bits."""
 
 
+_BANDED_SHARE = 1 / 4
+"""A matrix is banded if its bands hold no more than this of it. A mel bank's hold 1 to 10 %."""
+
+
+def bands_of(matrix: Tensor) -> Tensor | None:
+    """Per row, the start and the length of its nonzero part; None unless it is banded."""
+    nonzero = (matrix != 0).byte()
+    starts, stops = nonzero.argmax(1), matrix.shape[1] - nonzero.flip(1).argmax(1)
+    lengths = (stops - starts) * nonzero.amax(1)
+    banded = lengths.sum() <= _BANDED_SHARE * matrix.numel()
+    return torch.stack([starts, lengths], 1) if banded else None
+
+
 @dataclass(frozen=True, eq=False)
 class Weights:
     """A layer's parameters, with the output channel first.

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from smidgen.cortex_m.kernels.fpu import elementwise, products
+from smidgen.cortex_m.kernels.fpu import elementwise, fourier, products
 from smidgen.cortex_m.kernels.kernel import Declined, Layer, Offer
 from smidgen.ir import Op, ops
 
@@ -18,10 +18,12 @@ _OFFERS: dict[type[Op], Callable[[Layer, Any], Iterator[Offer]]] = {
     ops.Clamp: elementwise.functions,
     ops.Conv2d: products.convolution,
     ops.Dequantize: elementwise.dequantize,
+    ops.InverseRealFft: fourier.transform,
     ops.Linear: products.convolution,
     ops.MatMul: products.matmul,
     ops.Mul: elementwise.combine,
     ops.Quantize: elementwise.quantize,
+    ops.RealFft: fourier.transform,
     ops.Table: elementwise.functions,
 }
 

@@ -20,7 +20,7 @@ from smidgen.cortex_m.assembler import (
     Thumb2Assembler,
 )
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
-from smidgen.cortex_m.kernels.kernel import Call, CFunction, Layer, Struct
+from smidgen.cortex_m.kernels.kernel import Call, CFunction, Data, Layer, Struct
 from smidgen.cortex_m.targets import Isa
 
 FLOAT = 4
@@ -48,6 +48,13 @@ def in_place_of(portable: Call, routine: Routine) -> Call:
     assert isinstance(portable.function, CFunction) and isinstance(params, Struct)
     twin = portable.function, params
     return replace(portable, function=routine, arguments=tuple(arguments), without_fpu=twin)
+
+
+def with_table(portable: Call, table: Data) -> Call:
+    """The call with one more argument, which only the routine in its place will read."""
+    assert isinstance(portable.function, CFunction)
+    function = replace(portable.function, name=f"{portable.function.name}_without_table")
+    return replace(portable, function=function, arguments=(*portable.arguments, table))
 
 
 def singles(first: int, count: int) -> list[SReg]:

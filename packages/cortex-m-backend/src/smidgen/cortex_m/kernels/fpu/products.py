@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -18,12 +17,13 @@ from smidgen.cortex_m.kernels.fpu.isa import (
     family_name,
     has_vectors,
     in_place_of,
+    with_table,
 )
 from smidgen.cortex_m.kernels.fpu.scalar_tile import ScalarTile, most_steps
 from smidgen.cortex_m.kernels.fpu.sums import Blocking, Sums, SumsWriter
 from smidgen.cortex_m.kernels.fpu.vector_tile import VectorTile
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, overlap_lead
-from smidgen.cortex_m.kernels.kernel import Call, CFunction, Declined, Kernel, Layer, Offer
+from smidgen.cortex_m.kernels.kernel import Call, Declined, Kernel, Layer, Offer
 from smidgen.cortex_m.kernels.portable import float_windows
 from smidgen.cortex_m.kernels.portable.records import words
 from smidgen.ir import ops
@@ -45,13 +45,17 @@ def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
     if not all(r.taps for axis in (geometry.rows, geometry.columns) for r in axis.regions()):
         yield Declined("some of its windows lie wholly in the padding")
         return
+    if float_windows.band_matrix(layer, op):
+        yield Declined("only the bands of its matrix are stored and multiplied")
+        return
     groups = op.groups if isinstance(op, ops.Conv2d) else 1
     sums = Sums(geometry, groups, int8=op.weights.scales is not None)
     kind = "depthwise" if sums.depthwise else "convolution" if geometry.taps > 1 else "dense"
     for blocking, routine, table in _routines(layer, sums, kind):
         portable = float_windows.convolution_call(op, geometry, blocking.channels, sums.span)
-        call = in_place_of(_with_table(portable, table) if table else portable, routine)
-        yield _kernel(layer, kind, geometry, blocking, call)
+        if table:
+            portable = with_table(portable, words(table, "regions"))
+        yield _kernel(layer, kind, geometry, blocking, in_place_of(portable, routine))
 
 
 def matmul(layer: Layer, op: ops.MatMul) -> Iterator[Offer]:
@@ -99,13 +103,6 @@ def _assembled(
         scalar = FpuAssembler(name, summary)
         writer = SumsWriter(scalar, sums, blocking, partial(ScalarTile, scalar, fused=fused))
     return writer.routine(), writer.table
-
-
-def _with_table(portable: Call, table: list[int]) -> Call:
-    assert isinstance(portable.function, CFunction)
-    function = replace(portable.function, name="convolve_floats_without_table")
-    arguments = (*portable.arguments, words(table, "regions"))
-    return replace(portable, function=function, arguments=arguments)
 
 
 def _kernel(layer: Layer, kind: str, geometry: Geometry, blocking: Blocking, call: Call) -> Kernel:

@@ -55,6 +55,8 @@ def _specialized(step: Step) -> list[Step]:
     arguments = tuple(torch.tensor(arguments, dtype=torch.float32).tolist())
     if name == "pow" and arguments[0] in _POWERS:
         return [Step(_POWERS[arguments[0]])]
+    if name == "affine" and arguments == (1, 0):
+        return []
     if name == "clamp":
         low, high = arguments
         if -math.inf < low <= high < math.inf:

@@ -18,6 +18,7 @@ from smidgen.cortex_m.kernels.kernel import (
 )
 from smidgen.cortex_m.kernels.portable.records import call, resize_fields, window_plan
 from smidgen.ir import ops
+from smidgen.ir.ops.weighted import bands_of
 
 
 def geometry_of(layer: Layer, op: ops.Conv2d | ops.Linear) -> Geometry:
@@ -25,7 +26,32 @@ def geometry_of(layer: Layer, op: ops.Conv2d | ops.Linear) -> Geometry:
     return Geometry.of(window, layer.inputs[0], layer.output).flattened()
 
 
+def band_matrix(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel | None:
+    """The kernel that stores and multiplies only the bands of a banded matrix."""
+    geometry, matrix = geometry_of(layer, op), op.weights.real.flatten(1).float()
+    whole = geometry.pointwise and matrix.shape[1] == geometry.depth
+    if not whole or (bands := bands_of(matrix)) is None:
+        return None
+    rows = zip(op.weights.bias, matrix, bands.tolist(), strict=True)
+    weights = torch.cat([x for bias, row, (at, n) in rows for x in (bias[None], row[at : at + n])])
+    params = Struct(
+        "band_params",
+        {
+            "rows": geometry.pixels,
+            "depth": geometry.depth,
+            "channels": geometry.channels,
+            "weight_count": len(weights),
+            "bands": Data.of(bands.int(), "bands"),
+            "weights": Data.of(weights, "weights"),
+        },
+    )
+    multiply = call("float_products", "multiply_by_bands", params, Input(), Output())
+    return Kernel("portable band matrix", (multiply,), leads=(geometry.lead(),))
+
+
 def convolution(layer: Layer, op: ops.Conv2d | ops.Linear) -> Kernel:
+    if banded := band_matrix(layer, op):
+        return banded
     geometry = geometry_of(layer, op)
     return Kernel(
         f"portable float {'convolution' if isinstance(op, ops.Conv2d) else 'linear'}",

@@ -93,3 +93,28 @@ static void multiply_float_matrices(
         }
     }
 }
+
+/* A matrix whose every row is zero outside of one short band, as a bank of mel filters is. */
+typedef struct {
+    int32_t rows, depth, channels; /* [rows][depth] gives [rows][channels] */
+    int32_t weight_count;
+    const int32_t *bands; /* per channel: its first input, and how many it reads */
+    const float *weights; /* per channel: its bias, and its band */
+} band_params;
+
+static void multiply_by_bands(const band_params *p, const void *input, void *output)
+{
+    const float *row = input;
+    float *to = output;
+    for (int32_t left = p->rows; left > 0; left--, row += p->depth) {
+        const float *weights = p->weights;
+        for (const int32_t *band = p->bands, *end = band + 2 * p->channels; band != end; band += 2) {
+            const float bias = *weights++;
+            float sum = 0.0f;
+            for (const float *x = row + band[0], *stop = x + band[1]; x != stop;) {
+                sum += *x++ * *weights++;
+            }
+            *to++ = sum + bias;
+        }
+    }
+}
