@@ -1,25 +1,36 @@
 """Compares the tables of docs/operators.md with the code, or with --write renews them.
 
 Each test case is imported in both widths, and each target's real lowering is asked about it.
+An operator of a file format runs where all the ATen operators that its cases become do.
 """
 
 from __future__ import annotations
 
+import logging
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import torch
+from torch.fx import GraphModule
 
 from smidgen import arm, cortex_m
 from smidgen.aten.registry import DECOMPOSITIONS, SPELLINGS, UNARY
-from smidgen.aten.toolkit import names_of
+from smidgen.aten.toolkit import names_of, trace_origin
+from smidgen.importers.onnx.operators import TABLE as ONNX
+from smidgen.importers.onnx.reader import CALL
+from smidgen.importers.tflite.operators import TABLE as TFLITE
 from smidgen.ir import Op, TypedGraph, UnsupportedError, origin_of
 from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
+from smidgen_testing.model_files import loaded
+from smidgen_testing.onnx_cases import cases_by_operator, load_case
 from smidgen_testing.operators import FAMILIES
+from smidgen_testing.tflite_cases import CASES, STATEFUL_CASES
+from smidgen_testing.tflite_files import written
 
 PAGE = Path(__file__).parents[2] / "docs/operators.md"
 MARK = "<!-- From here on the page is written by `ci/nox -s operators -- --write`. -->\n"
@@ -65,31 +76,67 @@ def survey() -> tuple[set[str], dict[tuple[str, str], set[int]]]:
     return tried, refused
 
 
+def made_of(modules: Iterable[GraphModule]) -> dict[str, set[str]]:
+    """For each operator of these files, the ATen operators that it became."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for module in modules:
+        for node in module.graph.nodes:
+            if names := names_of(node):
+                found[trace_origin(node).operator].add(names[1])
+    return found
+
+
+def tflite_modules() -> Iterator[GraphModule]:
+    return (loaded(written(build)) for build in (CASES | STATEFUL_CASES).values())
+
+
+def onnx_modules() -> Iterator[GraphModule]:
+    cases = cases_by_operator()
+    for case in (case for operator in ONNX for case in cases[operator]):
+        with suppress(UnsupportedError):  # the importer's tests say which forms may be refused
+            yield load_case(case, variables=2)[0]
+
+
 def tables() -> str:
     known = {name.partition(".")[0] for name in (*SPELLINGS, *UNARY, *DECOMPOSITIONS)}
     known = {name for name in known if "::" not in name}
     tried, refused = survey()
-    rows: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for operator in sorted(tried & known | {operator for operator, _ in refused}):
-        widths = (
-            [bits for bits in QUANTIZERS if bits not in refused[operator, t]] for t in TARGETS
-        )
-        rows[tuple(", ".join(map(str, bits)) or "some forms" for bits in widths)].append(operator)
-    lines = [f"| Operators | {' | '.join(TARGETS)} |", "| --- " * (len(TARGETS) + 1) + "|"]
-    for cells, operators in sorted(rows.items(), key=lambda row: (-len(row[1]), row[1])):
-        lines.append(f"| {listed(operators)} | {' | '.join(cells)} |")
-    others = sorted(name for name in known - tried if not name.startswith("_"))
-    return "\n".join(
-        ["", *lines, "", "These are written with the same ops:", "", listed(others), ""]
-    )
+    listed_here = tried & known | {operator for operator, _ in refused}
+    formats = {
+        "PyTorch": {operator: {operator} for operator in listed_here},
+        "TFLite": made_of(tflite_modules()),
+        "ONNX": made_of(onnx_modules()),
+    }
+
+    def widths(parts: set[str], target: str) -> str:
+        runs = (bits for bits in QUANTIZERS if all(bits not in refused[x, target] for x in parts))
+        return ", ".join(map(str, runs)) or "some forms"
+
+    rows: dict[tuple[str, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for column, operators in formats.items():
+        for operator, parts in operators.items():
+            rows[tuple(widths(parts, target) for target in TARGETS)][column].append(operator)
+    header = [*formats, *TARGETS]
+    lines = ["", f"| {' | '.join(header)} |", "| --- " * len(header) + "|"]
+    for cells, row in sorted(rows.items(), key=lambda row: (-len(row[1]["PyTorch"]), row[0])):
+        lines.append(f"| {' | '.join([*(listed(row[column]) for column in formats), *cells])} |")
+    others = [
+        listed(name for name in known - tried if not name.startswith("_")),
+        listed(TFLITE.keys() - formats["TFLite"].keys()),
+        listed(ONNX.keys() - formats["ONNX"].keys() - {CALL}),
+    ]
+    lines += ["", "These are written with the same ops, or are folded into constants:", ""]
+    lines += [f"| {' | '.join(formats)} |", "| --- " * len(formats) + "|"]
+    return "\n".join([*lines, f"| {' | '.join(others)} |", ""])
 
 
-def listed(operators: list[str]) -> str:
-    return ", ".join(f"`{operator}`" for operator in operators)
+def listed(operators: Iterable[str]) -> str:
+    return ", ".join(f"`{operator}`" for operator in sorted(operators))
 
 
 def main() -> str | None:
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     text = PAGE.read_text(encoding="utf-8")
     current = text.partition(MARK)[0] + MARK + tables()
     if "--write" in sys.argv:

@@ -1,21 +1,15 @@
 """The node tests of the `onnx` package, for every operator in the table."""
 
 import re
-import warnings
-from collections import defaultdict
 
 import numpy as np
-import onnx
 import pytest
 import torch
-from onnx.backend.test.case.node import collect_testcases
 
 from smidgen.aten.model_file import model_file_of
 from smidgen.errors import UnsupportedError
 from smidgen.importers.onnx.operators import TABLE
-from smidgen_testing.model_files import loaded
-
-TYPES = {"float16", "float32", "float64", "bool", "int8", "uint8", "int16", "int32", "int64"}
+from smidgen_testing.onnx_cases import cases_by_operator, load_case
 
 REFUSED = re.compile(
     "attention.*(past|softcap|window|qk_matmul|nonpad|padded_kv|short)|averagepool.*dilations"
@@ -41,50 +35,8 @@ WITHOUT_NODE_TESTS = {
 """On tensors, that is. These and ONNX Runtime's own operators are in the other test files."""
 
 
-def as_array(value):
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-
-
-def cases_by_operator():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
-    found = defaultdict(list)
-    for case in cases:
-        operators = {f"{node.domain}.{node.op_type}".lstrip(".") for node in case.model.graph.node}
-        case.data_sets = [[list(map(as_array, side)) for side in case.data_sets[0]]]
-        arrays = [x for side in case.data_sets[0] for x in side]
-        plain = all(
-            isinstance(x, np.ndarray | np.generic) and x.dtype.name in TYPES for x in arrays
-        )
-        if (
-            plain
-            and len(operators) == 1
-            and not any(x in case.name for x in ("expanded", *LEFT_OUT))
-        ):
-            found[operators.pop()].append(case)
-    return found
-
-
-def load_case(case, inputs):
-    """With the first input variable if the operator allows that, and the others frozen."""
-    values = dict(zip((info.name for info in case.model.graph.input), inputs, strict=True))
-    first, *others = values
-    # The statistics that a norm returns beside its result are not supported.
-    outputs = [case.model.graph.output[0].name] if "layer_normalization" in case.name else None
-    try:
-        frozen = {name: values[name] for name in others}
-        shapes = {first: values[first].shape}
-        return loaded(case.model, shapes=shapes, constants=frozen, outputs=outputs), inputs[:1]
-    except UnsupportedError as error:
-        if "the model's input decides" not in error.cause:
-            raise
-    return loaded(case.model, constants=values), []
-
-
 def check(case):
-    inputs, outputs = case.data_sets[0]
-    module, variables = load_case(case, inputs)
+    (module, variables), outputs = load_case(case), case.data_sets[0][1]
     record, arguments = model_file_of(module.graph), []
     for port, x in zip(record.inputs, variables, strict=True):
         x = torch.from_numpy(np.array(x))
@@ -108,6 +60,8 @@ def test_node_tests():
     cases, passed = cases_by_operator(), set()
     for operator in TABLE:
         for case in cases[operator]:
+            if any(part in case.name for part in LEFT_OUT):
+                continue
             try:
                 check(case)
                 passed.add(operator)

@@ -66,8 +66,8 @@ def input_shapes(
     shapes = {x: _checked_shape(x, given[x], declared[x]) for x in declared if x in given}
     named: dict[str, int] = {}
     for name, shape in shapes.items():
-        sizes = zip(declared[name] or (), shape, strict=False)
-        named |= {size: value for size, value in sizes if isinstance(size, str) and size}
+        pairs = zip(declared[name] or (), shape, strict=False)
+        named |= {size: value for size, value in pairs if isinstance(size, str) and size}
     bound = set(named)
     rest = {name: sizes for name, sizes in declared.items() if name not in shapes}
     for sizes in rest.values():

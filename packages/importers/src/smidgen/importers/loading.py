@@ -13,14 +13,14 @@ from torch.fx import GraphModule
 
 from smidgen.aten import FilePort, ModelFile, StatePair
 from smidgen.aten.qdq import is_converted
-from smidgen.errors import Origin, SmidgenError
+from smidgen.errors import Origin, SmidgenError, UnsupportedError
 from smidgen.importers import SUFFIXES, arguments
 from smidgen.importers.finishing import finish
 from smidgen.importers.network import Network
 from smidgen.importers.onnx.reader import read_onnx
 from smidgen.importers.onnx.walk import OnnxWalk
 from smidgen.importers.quantization import rounded
-from smidgen.importers.recorder import Recorder
+from smidgen.importers.recorder import Recorder, is_known
 from smidgen.importers.refusals import MOST_FILE_BYTES, as_damage, damaged, unsupported
 from smidgen.importers.tflite.reader import is_tflite, read_tflite
 from smidgen.importers.tflite.walk import TfliteWalk
@@ -139,4 +139,9 @@ def _leave(walk: Walk, network: Network, values: Sequence[Any]) -> list[_Port]:
 def _file_port(port: _Port, *, quantized: bool) -> FilePort:
     """A quantized file fixes its buffers. Those of a float file are chosen as for any model."""
     name, real, quant = port
+    if not real.numel() and not is_known(real):
+        raise UnsupportedError(
+            f"the model's input or output '{name}' has no elements: {tuple(real.shape)}",
+            "check any shapes that you gave, or leave it out with constants or outputs",
+        )
     return FilePort(name, quant, in_float=quantized and not quant and real.is_floating_point())

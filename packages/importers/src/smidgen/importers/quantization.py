@@ -101,7 +101,8 @@ def dequantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -
     zero_points = zero_points.expand(len(scales))
     if codes.dtype not in CODE_TYPES:  # a bias, whose scale follows from those of its layer
         offset, factor = (along(x, axis, max(codes.dim(), 1)) for x in (zero_points, scales))
-        return ((codes.long() - offset).double() * factor).float().reshape(codes.shape)
+        real: Tensor = (codes.long() - offset).double() * factor
+        return real.float().reshape(codes.shape)
     limits = torch.iinfo(codes.dtype).min, torch.iinfo(codes.dtype).max, codes.dtype
     if bool((scales < 0).any()):  # a folded BatchNorm leaves these; mirror their codes instead
         mirror = limits[0] + limits[1]

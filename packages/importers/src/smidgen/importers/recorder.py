@@ -79,7 +79,7 @@ class Recorder(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.origin = Origin("")
         self._nodes: dict[int, Node] = {}  # by the tensor's id, which its node keeps alive

@@ -32,7 +32,7 @@ DTYPES: dict[int, torch.dtype] = {
 
 def dtype_of(element_type: int) -> torch.dtype:
     if element_type not in DTYPES:
-        name = TensorProto.DataType.Name(element_type)  # type: ignore[arg-type]
+        name = TensorProto.DataType.Name(element_type)
         raise unsupported(f"it has a tensor of the type {name}")
     return DTYPES[element_type]
 
@@ -64,7 +64,7 @@ def _external_data(proto: TensorProto, folder: Path) -> bytes:
             f"the data of '{proto.name}' is in {location!r}, which is missing",
             f"put that file, which was saved with the model, in {folder.resolve()}",
         )
-    size = math.prod(proto.dims) * helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+    size: int = math.prod(proto.dims) * helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
     offset = int(entries.get("offset", 0))
     if int(entries.get("length", size)) != size:
         raise damaged(f"the data of '{proto.name}' has another length than its shape needs")

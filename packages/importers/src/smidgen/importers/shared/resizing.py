@@ -89,7 +89,9 @@ def _interpolate(x: Tensor, places: Mapping[int, Tensor]) -> Tensor | None:
         # With one more element at the end of both, it is their corners that lie on each other.
         longer = padded(x, [(0, 1)] * len(sizes), "edge")
         whole = F.interpolate(longer, [size + 1 for size in sizes], mode=mode, align_corners=True)
-        result = whole[(..., *map(slice, sizes))]
+        result = whole
+        for axis, size in enumerate(sizes, 2):
+            result = result.narrow(axis, 0, size)
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -145,13 +145,11 @@ def average_pool(
     _require_rank(x, window)
     if max(window.dilation) > 1:
         raise unsupported("it is a dilated average pool")
-    pool = getattr(F, f"avg_pool{len(window.kernel)}d")
+    pool: Callable[..., Tensor] = getattr(F, f"avg_pool{len(window.kernel)}d")
     counts, geometry = window.counts(x.shape[2:], ceil=ceil), (window.kernel, window.stride)
     ceil_mode = _ceil_mode_for(x, window, counts)
-    result: Tensor
     if ceil_mode is not None and (window.is_symmetric or not count_padding):
-        result = pool(x, *geometry, window.before, ceil_mode, count_padding)
-        return result
+        return pool(x, *geometry, window.before, ceil_mode, count_padding)
     # Average with zeros all around, then make up for those that should not have counted.
     padding = window.reaching(x.shape[2:], counts).padding
     counted = padded(torch.ones(1, 1, *x.shape[2:]), window.padding, value=float(count_padding))

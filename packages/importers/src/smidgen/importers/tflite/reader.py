@@ -188,14 +188,15 @@ def _options(operator: Any) -> dict[str, Any]:
     options.Init(table.Bytes, table.Pos)
     return {
         _snake_case(field): _shape(options, field) if is_vector else getattr(options, field)()
-        for field, is_vector in _fields(type(options)).items()
+        for field, is_vector in _fields(kind).items()
     }
 
 
 @cache
-def _fields(options: type) -> dict[str, bool]:
+def _fields(kind: str) -> dict[str, bool]:
     """The fields of a generated class, and whether each is a vector."""
     helpers = re.compile(r"_.*|Init|GetRootAs.*|.*(BufferHasIdentifier|AsNumpy|Length|IsNone)")
+    options = getattr(tflite, kind)
     names = [name for name in vars(options) if not helpers.fullmatch(name)]
     return {name: hasattr(options, f"{name}Length") for name in names}
 

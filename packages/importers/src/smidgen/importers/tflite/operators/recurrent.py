@@ -117,8 +117,8 @@ def _quantized_lstm(
 def _stacked(gates: Sequence[Tensor]) -> Tensor:
     """The four gates' weights as one matrix, in which each keeps its codes and its scale."""
     real = torch.cat([known(gate, "weights") for gate in gates])
-    given = [scales_of(gate) for gate in gates]
-    if any(scales is None for scales in given):
+    given = [scales for scales in map(scales_of, gates) if scales is not None]
+    if len(given) < len(gates):
         return real
     scales = torch.cat([s.expand(len(gate)) for s, gate in zip(given, gates, strict=True)])
     codes = (real / scales[:, None]).nan_to_num().round().to(torch.int8)
