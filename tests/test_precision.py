@@ -187,6 +187,14 @@ def test_a_lost_top_1_warns_whatever_the_ratio():
         compiled(model, draw([(1, 12)], 16), validation=validation, min_snr_db=-50)
 
 
+def test_labels_that_the_model_does_not_predict_do_not_excuse_it():
+    model, x = nn.Linear(12, 40), torch.randn(20, 12)
+    model.bias.data += 300
+    with pytest.warns(AccuracyWarning):
+        build = compiled(model, draw([(1, 12)], 16), validation=(x, torch.zeros(20).long()))
+    assert "labels" in build.report.notes[0]
+
+
 def test_check_false_skips_the_verdict():
     model, inputs = standardizing(16)
     assert not compiled(model, draw(inputs, 8), check=False).report.accuracy.outputs

@@ -66,6 +66,13 @@ def test_an_offset_is_no_signal(outputs, offset):
     assert_only_the_verdict_sees_it(accuracy, "")
 
 
+def test_anchors_are_no_signal():
+    anchors = torch.linspace(0, 1, 400).reshape(1, 200, 2)
+    model = Model(lambda m, x: x * 0.005 + m.anchors, anchors=anchors)
+    accuracy = accuracy_of(model, draw([(1, 200, 2)], 4))
+    assert_only_the_verdict_sees_it(accuracy, "between samples")
+
+
 @pytest.mark.parametrize("order", [list, reversed])
 @pytest.mark.parametrize(("loud", "quiet"), [(16, 200), (200, 3)])
 def test_quiet_samples_count_wherever_they_are(order, loud, quiet):

@@ -105,8 +105,8 @@ def _fold(
     if any(fill.min() < limits[0] - 0.5 or fill.max() > limits[1] + 0.5 for *_, fill in pads):
         return False
 
-    for node, sides, fill in pads:
-        padded = editor.pad(node, sides, fill)
+    for node, around, fill in pads:
+        padded = editor.pad(node, around, fill)
         if node is layer:
             layer.update_arg(0, padded)
         else:

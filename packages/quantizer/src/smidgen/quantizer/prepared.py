@@ -191,10 +191,8 @@ class Prepared:
             test_set = validation_set(pairs, graph, streams=streams)
         least, given = self.options.min_snr_db, self._came_quantized
         check = SelfCheck(self.module, self.analysis, self.states, test_set, least, saturates=given)
-        if test_set.labels is not None and check.classifier is None:
-            self._notes.append(
-                "No output has the validation labels' classes, so they were not used."
-            )
+        if test_set.labels is not None and not any(judge.uses_labels for judge in check.judges):
+            self._notes.append("No output predicts the validation labels, so they were not used.")
         return check
 
     @property

@@ -117,7 +117,8 @@ def _same_shape(a: Node, b: Node) -> bool:
 
 
 def _downstream(start: Node) -> set[Node]:
-    reached, pending = set(), [start]
+    reached: set[Node] = set()
+    pending = [start]
     while pending:
         users = pending.pop().users.keys() - reached
         reached |= users

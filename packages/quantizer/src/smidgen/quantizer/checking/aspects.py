@@ -19,14 +19,8 @@ from smidgen.quantizer.checking.parts import FEWEST_NUMBERS, Part
 _LEVEL_DB = 15.0
 """Samples within this of each other are judged together."""
 
-_VARYING_ALLOWANCE_DB = 3.0
-"""What all samples have in common, such as a spectrum's shape, is worth something too."""
-
 _FLOAT_NOISE = 1e-4
 """What varies by less than this share of its size is a constant."""
-
-_SURE = 0.1
-"""Probabilities that hardly vary are judged as if they varied by this share of the largest."""
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -52,11 +46,6 @@ class Aspect:
     columns: Tensor
     signal: float
     between_samples: bool = False
-
-    @property
-    def allowance_db(self) -> float:
-        """How far below the bound its ratio may be."""
-        return _VARYING_ALLOWANCE_DB if self.between_samples else 0.0
 
     def snr_db(self, error: Tensor) -> float:
         own = error[self.rows][:, self.columns]
@@ -84,9 +73,9 @@ _Found = Iterator[tuple[str, Tensor, float, bool]]
 
 
 def _of_probabilities(values: Tensor, input_energy: Tensor) -> _Found:
-    per_row = values.shape[1] * max(
-        float(values.var(correction=0)), float(_SURE * values.max()) ** 2
-    )
+    # Their mean is no offset that could be taken away, so it costs them 3 dB at the most.
+    energy = max(float(values.var(correction=0)), float(values.square().mean()) / 2)
+    per_row = values.shape[1] * energy
     yield "", torch.arange(len(values)), per_row * len(values), False
     for what, rows in _levels(input_energy, "inputs"):
         if len(rows) >= FEWEST_NUMBERS:

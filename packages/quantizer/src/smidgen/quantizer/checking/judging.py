@@ -13,11 +13,18 @@ from torch.fx import Node
 from smidgen.artifacts.accuracy import BEST_SNR_DB, POOR_AGREEMENT, OutputAccuracy
 from smidgen.aten.analysis import Analysis
 from smidgen.quantizer.checking.aspects import decibels, find_aspects
-from smidgen.quantizer.checking.parts import FEWEST_NUMBERS, find_parts
+from smidgen.quantizer.checking.parts import FEWEST_NUMBERS, adds_offsets, find_parts
 
 _TOP1_LOSS = 0.01
 _CHANCE_DEVIATIONS = 1.5
 """A loss of top-1 counts when it is above both: a point, and what chance would give."""
+
+_LEARNED_MEAN_DB = 14.0
+"""What all samples have in common is part of the result where it was learned, as a spectrum's shape
+is. What differs between them may then be this much less accurate than the bound, but not lost."""
+
+_MOST_CLASSES = 100
+"""A longer row is taken for scores only if it holds probabilities, or has labels."""
 
 _NEAR_TIE = 0.25
 """A class that the float model puts within this many deviations of its best is no mistake."""
@@ -61,11 +68,22 @@ class Judge:
         self._is_finite = values.isfinite()
         self._expected = values.where(self._is_finite, 0)
         self._aspects = []
+        self._allowance_db = 0.0 if adds_offsets(node, analysis) else _LEARNED_MEAN_DB
         if self._is_real:
             parts = find_parts(node, analysis, self._expected)
             energy = self._as_rows(inputs).square().sum(1)
             self._aspects = find_aspects(self._expected, parts, energy)
-            self._has_one_unit = len(parts) == 1
+            plausible = 1 < self._classes <= _MOST_CLASSES or parts[0].are_probabilities
+            self._has_scores = len(parts) == 1 and plausible
+        if labels is not None:
+            chosen = self._top_class(self._expected) if self._is_real else self._expected.flatten()
+            chance = 1 / min(max(self._classes, 2), 10)
+            self._labels = labels if _share(chosen == labels) > chance else None
+
+    @property
+    def uses_labels(self) -> bool:
+        """Labels that the float model does not predict cannot show what quantizing loses."""
+        return self._labels is not None
 
     def verdict(self, name: str, found: Sequence[Tensor], min_snr_db: float) -> Verdict:
         values = self._as_rows(found).where(self._is_finite, 0)
@@ -76,7 +94,13 @@ class Judge:
         ratios = [(snr_db, snr_db, "")]
         for aspect in self._aspects:
             ratio = aspect.snr_db(error)
-            ratios.append((ratio + aspect.allowance_db, ratio, aspect.what))
+            ratios.append(
+                (
+                    ratio + (self._allowance_db if aspect.between_samples else 0.0),
+                    ratio,
+                    aspect.what,
+                )
+            )
         counted_db, worst_db, worst_case = min(ratios)
         margin, agreement, top1, float_top1 = counted_db - min_snr_db, None, None, None
         if self._classes:
@@ -85,7 +109,7 @@ class Judge:
                 agreement = _share(chosen == self._top_class(self._expected))
             if self._labels is not None:
                 top1, float_top1, margin = self._top1(chosen, self._top_class(self._expected))
-            elif self._classes > 1 and self._has_one_unit and len(scores) >= FEWEST_NUMBERS:
+            elif self._classes > 1 and self._has_scores and len(scores) >= FEWEST_NUMBERS:
                 behind = scores.amax(1) - scores.gather(1, chosen[:, None])[:, 0]
                 mistakes = _share(behind > _NEAR_TIE * scores.std(1))
                 if mistakes > 1 - POOR_AGREEMENT:
@@ -113,6 +137,7 @@ class Judge:
         return (values.flatten() > (0.5 if is_probability else 0)).long()
 
     def _top1(self, chosen: Tensor, float_chosen: Tensor) -> tuple[float, float, float]:
+        assert self._labels is not None
         right, float_right = chosen == self._labels, float_chosen == self._labels
         lost, changed = int(float_right.sum() - right.sum()), int((right != float_right).sum())
         allowed = max(_TOP1_LOSS * len(right), _CHANCE_DEVIATIONS * math.sqrt(changed))

@@ -58,9 +58,25 @@ def find_parts(output: Node, analysis: Analysis, expected: Tensor) -> list[Part]
     return parts + [Part(others[unit == each], False) for each in unit.unique()]
 
 
+def adds_offsets(output: Node, analysis: Analysis) -> bool:
+    """Whether constants are added after the last weighted layer, as a detector's anchors are."""
+    seen, pending = {output}, [output]
+    while pending:
+        node = pending.pop()
+        if analysis.roles.get(node) in (None, Role.WEIGHTED):
+            continue
+        sources = analysis.variables(node)
+        if is_op(node, "add", "sub") and len(sources) < len(node.all_input_nodes):
+            return True
+        pending += set(sources) - seen
+        seen.update(sources)
+    return False
+
+
 def _sources(output: Node, analysis: Analysis) -> tuple[list[Node], Tensor]:
     """The values that are moved into `output`, and for each of its elements which one it is."""
-    moves, sources, pending = set(), {}, [output]
+    sources: dict[Node, Tensor] = {}
+    moves, pending = set(), [output]
     while pending:
         node = pending.pop()
         moved = analysis.roles.get(node) is Role.SHARED and not is_op(node, "constant_pad_nd")

@@ -194,7 +194,9 @@ class Search:
         key = tuple((unit, choices[unit].name) for unit in self._units if unit in choices)
         if key not in self._tried:
             variant = self._import({unit: level.config for unit, level in choices.items()})
-            self._tried[key] = variant and Mix(choices, variant, self._prepared.judge(variant))
+            self._tried[key] = (
+                Mix(choices, variant, self._prepared.judge(variant)) if variant else None
+            )
         return self._tried[key]
 
     def _pruned(self, found: Mix, rungs: Sequence[Rung], goal: Optimize) -> Mix:
