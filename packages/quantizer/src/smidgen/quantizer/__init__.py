@@ -1,7 +1,11 @@
 """Quantization for every Smidgen backend: one PT2E quantizer, and the way from a model to integers.
 
 `Quantizer` works with torchao's `prepare_pt2e`, `prepare_qat_pt2e` and `convert_pt2e`. `quantize`
-does those steps in one call, and `import_model` is what a backend's `compile` starts with.
+does those steps in one call, and `import_model` gives the typed graph.
+
+A backend's `compile` is `front_half`: `prepared` exports the model and reads its samples,
+`calibrated` imports it at any precision with `refinement`, and `review` runs `checking` and, for a
+poor result, `widening`.
 """
 
 from smidgen.quantizer import _quiet  # noqa: F401 (imports torchao first, without its warnings)

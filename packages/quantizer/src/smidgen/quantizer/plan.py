@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationSpec
 
 from smidgen.aten.analysis import Analysis
+from smidgen.aten.front_end import find_front_end
 from smidgen.aten.registry import SPELLINGS, Role, lookup
 from smidgen.aten.toolkit import arguments, flat_outputs, is_float, picked_results, tensor_inputs
 from smidgen.quantizer.config import INT16, ROOMY_INT16, QuantizationConfig
@@ -67,6 +68,7 @@ def make_plan(
     inputs, outputs = tensor_inputs(module), flat_outputs(module)
     choices = {node: settings.choice(node) for node in (*inputs, *analysis.roles)}
     choices |= {node: Choice(config) for node, config in widths.items()}
+    choices |= dict.fromkeys(find_front_end(analysis), Choice(None))
     in_float = find_float_nodes(inputs, analysis, choices, settings.io, states)
     integer_calls = [node for node in analysis.roles if node not in in_float]
 
