@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import NamedTuple
 
+from smidgen.cortex_m.cost.flash import Piece
 from smidgen.cortex_m.schedule import refusals
 from smidgen.cortex_m.schedule.groups import Groups
 from smidgen.cortex_m.schedule.segments import Choice, Option, Segment
@@ -31,6 +33,21 @@ def _rung(nbytes: int) -> int:
     while _cap(rung) < nbytes:
         rung += 1
     return rung
+
+
+class _Cost(NamedTuple):
+    cost: float
+    ram: int
+
+
+def _sharers(segments: Iterable[Segment]) -> Counter[Piece]:
+    """How many layers could use each piece of flash."""
+    return Counter(
+        piece
+        for segment in segments
+        for choice in segment.choices
+        for piece in {piece for option in choice for piece in option.bill.pieces}
+    )
 
 
 @dataclass(frozen=True)
@@ -72,14 +89,9 @@ class Levels:
     ) -> None:
         self._singles, self._fused, self._groups = singles, fused, groups
         self._floor, self._flash_price = floor, flash_price
-        self._sharers = Counter(
-            piece
-            for segment in singles
-            for choice in segment.choices
-            for piece in {piece for option in choice for piece in option.bill.pieces}
-        )
+        self._sharers = _sharers(singles)
         self._groups_save_ram = groups_save_ram
-        self._costs: dict[Option, float] = {}
+        self._ranked = cache(self._rank)
         self._found: dict[int, Level | None] = {}
 
     @cached_property
@@ -137,19 +149,20 @@ class Levels:
     def _unhindered(self) -> list[int | None]:
         """The RAM of each step with its cheapest kernel; None if it has none."""
         return [
-            max(min(choice, key=self._cost).ram for choice in segment.choices)
-            if all(segment.choices)
-            else None
+            max(choice[0].ram for choice in self._ranked(segment)) if all(segment.choices) else None
             for segment in self._singles
         ]
 
-    def _cost(self, option: Option) -> float:
-        """Code that several layers could use counts for each with its share."""
-        if option not in self._costs:
-            pieces = option.bill.pieces
-            shares = sum(piece.size / max(self._sharers[piece], 1) for piece in pieces)
-            self._costs[option] = option.cycles + self._flash_price * (option.bill.calling + shares)
-        return self._costs[option]
+    def _rank(self, segment: Segment) -> list[list[_Cost]]:
+        """Each choice's options, the cheapest first. Shared code counts with a layer's share."""
+        own = _sharers([segment])
+
+        def cost(option: Option) -> _Cost:
+            pieces, calling = option.bill
+            shares = math.fsum(each.size / max(self._sharers[each], own[each]) for each in pieces)
+            return _Cost(option.cycles + self._flash_price * (calling + shares), option.ram)
+
+        return [sorted(map(cost, choice)) for choice in segment.choices]
 
     def _shortest_path(self, cap: float) -> Level | None:
         troubled = [
@@ -166,7 +179,7 @@ class Levels:
                 options = self._cheapest(segment, cap) if segment.start in best else None
                 if options:
                     cost, ram, _ = best[segment.start]
-                    cost += sum(map(self._cost, options))
+                    cost += sum(option.cost for option in options)
                     ram = max(ram, *(option.ram for option in options))
                     if stop not in best or (cost, ram) < best[stop][:2]:
                         best[stop] = cost, ram, segment
@@ -179,6 +192,6 @@ class Levels:
             last = best[last.start][2]
         return Level(tuple(reversed(path)), cost, ram)
 
-    def _cheapest(self, segment: Segment, cap: float) -> list[Option] | None:
-        fitting = [[each for each in choice if each.ram <= cap] for choice in segment.choices]
-        return [min(options, key=self._cost) for options in fitting] if all(fitting) else None
+    def _cheapest(self, segment: Segment, cap: float) -> list[_Cost] | None:
+        fitting = [[each for each in choice if each.ram <= cap] for choice in self._ranked(segment)]
+        return [options[0] for options in fitting] if all(fitting) else None

@@ -140,8 +140,13 @@ class Chain:
     def _lead(self, place: Place) -> int | None:
         readers = [*self._readers(place)]
         last = self.stages[-1]
-        if None in readers or last.rowwise.accumulates:
+        if None in readers:
             return None
+        if last.rowwise.accumulates:  # it writes nothing before its last run
+            final = last.tick(last.runs - 1)
+            stages = (reader.stage for reader in filter(None, readers))
+            done = all(each is not last and each.tick(each.runs - 1) <= final for each in stages)
+            return 0 if done else None
         rows, lead = last.rowwise.rows, 0
         for run in range(last.runs):
             written = min(last.row(run + 1), rows.number) * rows.nbytes
@@ -159,7 +164,7 @@ class Chain:
                 stage.rowwise.step.inputs, stage.rowwise.windows, strict=True
             ):
                 if source == place:
-                    yield window and Reader(stage, window)
+                    yield Reader(stage, window) if window else None
 
 
 def _last_read(stage: Stage) -> int:

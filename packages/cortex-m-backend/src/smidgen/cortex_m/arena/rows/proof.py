@@ -110,8 +110,7 @@ class _Memory:
         if layer.accumulates:
             sums = self._at(spots[-2], layer.state_bytes)
             self._require((sums == _padding(b"\0", len(sums))).all(), "its sums are overwritten")
-            written = self._bytes(result, 0, result.size)
-            written = written if run == stage.runs - 1 else np.full_like(written, _GARBAGE)
+            written = self._bytes(result, 0, result.size if run == stage.runs - 1 else 0)
         else:
             written = self._rows(result, layer.rows, range(first, first + stage.band), None)
         self._at(spots[-1], len(written))[:] = written

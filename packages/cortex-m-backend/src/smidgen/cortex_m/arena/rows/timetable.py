@@ -127,7 +127,7 @@ class Timetables:
             if layer is None:
                 return
             if time == last:
-                stage = layer.layer and Stage(layer, time, _band(layer, height))
+                stage = Stage(layer, time, _band(layer, height)) if layer.layer else None
             else:
                 stage = self._before(layer, time, height, reads, last)
             if stage is None:
