@@ -106,14 +106,19 @@ class Remembering(nn.Module):
         return self.last
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
-@pytest.mark.parametrize("start", [None, torch.zeros(2, 4)])
-def test_state_in_a_plain_attribute_is_refused_if_it_is_read(start):
-    model = nn.Sequential(Remembering(start, reads=True))
+def test_state_that_starts_as_none_is_refused_if_it_is_read():
+    model = nn.Sequential(Remembering(None, reads=True))
     with pytest.raises(SmidgenError, match=r"layer '0'.*self\.last.*keeps no state"):
         import_model(model, (X,), calibration=X)
+    assert model[0].last is None
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_tensor_attribute_is_state_if_it_is_read(reads):
+    model = nn.Sequential(Remembering(start := torch.zeros(2, 4), reads=reads))
+    graph = import_model(model, (X,), calibration=[X, -X]).graph
+    assert len(graph.signature.state) == reads
     assert model[0].last is start
-    import_model(Remembering(start, reads=False), (X,), calibration=X)
 
 
 def test_a_chain_of_functions_is_one_table_and_a_factor_is_free():
@@ -174,7 +179,7 @@ X = torch.randn(2, 4)
         (nn.BatchNorm1d(4, track_running_stats=False).eval(), {}, "no running statistics"),
         (of(lambda x: x[:, :0]), {}, "no elements"),
         (nn.Sequential(nn.Dropout()), {}, "training mode"),
-        (Model(counting, count=torch.zeros(1)), {}, "keeps no state"),
+        (Model(counting, count=torch.tensor(0)), {}, "state is float or bool"),
         (of(lambda x: x.sort()[0].cummax(1)[0]), {}, r"aten.sort.*cummax(.|\n)*\.py:\d+"),
         (of(lambda x: x + torch.rand(4)), {}, "rand"),
         (of(lambda x: x[x > 0]), {}, "depends on the data"),

@@ -135,7 +135,10 @@ class Importer:
             for node, port in zip(results, wanted, strict=True)
         ]
         self.graph: TypedGraph = self._b.finish(*outputs)
-        correct_steep_tables(self.graph)
+        totals = correct_steep_tables(self.graph)
+        self.values.update(
+            {k: totals[x] for k, x in self.values.items() if _is_tensor(x) and x in totals}
+        )
         self.graph.signature = ports.signature(module, self.graph, self._channels_last)
         self.graph.notes.extend(file.notes if file else ())
         verify(self.graph)
