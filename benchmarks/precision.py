@@ -21,7 +21,7 @@ from benchmarks import precision_tasks
 from benchmarks.precision_tasks import Task
 from benchmarks.tables import print_table
 from smidgen import cortex_m
-from smidgen.artifacts.accuracy import AccuracyWarning
+from smidgen.artifacts.accuracy import BEST_SNR_DB, AccuracyWarning
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "int8, refine=False": {"refine": False},
@@ -30,7 +30,16 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "auto": {"precision": "auto"},
     "float32": {"precision": "float32"},
 }
-HEADER = "Precision", "Accuracy", "Self-check", "Cycles", "RAM", "Flash", "Widened", "CPU seconds"
+HEADER = (
+    "Precision",
+    "Accuracy",
+    "Self-check, dB",
+    "Cycles",
+    "RAM",
+    "Flash",
+    "Widened",
+    "CPU seconds",
+)
 
 
 def rows_of(task: Task, target: str, settings: list[str]) -> Iterator[list[object]]:
@@ -42,7 +51,8 @@ def rows_of(task: Task, target: str, settings: list[str]) -> Iterator[list[objec
                 task.example,
                 calibration=task.calibration,
                 target=target,
-                min_snr_db=task.min_snr_db,
+                # Elsewhere the check is run, but cannot fail and spend time on advice.
+                min_snr_db=task.min_snr_db if setting == "auto" else -BEST_SNR_DB,
                 **SETTINGS[setting],
             )
         seconds = time.process_time() - start
@@ -50,7 +60,7 @@ def rows_of(task: Task, target: str, settings: list[str]) -> Iterator[list[objec
         yield [
             setting,
             task.score(build.run),
-            "warns" if report.accuracy.poor else "passes",
+            min(x.worst_db for x in report.accuracy.outputs if x.worst_db is not None),
             report.cycles,
             report.arena_bytes,
             report.estimated_flash_bytes,

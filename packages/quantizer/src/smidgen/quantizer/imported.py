@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from smidgen.artifacts.accuracy import Accuracy, Price
+from smidgen.aten import ImportOptions
 from smidgen.ir.graph import TypedGraph
 from smidgen.quantizer.calibrated import Variant
 from smidgen.quantizer.keeping import LEAST_SAMPLES, spread
 from smidgen.quantizer.prepared import Prepared
 from smidgen.quantizer.review import Review, warn_if_poor
+from smidgen.quantizer.settings import Settings
 
 
 @dataclass
@@ -32,21 +34,25 @@ class Imported:
     float_graph: GraphModule
     unoptimized: TypedGraph
     typed_nodes: dict[Node, Node]
-    _prepared: Prepared
+    # The constructor's arguments are public, so these two keep their places.
+    _options: ImportOptions
+    _settings: Settings | None
+    _prepared: Prepared | None = None
 
     @classmethod
     def of(cls, prepared: Prepared) -> Imported:
         samples = [prepared.real_values(x) for x in spread(prepared.samples, LEAST_SAMPLES)]
         narrow = prepared.narrow
         graph = prepared.graph_of(narrow)
-        return cls(graph, samples, prepared.module, narrow.graph, narrow.values, prepared)
+        origin = prepared.import_options, prepared.settings, prepared
+        return cls(graph, samples, prepared.module, narrow.graph, narrow.values, *origin)
 
     def check(self, graph: TypedGraph) -> Accuracy:
         """Compare `graph`, which the passes made of ours, with the float model.
 
         When an output is poor, this finds the cause and warns with an `AccuracyWarning`.
         """
-        if not self._prepared.can_check:
+        if self._prepared is None or not self._prepared.can_check:
             return Accuracy()
 
         def unbuilt(variant: Variant) -> TypedGraph:

@@ -81,7 +81,7 @@ class Prepared:
         )
         self.settings = _settings(quantizer, options, custom_ops)
         custom = self.settings.custom
-        self._import = ImportOptions(
+        self.import_options = ImportOptions(
             options.channels_last, None, custom, keep_unknown, float_ports=float_ports
         )
         captured = capture(model, example_inputs, custom, lift_state=True)
@@ -94,12 +94,12 @@ class Prepared:
         elif quantizer is not None:
             self._notes.append("The model is quantized already, so the quantizer was not used.")
         self.module: GraphModule = captured.module
-        require_supported(Analysis(self.module, custom), self._import)
+        require_supported(Analysis(self.module, custom), self.import_options)
 
         self.declared = DeclaredState(
             captured.state,
             options.state,
-            lambda: Importer(self.module, self._import, quantized=False).graph.signature,
+            lambda: Importer(self.module, self.import_options, quantized=False).graph.signature,
         )
         self._reader = SampleReader(
             self.declared.visible(captured.ports), options.input_range, self._notes
@@ -117,7 +117,7 @@ class Prepared:
         first = list(itertools.islice(samples, LEAST_SAMPLES))
         if options.check and first and not captured.converted:
             steps = list(self.declared.fed_back(self.module, first))
-            check_import(model, self.module, steps, self._import)
+            check_import(model, self.module, steps, self.import_options)
         if str(options.input_dtype).endswith("uint8") and self.declared.visible([0]) != [0]:
             raise SmidgenError("the first input is state, not bytes", "take the image first")
         self._bytes.fold_into(self.module, self._notes)
@@ -138,14 +138,16 @@ class Prepared:
         self.analysis = (
             self.calibrated.analysis if self.calibrated else Analysis(self.module, custom)
         )
-        self._import = replace(self._import, bytes_quant=self._bytes.quant(self._notes))
+        self.import_options = replace(
+            self.import_options, bytes_quant=self._bytes.quant(self._notes)
+        )
         if self.calibrated:
             self.states, self.narrow = self.calibrated.states, self.variant({})
         else:
             declared, neighbours = self.declared.states(self.module), self._keeper.neighbours(3)
             self.states = declared or find_states(self.module, self.analysis, neighbours)
             in_codes = quantized or captured.converted
-            self.narrow = Variant.of(Importer(self.module, self._import, quantized=in_codes))
+            self.narrow = Variant.of(Importer(self.module, self.import_options, quantized=in_codes))
             if in_codes:
                 self._note_float_layers()
         for sample in self._keeper.extremes.values():  # an index out of range is refused here
@@ -153,7 +155,7 @@ class Prepared:
 
     def variant(self, widths: Widths) -> Variant:
         assert self.calibrated is not None
-        return self.calibrated.variant(widths, self._import)
+        return self.calibrated.variant(widths, self.import_options)
 
     def graph_of(self, variant: Variant) -> TypedGraph:
         """A copy for a backend, which takes the user's real values and has the notes."""
