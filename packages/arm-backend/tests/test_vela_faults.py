@@ -89,6 +89,11 @@ def split_window_on_slice(m):
     return at_fault(m).conv(x, 4, (5, 1), (1, 1), (1, 0, 0, 0))
 
 
+def multiplied_channels_in_part(m):
+    x = m.conv(m.x(1, 3, 4, 3), 6, (3, 2), (1, 2), groups=3)
+    return at_fault(m).add(ops.Concat(3), m.x(1, 1, 2, 1, quant=type_of(x).quant), x)
+
+
 def two_sided_broadcast(m):
     x = m.x(1, 4, 1, 3)
     other = m.x(1, 1, 5, 3, quant=type_of(x).quant)
@@ -113,6 +118,7 @@ CASES = {
     reshaped_rescale: U55,
     convolution_of_widened_codes: U85,
     split_window_on_slice: U85,
+    multiplied_channels_in_part: U55,
     two_sided_broadcast: U55,
     transpose_of_output: U85,
 }

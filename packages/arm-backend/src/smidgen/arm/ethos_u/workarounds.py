@@ -112,6 +112,11 @@ def split_window_on_slice(m: Meeting) -> bool:
     return m.value.shape[0] > 1 or is_dilated or _multiplies_channels(m.reader)
 
 
+def multiplied_channels_in_part(m: Meeting) -> bool:
+    """The last transpose of such a depthwise convolution writes a whole tensor."""
+    return _multiplies_channels(m.writer) and m.reader.operator in _WRITTEN_IN_PARTS
+
+
 def two_sided_broadcast(m: Meeting) -> bool:
     """For a U55 or U65 one operand is expanded first, under any shape that its tensor ever had."""
     if m.reader.operator not in BINARY or m.spec.family == "ethos-u85":
@@ -146,6 +151,7 @@ WORKAROUNDS: list[Callable[[Meeting], bool]] = [
     reshaped_rescale,
     convolution_of_widened_codes,
     split_window_on_slice,
+    multiplied_channels_in_part,
     two_sided_broadcast,
     transpose_of_output,
 ]
