@@ -151,6 +151,24 @@ def test_depthwise_in_bands_and_in_place():
 
 
 @on_qemu
+@pytest.mark.parametrize(("core", "dtype"), [(CORE, torch.int8), ("cortex-m3", torch.int16)])
+def test_depthwise_for_a_few_pixels(core, dtype):
+    make = LayerFactory(9, extreme=True, dtype=dtype)
+    layers = [
+        make.depthwise((1, 15, 1, 9), (15, 1), padding=0),
+        make.depthwise((1, 32, 1, 3), (32, 1), padding=0),
+        make.depthwise((1, 1, 11, 5), (1, 3), stride=2, padding=0, dilation=2),
+        make.depthwise((1, 3, 4, 300), 3, padding=0),
+        make.depthwise((1, 9, 1, 260), (2, 1), padding=0, dilation=8),
+    ]
+
+    def select(layer):
+        return [kernel for kernel in armv6m.candidates(layer) if "pixel" in kernel.name]
+
+    assert len(check_layers(layers, core, select=select)) == len(layers)
+
+
+@on_qemu
 def test_long_tensors():
     make = LayerFactory(3, extreme=True)
     layers = [make.add((3, length)) for length in (400, 402, 405, 401)]
@@ -212,6 +230,7 @@ def test_estimates_count_the_instructions_that_run(core):
         make.linear((1, 100), 10),
         make.depthwise((1, 31, 29, 3)),
         make.depthwise((1, 9, 9, 8), 7, stride=2),
+        make.depthwise((1, 6, 1, 40), (5, 1), padding=0),
         make.add((7, 100)),
         make.mul((7, 100), (1, 100)),
         make.table((500,)),

@@ -8,7 +8,8 @@ saturation. The kernels make up for that as follows:
 - `matvec`: linear layers multiply four channels' weights straight from the word that holds them.
   It is also the convolution for int16 inputs, for few pixels, and for little flash.
 - `depthwise`: one channel at a time, widened in scratch, so that one `ldm` feeds six outputs. It
-  runs in place. `compact_depthwise` is its small and general stand-in.
+  runs in place. `compact_depthwise` is its small and general stand-in, and `pixel_depthwise`
+  serves the few pixels of a streamed layer.
 - `thresholds`: saturating before the rescale makes it a single multiply. `rescaling` is the
   general form, with two, which needs less data.
 - `cursor` takes a convolution's shape as data, so all of a model's convolutions share their code.
@@ -33,6 +34,7 @@ from smidgen.cortex_m.kernels.armv6m.copies import rearrange
 from smidgen.cortex_m.kernels.armv6m.depthwise import depthwise
 from smidgen.cortex_m.kernels.armv6m.matmul import matmul
 from smidgen.cortex_m.kernels.armv6m.normalize import normalize
+from smidgen.cortex_m.kernels.armv6m.pixel_depthwise import pixel_depthwise
 from smidgen.cortex_m.kernels.armv6m.pools import pool
 from smidgen.cortex_m.kernels.armv6m.softmax import softmax
 from smidgen.cortex_m.kernels.kernel import Declined, Layer, Offer
@@ -83,6 +85,7 @@ def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
         yield Declined("its sums could overflow 32 bits")
     elif isinstance(op, ops.Conv2d) and op.depthwise:
         yield from depthwise(layer, op, channels)
+        yield from pixel_depthwise(layer, op, channels)
         yield compact_depthwise(layer, op, channels)
     else:
         yield from convolution(layer, op, channels)

@@ -1,0 +1,111 @@
+"""Depthwise convolution for a few output pixels without padding, as a streamed model has them.
+
+Staging a channel would cost more than its products. So each channel reads its taps where they lie,
+in unrolled code. Its packed weights are its bias, its settings, and its taps in whole words.
+
+    r0   the channel's first tap     r1   output      r2   weights      r3   sum      r4   settings
+    r5 r6   input and weight         r7   a tap's offset, then the zero point
+    r8   channels left               r9-r11   the zero point, the lowest and the highest code
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, R10, R11, Routine
+from smidgen.cortex_m.kernels.armv6m.access import (
+    assembler_for,
+    load_code,
+    pack_words,
+    set_constant,
+    store_code,
+    whole_words,
+)
+from smidgen.cortex_m.kernels.armv6m.rescaling import (
+    clamp,
+    rescale_by_settings,
+    rescale_counts,
+    settings_word,
+)
+from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Unpacked
+from smidgen.cortex_m.kernels.weights import Channels
+from smidgen.cortex_m.kernels.windows import Windows
+from smidgen.ir import ops
+
+_INPUT, _OUTPUT, _WEIGHTS = R0.named("first tap"), R1.named("output"), R2.named("weights")
+_SUM, _SETTINGS, _OFFSET = R3.named("sum"), R4.named("settings"), R7.named("tap's offset")
+_CODE, _WEIGHT, _CHANNELS = R5.named("input"), R6.named("weight"), R8.named("channels")
+_ZERO_POINT, _LOW, _HIGH = R9.named("zero point"), R10.named("lowest"), R11.named("highest")
+
+_MOST_PIXELS = 4
+_MOST_TAPS = 32
+"""A 16-bit load reaches so many weights."""
+
+_THUMB2_REACH = 4096
+
+
+def pixel_depthwise(layer: Layer, op: ops.Conv2d, channels: Channels) -> Iterator[Kernel]:
+    geometry = Geometry.of(op.window, layer.inputs[0], layer.output).column_as_row()
+    one_short_row = geometry.pixels == geometry.columns.size <= _MOST_PIXELS
+    plain = geometry.channels == geometry.depth and not geometry.padded
+    if not (one_short_row and plain and geometry.taps <= _MOST_TAPS):
+        return
+    windows = Windows(geometry, geometry.input_pixel_bytes)
+    nbytes = len(channels) * (8 + round_up(geometry.taps, 4))
+    arguments = (
+        Input(stride=windows.columns.step),
+        Output(stride=geometry.output_pixel_bytes),
+        Data(Unpacked(nbytes, partial(_pack, channels)), "weights"),
+    )
+    routine = _routine(layer, windows, channels)
+    call = Call(routine, arguments, counts=rescale_counts(channels.rescales))
+    leads = (geometry.channelwise_lead(),)
+    yield Kernel("armv6m pixel depthwise", (Loop(geometry.pixels, (call,)),), leads=leads)
+
+
+def _pack(channels: Channels) -> bytes:
+    records = zip(channels.bias.tolist(), channels.rescales, channels.values.numpy(), strict=True)
+    return b"".join(
+        pack_words((bias, settings_word(rescale))) + whole_words(taps.tobytes())
+        for bias, rescale, taps in records
+    )
+
+
+def _routine(layer: Layer, windows: Windows, channels: Channels) -> Routine:
+    geometry, width = windows.geometry, windows.geometry.input_width
+    offsets = [
+        row * windows.rows.tap_step + column * windows.columns.tap_step
+        for row in range(geometry.rows.kernel)
+        for column in range(geometry.columns.kernel)
+    ]
+    asm = assembler_for(layer.target)(
+        "pixel_depthwise", "One pixel of a depthwise layer. Arguments: window, output, weights."
+    )
+    indexed = not asm.wide or offsets[-1] >= _THUMB2_REACH
+    constants = channels.zero_point, *channels.limits
+    for register, value in zip((_ZERO_POINT, _LOW, _HIGH), constants, strict=True):
+        set_constant(asm, register, value, _SUM)
+    with asm.loop(_CHANNELS, geometry.depth, spare=_SUM):
+        asm.comment("Sum a channel's taps.")
+        asm.ldm(_WEIGHTS.updated, [_SUM, _SETTINGS])
+        for tap, offset in enumerate(offsets):
+            if indexed and tap:
+                asm.add_constant(_OFFSET, _OFFSET, offset - offsets[tap - 1], _CODE)
+            elif indexed:
+                asm.constant(_OFFSET, 0)
+            load_code(asm, _WEIGHT, _WEIGHTS[tap], 1)
+            load_code(asm, _CODE, _INPUT[_OFFSET if indexed else offset], width)
+            asm.muls(_CODE, _CODE, _WEIGHT)
+            asm.adds(_SUM, _SUM, _CODE)
+        asm.comment("Rescale and store it.")
+        asm.mov(_OFFSET, _ZERO_POINT)
+        rescale_by_settings(asm, _SUM, _SETTINGS, _OFFSET, (_CODE, _WEIGHT))
+        clamp(asm, _SUM, _LOW, _HIGH)
+        store_code(asm, _SUM, _OUTPUT[0], geometry.output_width)
+        asm.adds(_OUTPUT, _OUTPUT, geometry.output_width)
+        asm.adds(_INPUT, _INPUT, width)
+        asm.adds(_WEIGHTS, _WEIGHTS, round_up(geometry.taps, 4))
+    return asm.finish()
