@@ -128,6 +128,22 @@ def test_depthwise_lines_of_every_length(core):
     check_on_dsp(cases, core)
 
 
+@both_schedules
+def test_depthwise_layers_of_few_pixels_go_by_words(core):
+    make, extreme = LayerFactory(13), LayerFactory(14, extreme=True)
+    cases = [
+        make.depthwise((1, 17, 1, 8), (17, 1), padding=0),
+        make.depthwise((2, 1, 12, 7), (1, 8), (1, 2), 0),
+        make.depthwise((1, 6, 8, 5), 3, 2, 0, (1, 2)),
+        make.depthwise((1, 4, 3, 4), 3, padding=0),
+        make.depthwise((1, 1, 1, 6), 1),
+        make.depthwise((1, 9, 1, 701), (9, 1), padding=0),
+        extreme.depthwise((1, 5, 2, 9), (5, 1), padding=0),
+        LayerFactory(13, output_dtype=torch.int16).depthwise((1, 4, 1, 10), (3, 1), padding=0),
+    ]
+    assert len(check_layers(cases, core, select=offered("by words"))) == 2 * len(cases)
+
+
 def test_depthwise_bands_with_any_padding():
     make = LayerFactory(9)
     cases = [
@@ -184,6 +200,7 @@ def test_estimated_instructions_are_those_that_run():
         make.residual_conv((1, 5, 5, 70), 6),
         make.depthwise((1, 27, 22, 3), 5),
         make.depthwise((1, 1, 500, 3), (1, 5)),
+        make.depthwise((1, 21, 1, 30), (19, 1), padding=0),
         make.linear((1, 150), 10),
         make.max_pool((1, 9, 9, 6), 3, 2, 1),
         make.mul((1, 5, 5, 19), (1, 1, 1, 19)),

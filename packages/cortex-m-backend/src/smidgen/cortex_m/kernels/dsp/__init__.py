@@ -8,7 +8,8 @@ They need no FPU, and rely on unaligned word access. The techniques:
 - **Convolutions three taps wide** can also save a third of the products (`winograd`).
 - **Linear** layers on one row read their weights the same way, without scratch.
 - **Depthwise** layers widen one channel at a time into a `plane`, and slide the window along its
-  `lines`, two taps to an `smlad` (`sliding`).
+  `lines`, two taps to an `smlad` (`sliding`). For very few outputs, a word of channels goes
+  down the taps instead (`channelwise`).
 - **Borders** are copied into scratch with their padding (`staging`), so inner loops have none.
 - **Each core has its own order.** Inner loops are written once, as straight code on named values.
   For the M4 their loads are then gathered into bursts (`allocation`), and for the M7 instructions

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
+from smidgen.cortex_m.kernels.dsp.channelwise import by_words
 from smidgen.cortex_m.kernels.dsp.flash_cache import CACHE_BYTES, hot_loops_fit, looped_bytes
 from smidgen.cortex_m.kernels.dsp.instructions import (
     FREE_REGISTERS,
@@ -79,6 +80,7 @@ def depthwise(shape: Geometry, channels: Channels, target: Target) -> Iterator[O
         yield OVERFLOW
         return
     shape = shape.row_as_column()
+    yield from by_words(shape, channels, scaling, target)
     options = _lines_by_band(replace(shape, batch=1), target)
     if not options:
         yield Declined("its window is too wide")

@@ -1,0 +1,138 @@
+"""Depthwise convolutions with very few output pixels, as in a streaming model.
+
+Each weight is used hardly more than once, so nothing is staged. A word of four channels goes down
+the window's taps, and on a Cortex-M4 a tap costs about 11 cycles.
+
+    r0  input    r1  output    r2  weights    r3-r8  operands    r9-r12  sums    lr  counter
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, Mem, Routine
+from smidgen.cortex_m.kernels.dsp.instructions import Cursor, DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.offers import kernel_name, unaligned
+from smidgen.cortex_m.kernels.dsp.scaling import Scaling
+from smidgen.cortex_m.kernels.geometry import Geometry
+from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Output, Unpacked
+from smidgen.cortex_m.kernels.loop_nest import loop_nest
+from smidgen.cortex_m.kernels.strides import Stride, merged
+from smidgen.cortex_m.kernels.tiling import Tiling
+from smidgen.cortex_m.kernels.weights import Channels, wrap32
+from smidgen.cortex_m.kernels.windows import Windows
+from smidgen.cortex_m.targets import Target
+
+_INPUT, _OUTPUT, _WEIGHTS = R0.named("input"), R1.named("output"), R2.named("weights")
+_POOL, _SUMS = registers("", 3, 4, 5, 6, 7, 8), registers("sum", 9, 10, 11, 12)
+_LANES = len(_SUMS)
+_UNROLL = 8
+_MOST_PIXELS = 8
+"""With more, staging a plane costs less than unpacking each weight again."""
+
+
+def by_words(
+    shape: Geometry, channels: Channels, scaling: Scaling, target: Target
+) -> Iterator[Kernel]:
+    """The kernels for an int8 layer without padding, if it has few pixels."""
+    plain = shape.input_width == 1 and shape.channels == shape.depth >= _LANES and not shape.padded
+    if not plain or shape.rows.size * shape.columns.size > _MOST_PIXELS:
+        return
+    words = Tiling(shape.depth, _LANES)
+
+    def pack() -> Tensor:
+        """The addend, and then for each word of channels its biases, taps and multipliers."""
+        picks = words.starts()[:, None] + torch.arange(_LANES)
+        taps = channels.values.flatten(1)[picks].mT.flatten(1).contiguous().view(torch.int32)
+        multipliers = torch.tensor([scaling.multiplier(each) for each in channels.rescales])
+        records = torch.cat([wrap32(channels.bias[picks]), taps, wrap32(multipliers[picks])], 1)
+        addend = wrap32(torch.tensor([scaling.addend(channels.zero_point)]))
+        return torch.cat([addend, records.flatten()])
+
+    nbytes = 4 + 4 * words.tiles * (2 * _LANES + shape.taps)
+    weights = Data(Unpacked(nbytes, pack), "weights", element="int32_t")
+    work = unaligned(shape.pixels * words.tiles * shape.taps, shape.depth, target)
+    for unroll in _UNROLL, 1:
+        routine = _routine(shape, scaling, unroll, target)
+        call = Call(routine, (Input(), Output(), weights), work=work)
+        name = kernel_name("depthwise by words", compact=unroll == 1)
+        yield Kernel(name, (call,), leads=(shape.lead(),))
+
+
+@lru_cache(maxsize=256)
+def _routine(shape: Geometry, scaling: Scaling, unroll: int, target: Target) -> Routine:
+    """`(input, output, weights)`."""
+    window = f"{shape.rows.kernel}x{shape.columns.kernel}"
+    summary = f"{window} depthwise convolution of {shape.depth} channels, four at a time"
+    asm, windows = DspAssembler("depthwise", summary, target), Windows(shape, shape.depth)
+    addend, first_weights, saved = asm.local(), asm.local(), asm.local()
+    channels_left = LR.named("channels left")
+
+    def back_up(channels: int) -> None:
+        asm.add_constant(_INPUT, _INPUT, -channels)
+        asm.add_constant(_OUTPUT, _OUTPUT, -channels * scaling.width)
+
+    def pixel() -> list[int]:
+        asm.ldr(_WEIGHTS, first_weights)
+        with asm.covering(channels_left, shape.depth, _LANES, back_up):
+            asm.str_(channels_left, saved)
+            moved = _multiply_window(asm, windows, unroll)
+            _store(asm, scaling, addend)
+            asm.add_constant(_INPUT, _INPUT, _LANES - moved)
+            asm.ldr(channels_left, saved)
+        return [shape.depth]
+
+    asm.read(_WEIGHTS, _POOL[:1])
+    asm.str_(_POOL[0], addend)
+    asm.str_(_WEIGHTS, first_weights)
+    pixels = [
+        Stride(shape.batch, (shape.input_image_bytes,)),
+        Stride(shape.rows.size, (windows.rows.step,)),
+        Stride(shape.columns.size, (windows.columns.step,)),
+    ]
+    loop_nest(asm, merged(pixels), [_INPUT], pixel, spare=_POOL[0])
+    return asm.finish()
+
+
+def _multiply_window(asm: DspAssembler, windows: Windows, unroll: int) -> int:
+    """Sum one word of channels, and return how far that moves the input."""
+    shape = windows.geometry
+    rows = Stride(shape.rows.kernel, (windows.rows.tap_step,))
+    columns = Stride(shape.columns.kernel, (windows.columns.tap_step,))
+    *outer, (taps, (step,)) = merged([rows, columns]) or [columns]
+
+    def multiply(count: int) -> None:
+        source = Cursor(asm, _INPUT)
+        with asm.straight(_POOL):
+            for tap in range(count):
+                inputs = asm.fetch(source.at(tap * step), "inputs")
+                weights = asm.fetch(_WEIGHTS[4 * tap], "weights")
+                even_and_odd = zip(asm.widened(inputs), asm.widened(weights), strict=True)
+                for odd, factors in enumerate(even_and_odd):
+                    for half, total in enumerate(_SUMS[odd::2]):
+                        asm.multiply_halves(total, *factors, total, (half, half))
+            source.move_to(count * step)
+            asm.add_constant(_WEIGHTS, _WEIGHTS, 4 * count)
+
+    def row() -> list[int]:
+        asm.repeat(taps, unroll, LR.named("taps left"), multiply)
+        return [taps * step]
+
+    asm.comment("multiply, starting from the biases")
+    asm.read(_WEIGHTS, _SUMS)
+    (moved,) = loop_nest(asm, outer, [_INPUT], row, spare=_POOL[0])
+    return moved
+
+
+def _store(asm: DspAssembler, scaling: Scaling, addend: Mem) -> None:
+    asm.comment("rescale and store")
+    with asm.straight(_POOL):
+        rounding = asm.fetch(addend, "addend")
+        for lane, total in enumerate(_SUMS):
+            scaling.apply(asm, total, asm.fetch(_WEIGHTS[4 * lane], "multiplier"), rounding)
+            scaling.store(asm, total, _OUTPUT.post(scaling.width))
+        asm.add_constant(_WEIGHTS, _WEIGHTS, 4 * _LANES)
