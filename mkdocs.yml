@@ -1,5 +1,5 @@
 site_name: Smidgen
-site_description: An ahead-of-time compiler from PyTorch to Cortex-M, Ethos-U, TOSA and VGF
+site_description: An ahead-of-time compiler from PyTorch, TFLite and ONNX to Cortex-M, Ethos-U, TOSA and VGF
 
 theme:
   name: material
@@ -42,9 +42,15 @@ nav:
   - getting-started.md
   - Using it:
       - command.md
+      - pytorch.md
+      - model-files.md
       - quantization.md
+      - float.md
+      - fitting.md
+      - streaming.md
       - operators.md
       - integration.md
+      - from-tflite-micro.md
       - from-executorch.md
   - Targets:
       - cortex-m.md
@@ -60,6 +66,7 @@ nav:
       - api/cortex-m.md
       - api/arm.md
       - api/quantizer.md
+      - api/importers.md
       - api/passes.md
       - api/artifacts.md
       - api/ir.md

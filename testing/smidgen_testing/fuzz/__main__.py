@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import gc
 import multiprocessing
 import traceback
 from concurrent.futures import ProcessPoolExecutor
@@ -12,7 +13,7 @@ import torch
 from smidgen_testing.fuzz.oracle import check, check_temporal
 from smidgen_testing.fuzz.programs import Recipe
 
-TEMPORAL_EVERY = 10
+TEMPORAL_EVERY = 20
 
 
 def failure(recipe):
@@ -45,6 +46,7 @@ def main():
     parser.add_argument("--shrink", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    gc.freeze()  # or every full collection walks all of torch
     seeds = range(options.first_seed, options.first_seed + options.models)
     outcomes = collections.Counter()
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:

@@ -41,10 +41,9 @@ def check_temporal(seed):
     stream = streamed(whole, 2, step)
     steps = torch.stack(signal[..., : signal.shape[2] // step * step].split(step, 2))
     wanted, delay = whole(signal), stream.signature.outputs[0].delay
-    runs = [
-        (targets.for_cortex_m(stream, r, seen), r.choice(["qemu", "qemu", "host"]), len(steps)),
-        (*targets.for_arm(stream, r, seen), _INTERPRETED_STEPS),
-    ]
+    runs = [(targets.for_cortex_m(stream, r, seen), r.choice(["qemu", "qemu", "host"]), len(steps))]
+    if r.random() < 0.3:
+        runs.append((*targets.for_arm(stream, r, seen), _INTERPRETED_STEPS))
     for build, on, count in runs:
         found = torch.cat([*build.run_stream(steps[:count], on=on)], 2)[..., delay:]
         frames = min(found.shape[2], wanted.shape[2])
@@ -72,9 +71,13 @@ def _check(model, r):
     if type_of(graph.inputs[0]).quant:  # every code, also those that calibration never saw
         like = buffers[0][0]
         buffers.append([torch.randint_like(like, *type_of(graph.inputs[0]).q.limits)])
-    firmware = targets.for_cortex_m(graph, r, seen, tight=model.image)
-    runs = [(firmware, "reference"), (firmware, "qemu"), targets.for_arm(graph, r, seen)]
-    runs += [(firmware, "host")] if r.random() < 0.3 else []
+    # Building takes most of the time, and more models find more than more builds of each.
+    backends = r.choice(["cortex-m"] * 3 + ["arm"] * 3 + ["both"])
+    runs = [targets.for_arm(graph, r, seen)] if backends != "cortex-m" else []
+    if backends != "arm" or model.image:
+        firmware = targets.for_cortex_m(graph, r, seen, tight=model.image)
+        runs += [(firmware, "reference"), (firmware, "qemu")]
+        runs += [(firmware, "host")] if r.random() < 0.3 else []
     expected = [expect(graph, sample) for sample in buffers]
     for build, on in runs:
         results = build.execute(buffers, on)

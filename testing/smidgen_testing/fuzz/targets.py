@@ -28,6 +28,7 @@ def for_cortex_m(graph, r, seen, tight=False):
         assert getattr(build.report, figure) <= budget, f"the {kind} budget is exceeded"
     layers = build.report.layers
     facts = {
+        f"ran on {core}": True,
         f"had a {kind} budget": kind,
         "had a group of layers that run row by row": any(x.group is not None for x in layers),
         "had a ring that wraps": build.report.details.get("rings that wrap"),
