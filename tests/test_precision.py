@@ -56,6 +56,7 @@ HARD = {
     "mixed units": standardizing,
     "magnitude": lambda: (of(lambda re, im: (re**2 + im**2).sqrt()), [rows, rows]),
     "log energy": lambda: (of(lambda x: (x.square().sum(1, keepdim=True) + 1e-9).log()), [rows]),
+    "mixed units, only moved": lambda: (of(lambda x: x.flip(1)), standardizing()[1]),
     "normalized": lambda: (of(normalized), [rows]),
 }
 

@@ -47,7 +47,7 @@ def find_float_nodes(
         for source in analysis.variables(node):
             if source in analysis.absorbed or analysis.roles[node] is Role.RESULT:
                 pending.append(source)
-            if analysis.roles[node] not in MOVES:
+            if analysis.roles[node] not in MOVES or not choices[node].activation:
                 pending += free_inputs.intersection(viewed(source, analysis))
         for state in states:
             if state.input in free_inputs and node in state:

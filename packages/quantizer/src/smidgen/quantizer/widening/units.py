@@ -31,7 +31,7 @@ class Unit:
 
 
 def find_units(analysis: Analysis) -> list[Unit]:
-    """A plain view is in none: it takes the precision of what it views."""
+    """A plain view is in none: it takes the precision of what it views, if that is computed."""
     leaders = Leaders()
     for node, role in analysis.roles.items():
         if node in analysis.absorbed:
@@ -45,6 +45,7 @@ def find_units(analysis: Analysis) -> list[Unit]:
     for calls in members.values():
         authors = [node for node in calls if analysis.roles[node] not in MOVES]
         authors += [node for node in calls if len(analysis.variables(node)) > 1]
+        authors += [node for node in calls if _returns_input(node, analysis)]
         results = [node for node in calls if dtype_of(node) and node not in analysis.absorbed]
         if authors:
             units.append(Unit(calls, results, trace_origin(authors[0]).layer))
@@ -54,3 +55,8 @@ def find_units(analysis: Analysis) -> list[Unit]:
         writers = {unit_of.get(x) for operand in operands for x in viewed(operand, analysis)}
         unit.sources = [other for other in units if other in writers] if writers else []
     return units
+
+
+def _returns_input(node: Node, analysis: Analysis) -> bool:
+    is_output = any(user.op == "output" for user in node.users)
+    return is_output and any(source.op == "placeholder" for source in viewed(node, analysis))
