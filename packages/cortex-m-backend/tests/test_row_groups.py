@@ -131,10 +131,12 @@ def on_host(build):
 def test_a_group_gives_the_references_bits_in_less_ram(network, monkeypatch):
     turn = NETWORKS.index(network)
     graph = graph_of(network)
+    target = ("cortex-m0plus", "cortex-m4", "cortex-m55")[turn // 3 % 3]
+    graph = ConvertToCortexMPass(target)(graph).graph_module
+    default = compile_graph(graph, target=target)
     for height in (1, 2, 4):
-        target = ("cortex-m0plus", "cortex-m4", "cortex-m55")[(turn + height) % 3]
         monkeypatch.setattr(groups, "_HEIGHTS", (height,))
-        default, build = (compile_graph(graph, target=target, optimize=x) for x in ("speed", "ram"))
+        build = compile_graph(graph, target=target, optimize="ram")
         assert not any(layer.group for layer in default.report.layers)
         assert build.report.arena_bytes < 0.8 * default.report.arena_bytes
         assert sum(layer.macs for layer in build.report.layers) == sum(

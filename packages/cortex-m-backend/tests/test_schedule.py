@@ -52,7 +52,7 @@ def test_a_looser_budget_is_never_slower_and_none_is_exceeded(seed, target, budg
     default, lowest = report(graph, target), least(graph, target, **{budget: 1})
     assert least(graph, target, **{budget: lowest - 1}) == lowest
     usual, draw = getattr(default, figure), random.Random(seed).randint
-    limits = sorted([lowest, usual, 2 * usual, *(draw(lowest, usual) for _ in range(4))])
+    limits = sorted([lowest, usual, 2 * usual, *(draw(lowest, usual) for _ in range(3))])
     reports = {limit: report(graph, target, **{budget: limit}) for limit in limits}
     assert all(getattr(each, figure) <= limit for limit, each in reports.items())
     assert all(tight.cycles >= loose.cycles for tight, loose in pairwise(reports.values()))

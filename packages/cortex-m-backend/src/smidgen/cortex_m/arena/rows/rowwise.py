@@ -15,7 +15,7 @@ import torch
 
 from smidgen.cortex_m.arena.program import Step
 from smidgen.cortex_m.cost.cycles import work_of
-from smidgen.cortex_m.kernels.kernel import Data, Layer
+from smidgen.cortex_m.kernels.kernel import Data, Layer, SelfCompiling
 from smidgen.cortex_m.kernels.portable.accumulating import accumulating_kernel, state_bytes
 from smidgen.cortex_m.kernels.selection import Candidates, Priced, layer_of
 from smidgen.cortex_m.targets import Target
@@ -129,7 +129,7 @@ def rowwise(step: Step, target: Target) -> Rowwise | None:
     if step.role == "fetch":
         rows = rows_of(type_of(step.node))
         return rows and Rowwise(step, None, rows)
-    if step.role != "layer" or step.body or len(step.outputs) > 1 or step.kernel.alignment > 4:
+    if step.role != "layer" or step.body or isinstance(step.node.target, SelfCompiling):
         return None
     layer = layer_of(step.node, target)
     axis, rows = row_axis(layer.output), rows_of(layer.output)
