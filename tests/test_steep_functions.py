@@ -25,3 +25,18 @@ def test_targets_give_the_references_bits(backend, target, on):
     assert len(graph.ops(ops.Table)) >= 2 * len(graph.inputs)
     (found,) = backend.compile_graph(graph.copy(), target=target).execute([sample], on)
     assert all(map(torch.equal, found, graph.execute(sample)))
+
+
+class Steep(torch.nn.Module):
+    def forward(self, x):
+        return x.sqrt(), (x + 1e-6).log()
+
+
+def test_a_models_sqrt_and_log_are_right_to_an_input_step_near_zero():
+    x, step = torch.cat([torch.tensor([0, 3e-4, 1e-3]), torch.linspace(0, 1, 997)])[None], 1 / 32767
+    build = cortex_m.compile(Steep(), (x,), calibration=[x], target="cortex-m4", precision="int16")
+    assert build.interface.inputs[0].dtype == "int16"
+    lows, highs = Steep()((x - step).clamp(min=0)), Steep()(x + step)
+    for found, low, high in zip(build.run(x), lows, highs, strict=True):
+        slack = 3 * step * low.abs().max()
+        assert ((low - slack <= found) & (found <= high + slack)).all()

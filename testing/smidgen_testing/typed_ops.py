@@ -321,10 +321,24 @@ def float_borders(m):
     yield m.add(ops.Dequantize(), m.input(TensorType((5,), torch.int32)))
 
 
+def transforms(m):
+    """In float, whatever the other cases are in."""
+    signal = m.input(TensorType.of((2, 3, 30), None))
+    spectrum = m.add(ops.RealFft(), signal)
+    yield from (
+        spectrum,
+        m.add(ops.RealFft(power=True), signal),
+        m.add(ops.InverseRealFft(), spectrum),
+    )
+
+
 FAMILIES = (
     convolutions, linear_layers, pools, long_reductions, arithmetic, functions, movement, ports,
-    rows, indices, products, resizing, loops,
+    rows, indices, products, resizing, loops, picking,
 )  # fmt: skip
+
+FLOAT_FAMILIES = float_borders, transforms
+"""These have floats for any dtype."""
 
 
 def graph_of(families, dtype, seed=0):

@@ -29,8 +29,8 @@ def assert_as_expected(graph, samples, outputs):
 @host
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.int16])
 def test_every_op_on_the_host(dtype):
-    families = [typed_ops.picking, typed_ops.float_borders]
-    graph = typed_ops.graph_of([*families, *typed_ops.FAMILIES * dtype.is_floating_point], dtype)
+    families = typed_ops.FAMILIES if dtype == torch.float32 else [typed_ops.picking]
+    graph = typed_ops.graph_of([*families, *typed_ops.FLOAT_FAMILIES], dtype)
     build, samples = compile_graph(graph, target="cortex-m0"), random_buffers(graph, 2)
     run = run_on_host(build.files, build.interface, samples, sanitize=True)
     assert_as_expected(graph, samples, run.outputs)

@@ -58,7 +58,12 @@ def elementwise_layers():
         yield on_floats(op, (2, 3, count), (2, 1, 1))
         yield on_floats(op, (2, 1, 2, 1, count), (1, 3, 1, 2, count))
         yield on_floats(ops.Clamp(0.0, (1.5, math.inf)[index % 2]), (count,))
-        steps = ops.Step("tanh"), ops.Step("atan"), ops.Step("affine", (2.0, -1.0))
+        steps = (
+            ops.Step("tanh"),
+            ops.Step("pow", (2,)),
+            ops.Step("atan"),
+            ops.Step("affine", (2, -1)),
+        )
         yield on_floats(ops.Table((*steps, ops.Step("clamp", (0.0, 1.0)))), (count,))
         quant = (Quant(0.02, -9), Quant(1e-4, 0, torch.int16), Quant(0.02, 200, torch.uint8))[
             index % 3

@@ -28,7 +28,8 @@ def test_every_kernel_has_a_formula():
 def test_the_formulas_still_fit_the_c():
     """If not, run `python -m benchmarks.portable_costs`."""
     core = "cortex-m4"
-    cases = [case for case in portable_layers(100) if not isinstance(case.op, ops.Embedding)]
+    drawn = [*portable_layers(100), *portable_layers(101)]  # so that no function has one caller
+    cases = [case for case in drawn if not isinstance(case.op, ops.Embedding)]
     results = check_layers(cases, core, select=portable_kernel, profile=True)
     errors = [
         abs(work_of(each.kernel, TARGETS[core]).instructions / each.instructions - 1)

@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 from smidgen.aten import transforms
 from smidgen.aten.constants import Constants
-from smidgen.aten.editor import Editor, add_attribute, by_position
+from smidgen.aten.editor import Editor, add_attribute, by_position, replace
 from smidgen.aten.registry import SPELLINGS, Role, lookup
 from smidgen.aten.spellings.fourier import Parts
 from smidgen.aten.toolkit import arguments, is_op, named_arguments, shape_of, trace_origin
@@ -43,7 +43,30 @@ def split_complex_values(module: GraphModule, editor: Editor) -> None:
     if any(map(_is_complex, module.graph.nodes)) or any(
         is_op(n, "stft") for n in module.graph.nodes
     ):
+        _recognise_powers(module, editor)
         _Splitting(module, editor).run()
+
+
+def _recognise_powers(module: GraphModule, editor: Editor) -> None:
+    """`view_as_real(z).pow(2).sum(-1)` is `z.abs().square()`, also from a real `stft`."""
+    for node in list(module.graph.nodes):
+        if is_op(node, "stft") and not _is_complex(node):
+            named = {**named_arguments(node), "return_complex": True}
+            spectrum = editor.call(node, by_position(node.target), *named.values())
+            replace(node, editor.call(node, torch.view_as_real, spectrum))
+        elif is_op(node, "sum.dim_IntList") and _is_square(squares := node.args[0]):
+            _, axes, keep_axis, dtype = arguments(node)
+            pairs, rank = squares.args[0], len(shape_of(squares))
+            if is_op(pairs, "view_as_real") and [*(axes or ())] in ([-1], [rank - 1]) and not dtype:
+                powers = editor.call(node, lambda z: z.abs().square(), pairs.args[0])
+                replace(
+                    node, editor.call(node, torch.unsqueeze, powers, -1) if keep_axis else powers
+                )
+    module.graph.eliminate_dead_code()
+
+
+def _is_square(node: Any) -> bool:
+    return is_op(node, "square") or (is_op(node, "pow.Tensor_Scalar") and node.args[1] == 2)
 
 
 def _is_complex(arg: object) -> bool:
@@ -70,7 +93,7 @@ class _Splitting:
     def run(self) -> None:
         graph = self._module.graph
         for node in list(graph.nodes):
-            involved = is_op(node, "stft") or any(map(_is_complex, (node, *node.all_input_nodes)))
+            involved = any(map(_is_complex, (node, *node.all_input_nodes)))
             if node.op == "output" and involved:
                 raise UnsupportedError(
                     "the model returns a complex tensor", "return torch.view_as_real of it"
@@ -153,7 +176,7 @@ class _Splitting:
         )
 
     def _part_by_part(self, node: Node) -> Any:
-        function = by_position(node.target)  # type: ignore[arg-type]
+        function = by_position(node.target)
         if node in self._in_powers:
             return self._call(node, function, *arguments(node))
 
@@ -193,11 +216,8 @@ class _Splitting:
         else:  # as `run_decompositions` leaves them
             if len(named["dim"]) > 1:
                 raise UnsupportedError("it transforms several axes", "transform one at a time")
-            length, (axis,), onesided = (
-                named.get("last_dim_size"),
-                named["dim"],
-                named.get("onesided"),
-            )
+            length, (axis,) = named.get("last_dim_size"), named["dim"]
+            onesided = bool(named.get("onesided"))
             norm = named["normalization"] / 2 if length is None else 1 - named["normalization"] / 2
         if is_op(node, *_SPECTRA):
             return self._call(node, transforms.rfft, x, length, axis, norm, onesided, power)
@@ -216,14 +236,13 @@ class _Splitting:
             raise UnsupportedError("it aligns frames to the window", "pad the signal instead")
         if named.get("center"):
             x = self._call(node, _centered, x, length // 2, named["pad_mode"])
-        spectrum = self._call(
+        return self._call(
             node,
             transforms.stft,
             *(x, length, named["hop_length"] or length // 4),
             None if (window == 1).all() else self._stored(node, window),
             *(named["normalized"], named["onesided"] is not False, node in self._in_powers),
         )
-        return spectrum if _is_complex(node) else self._call(node, _as_real, spectrum)
 
     def _istft(self, node: Node, named: dict[str, Any]) -> Any:
         if named["return_complex"]:

@@ -231,7 +231,7 @@ def _rounding_error(op: Op, size: Tensor, *inputs: Value) -> Tensor:
     if isinstance(op, ops.AvgPool2d):
         return _summing_error(math.prod(op.window.kernel), op(*magnitudes).real, size)
     if isinstance(op, ops.ResizeBilinear):
-        return 4 * _EPSILON * op(*magnitudes).real
+        return torch.mul(op(*magnitudes).real, 4 * _EPSILON)
     if isinstance(op, ops.RealFft | ops.InverseRealFft):
         return _transform_error(size, power=isinstance(op, ops.RealFft) and op.power)
     if isinstance(op, ops.Softmax | ops.LogSoftmax | ops.Normalize):

@@ -2,7 +2,7 @@
 
 Each C function has a formula that is linear in a few counts, which come from a call's own
 arguments. `benchmarks.portable_costs` fits the factors to runs of GCC's code at `-O2`, and writes
-them to `portable.json`.
+them to `portable.json`. They err high where GCC specializes a function that only one layer calls.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def _record(value: Any) -> Any:
 
 def _walk(p: Any) -> tuple[int, int]:
     """Its rows and its steps."""
-    axes = np.frombuffer(bytes(p.walk.axes.content), "<i4") if p.walk.axes else []
+    axes = np.frombuffer(bytes(p.walk.axes.content) if p.walk.axes else b"", "<i4")
     rows = math.prod(map(int, axes[::3]))
     return rows, rows * p.walk.length
 

@@ -33,10 +33,10 @@ from smidgen.ir.ops.weighted import Weighted, Weights
 from smidgen.ir.ops.window import Window
 
 ALL_OPS = (
-    AdaptivePool2d, Add, ArgMax, AvgPool2d, Clamp, Concat, Constant, Conv2d, Custom, Embedding,
-    Extremum, Hardswish, Item, Linear, LogSoftmax, MatMul, MaxPool2d, Mean, Mul, Normalize, Pad,
-    Permute, ReduceMax, Relabel, Requantize, Reshape, ResizeBilinear, Scan, Slice, Softmax, Table,
-    Take,
+    AdaptivePool2d, Add, ArgMax, AvgPool2d, Clamp, Concat, Constant, Conv2d, Custom, Dequantize,
+    Embedding, Extremum, Gather, Hardswish, InverseRealFft, Item, Linear, LogSoftmax, MatMul,
+    MaxPool2d, Mean, Mul, Normalize, Pad, Permute, Quantize, RealFft, ReduceMax, Relabel,
+    Requantize, Reshape, ResizeBilinear, Scan, Slice, Softmax, Table, Take, TopK,
 )  # fmt: skip
 """Every op that a backend must lower or refuse."""
 

@@ -72,6 +72,6 @@ def quantize(layer: Layer, op: ops.Quantize) -> Iterator[Kernel]:
 
 
 def dequantize(layer: Layer, op: ops.Dequantize) -> Iterator[Kernel]:
-    if has_vectors(layer):
-        routine = vector_elementwise.dequantize(op, layer.inputs[0])
-        yield _tuned(layer, float_elementwise.dequantize(layer, op), [routine])
+    unit = vector_elementwise if has_vectors(layer) else scalar_elementwise
+    routine = unit.dequantize(op, layer.inputs[0])
+    yield _tuned(layer, float_elementwise.dequantize(layer, op), [routine])

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Routine, SReg
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT, FpuAssembler, bits_of, singles
 from smidgen.cortex_m.kernels.strides import Stride
-from smidgen.ir import ops
+from smidgen.ir import TensorType, ops
 
 _INPUT, _OUTPUT = R0.named("input"), R1.named("output")
+_BATCH = 8
+"""The floats in one turn of a loop."""
 
 
 def _batches(asm: FpuAssembler, count: int, size: int) -> Iterator[int]:
@@ -25,16 +27,17 @@ def _batches(asm: FpuAssembler, count: int, size: int) -> Iterator[int]:
 
 def combine_row(asm: FpuAssembler, mnemonic: str, row: Stride) -> list[int]:
     """One row from r0 and r1 to r2. Returns how far the three have moved."""
-    most = 8
-    operands = list(zip((singles(0, most), singles(most, most)), (R0, R1), row.steps, strict=True))
+    operands = list(
+        zip((singles(0, _BATCH), singles(_BATCH, _BATCH)), (R0, R1), row.steps, strict=True)
+    )
     for floats, pointer, step in operands:
         if not step:
             asm.load_floats(floats[:1], pointer)
-    for size in _batches(asm, row.size, most):
+    for size in _batches(asm, row.size, _BATCH):
         for floats, pointer, step in operands:
             if step:
                 asm.load_floats(floats[:size], pointer, size * FLOAT)
-        results = singles(0 if row.steps[0] else most, size)
+        results = singles(0 if row.steps[0] else _BATCH, size)
         for index, result in enumerate(results):
             asm.emit(mnemonic, result, *(floats[index * step] for floats, _, step in operands))
         asm.store_floats(results, R2, size * FLOAT)
@@ -42,9 +45,40 @@ def combine_row(asm: FpuAssembler, mnemonic: str, row: Stride) -> list[int]:
 
 
 def function(step: ops.Step, count: int) -> Routine | None:
+    """The routine for one of `passes_of`, if it has one."""
+    if step.function in ("at_least", "clamp") and step.arguments[0] == 0:
+        return _relu(step, count)
+    return _arithmetic(step, count) if step.function in ("affine", "square") else None
+
+
+def _set(asm: FpuAssembler, target: SReg, value: float) -> SReg:
+    asm.constant(R2, bits_of(value))
+    asm.set_floats([target], [R2])
+    return target
+
+
+def _arithmetic(step: ops.Step, count: int) -> Routine:
+    asm = FpuAssembler(f"float_{step.function}", f"{step.function} of {count} floats.")
+    operations: list[tuple[str, SReg | None]] = [("vmul.f32", None)]  # None is the float itself
+    if step.function == "affine":
+        factor, offset = step.arguments
+        operations = (
+            [("vmul.f32", _set(asm, SReg(_BATCH, "factor"), factor))] if factor != 1 else []
+        )
+        if offset:
+            operations.append(("vadd.f32", _set(asm, SReg(_BATCH + 1, "offset"), offset)))
+    for size in _batches(asm, count, _BATCH):
+        floats = singles(0, size)
+        asm.load_floats(floats, _INPUT, size * FLOAT)
+        for mnemonic, operand in operations:
+            for x in floats:
+                asm.emit(mnemonic, x, x, operand or x)
+        asm.store_floats(floats, _OUTPUT, size * FLOAT)
+    return asm.finish()
+
+
+def _relu(step: ops.Step, count: int) -> Routine:
     """ReLU and ReLU6 compare the floats' bits as integers, so they need not wait for the FPU."""
-    if step.function not in ("at_least", "clamp") or step.arguments[0] != 0:
-        return None
     asm = FpuAssembler("float_relu", f"ReLU of {count} floats. NaN stays as it is.")
     words, above = (R2, R3, R4, R5), R6.named("bits above the limit")
     negative_infinity, high, room = R7.named("-inf"), R8.named("limit"), R9.named("inf - limit")
@@ -69,11 +103,10 @@ def function(step: ops.Step, count: int) -> Routine | None:
 
 def quantize(op: ops.Quantize, count: int) -> Routine:
     asm, dtype = FpuAssembler("quantize", f"Quantizes {count} floats."), op.quant.dtype
-    code, zero_point, factor = R2.named("code"), R3.named("zero point"), SReg(4, "1 / scale")
-    asm.constant(code, bits_of(op.factor))
-    asm.set_floats([factor], [code])
+    code, zero_point = R2.named("code"), R3.named("zero point")
+    factor = _set(asm, SReg(_BATCH, "1 / scale"), op.factor)
     asm.constant(zero_point, op.quant.zero_point)
-    for size in _batches(asm, count, factor.number):
+    for size in _batches(asm, count, _BATCH // 2):
         floats = singles(0, size)
         asm.load_floats(floats, _INPUT, size * FLOAT)
         for x in floats:
@@ -86,4 +119,31 @@ def quantize(op: ops.Quantize, count: int) -> Routine:
                 asm.qadd(code, code, zero_point)
             (asm.ssat if dtype.is_signed else asm.usat)(code, 8 * dtype.itemsize, code)
             (asm.strb if dtype.itemsize == 1 else asm.strh)(code, _OUTPUT.post(dtype.itemsize))
+    return asm.finish()
+
+
+def dequantize(op: ops.Dequantize, x: TensorType) -> Routine:
+    asm, size_of_code = (
+        FpuAssembler("dequantize", f"Dequantizes {x.numel} codes."),
+        x.dtype.itemsize,
+    )
+    factor, pair = (
+        _set(asm, SReg(_BATCH, "scale"), op.factor(x)),
+        (R2.named("code"), R3.named("code")),
+    )
+    loads = {1: asm.ldrsb if x.dtype.is_signed else asm.ldrb, 2: asm.ldrsh, 4: asm.ldr}
+    for size in _batches(asm, x.numel, _BATCH):
+        floats = singles(0, size)
+        for at in range(0, size, 2):
+            codes = pair[: size - at]
+            for code in codes:
+                loads[size_of_code](code, _INPUT.post(size_of_code))
+            for code in codes:
+                asm.add_constant(code, code, -x.quant.zero_point if x.quant else 0)
+            asm.set_floats(floats[at : at + 2], codes)
+        for real in floats:
+            asm.vcvt_f32_s32(real, real)
+        for real in floats if op.factor(x) != 1 else ():
+            asm.vmul_f32(real, real, factor)
+        asm.store_floats(floats, _OUTPUT, size * FLOAT)
     return asm.finish()
