@@ -193,7 +193,7 @@ def test_operands_keep_their_multipliers_in_either_order():
     outputs = [
         m.add(ops.Add(alpha, quant=m.quant(6)), m.x(*first, quant=a), m.x(*second, quant=b))
         for alpha in (1.0, -1.0)
-        for first, second in (((3, 4), (1, 4)), ((1, 4), (3, 4)))
+        for first, second in (((3, 4), (1, 4)), ((1, 4), (3, 4)), ((1, 1), (3, 4)))
         for a, b in ((fine, coarse), (coarse, fine), (fine, fine))
     ]
     build = arm.compile_graph(m.finish(outputs), target=U55, check=False)

@@ -34,6 +34,7 @@ class Limits:
         argmax: Whether it has ARGMAX for every type and axis.
         resize: Whether it has RESIZE for every ratio and rescale.
         wide_matmul: Whether it has MATMUL for int16.
+        scaled_reversal: Whether it can scale both operands as it subtracts from a broadcast one.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Limits:
     argmax: bool = True
     resize: bool = True
     wide_matmul: bool = True
+    scaled_reversal: bool = True
 
 
 TOSA_INTEGER = Limits("TOSA's integer profile")
@@ -76,6 +78,12 @@ ETHOS_U85 = Limits(
     resize=False,
 )
 ETHOS_U55 = replace(
-    ETHOS_U85, name="the Ethos-U55", few_to_add=0, gather=False, argmax=False, wide_matmul=False
+    ETHOS_U85,
+    name="the Ethos-U55",
+    few_to_add=0,
+    gather=False,
+    argmax=False,
+    wide_matmul=False,
+    scaled_reversal=False,
 )
 ETHOS_U65 = replace(ETHOS_U55, name="the Ethos-U65")

@@ -14,12 +14,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from smidgen.arm.ethos_u.interpreter.arithmetic import Elementwise
 from smidgen.arm.ethos_u.interpreter.commands import Command, Payload
 from smidgen.arm.ethos_u.interpreter.registers import U55_REGISTERS, Operation
-from smidgen.arm.ethos_u.interpreter.u55 import SCALE_MODE_BIT, ScaleMode
+from smidgen.arm.ethos_u.interpreter.u55 import REVERSED_BIT, SCALE_MODE_BIT, ScaleMode
 
 _CODES = {name: code for code, name in U55_REGISTERS.items()}
-_PRECISION, _SCALE_A, _SCALE_B = (_CODES[x] for x in ("IFM_PRECISION", "OPA_SCALE", "OPB_SCALE"))
+_PRECISION, _BROADCAST = _CODES["IFM_PRECISION"], _CODES["IFM2_BROADCAST"]
+_SCALE_A, _SCALE_B = _CODES["OPA_SCALE"], _CODES["OPB_SCALE"]
 _KERNELS = (Operation.CONV, Operation.DEPTHWISE, Operation.POOL, Operation.ELEMENTWISE)
 
 
@@ -32,25 +34,31 @@ def scale_both_operands(commands: bytes) -> bytes:
 
 
 def _mended(commands: Iterable[Command]) -> Iterator[Command]:
-    """Vela sets a register only when it changes, so the three are set anew for each operation."""
+    """Vela sets a register only when it changes, so these four are set anew for each operation."""
     meant: dict[int, int] = {}
     emitted: dict[int, int] = {}
     for command in commands:
-        if command.code in (_PRECISION, _SCALE_A, _SCALE_B):
+        if command.code in (_PRECISION, _BROADCAST, _SCALE_A, _SCALE_B):
             meant[command.code] = command.value
             continue
         if command.code in _KERNELS:
-            wanted = _registers_for(meant)
+            wanted = _registers_for(command, meant)
             yield from (Command(*pair) for pair in wanted.items() if pair not in emitted.items())
             emitted = wanted
         yield command
 
 
-def _registers_for(meant: dict[int, int]) -> dict[int, int]:
+def _registers_for(operation: Command, meant: dict[int, int]) -> dict[int, int]:
     mode = meant[_PRECISION] >> SCALE_MODE_BIT & 3
     # A scale with a shift, or without a larger one beside it, is a true use of the other modes.
     if mode == ScaleMode.BOTH or not meant[_SCALE_A] <= meant[_SCALE_B] < 1 << 15:
         return dict(meant)
     smaller, larger = meant[_SCALE_A], meant[_SCALE_B]
     of_a, of_b = (smaller, larger) if mode == ScaleMode.ONLY_A else (larger, smaller)
-    return {_PRECISION: meant[_PRECISION] & ~(3 << SCALE_MODE_BIT), _SCALE_A: of_a, _SCALE_B: of_b}
+    broadcast, reversal = meant[_BROADCAST], 1 << REVERSED_BIT
+    # Which multiplier a reversed operand gets is not known, and a sum needs no reversal.
+    # The lowering avoids a difference that does.
+    if broadcast & reversal and operation.value == Elementwise.ADD:
+        broadcast, of_a, of_b = broadcast & ~reversal, of_b, of_a
+    precision = meant[_PRECISION] & ~(3 << SCALE_MODE_BIT)
+    return {_PRECISION: precision, _BROADCAST: broadcast, _SCALE_A: of_a, _SCALE_B: of_b}

@@ -88,7 +88,9 @@ def rescale_of_clipped_codes(m: Meeting) -> bool:
     if m.reader.operator != "RESCALE" or is_wide(m.value) or _input_zero_point(m.reader):
         return False
     if is_unit_rescale(m.reader):
-        return m.source.operator == "RESCALE" and not is_wide(m.reader.outputs[0])
+        # Widening a sum's result in place would also undo the fusion of its operands' rescales.
+        narrows = not is_wide(m.reader.outputs[0])
+        return m.source.operator == "RESCALE" and (narrows or m.writer.operator in BINARY)
     return is_unit_rescale(m.source) or m.source.operator in ("MAX_POOL2D", "REDUCE_MAX")
 
 

@@ -58,7 +58,8 @@ def wrap(x: Values, bits: int) -> Values:
 
 
 def clip(x: Values, low: int, high: int) -> Values:
-    return np.minimum(np.maximum(x, low), high)
+    clipped: Values = np.minimum(np.maximum(x, low), high)
+    return clipped
 
 
 def look_up_int8(table: bytes, codes: Values) -> Values:

@@ -64,7 +64,7 @@ class Memory:
         """Bytes that are no sample's own, such as weights that were copied to the scratch."""
         rows = self.view(region, address, (length,))
         require((rows == rows[0]).all(), "it takes weights or a table from where there are none")
-        return rows[0].tobytes()
+        return bytes(rows[0].tobytes())
 
 
 def store(view: NDArray[Any], values: NDArray[Any]) -> None:

@@ -29,6 +29,9 @@ from smidgen.arm.ethos_u.interpreter.weights import channel_records
 SCALE_MODE_BIT = 8
 """Where `IFM_PRECISION` has its `ScaleMode`."""
 
+REVERSED_BIT = 6
+"""The bit of `IFM2_BROADCAST` that makes `IFM2` operand A, and `IFM` operand B."""
+
 _ROUNDINGS = {0: Rounding.DOUBLE, 2: Rounding.NATURAL}
 _ACCUMULATOR_BITS = {0: 32, 1: 40}
 _CLIP_TO_OUTPUT, _CLIP_TO_INT16 = 0, 5
@@ -107,11 +110,10 @@ class U55(Npu):
         operands = [self.read("IFM", self.output_shape, pointwise=True)]
         if not function.is_unary:
             require(self.dtype("IFM").itemsize == self.dtype("IFM2").itemsize, "its inputs differ")
-            is_reversed = self.registers.bits("IFM2_BROADCAST", 6)
-            operands.insert(0 if is_reversed else 1, self._second_operand())
+            operands.insert(0 if self._is_reversed else 1, self._second_operand())
         has_words = 4 in (self.dtype("IFM").itemsize, self.dtype("OFM").itemsize)
         if function in (Elementwise.ADD, Elementwise.SUB):
-            operands = self._scaled(*operands, has_words)
+            operands = self._scaled(operands[0], operands[1], has_words)
         result = function(operands, self._rounding("OFM"))
         if function in (Elementwise.ADD, Elementwise.SUB, Elementwise.MUL, Elementwise.ABS):
             require_known(self._has_global_scale, "arithmetic without a scale")
@@ -131,6 +133,8 @@ class U55(Npu):
         if mode == ScaleMode.BOTH:
             of_a, of_b = (self.registers.bits(f"OP{each}_SCALE", 0, 16) for each in "AB")
             require_known(not has_words or of_a == of_b == 1, "scaled operands with 32 bits")
+            # Whether the multipliers swap with the operands cannot be told from Vela's source.
+            require_known(not self._is_reversed or of_a == of_b, "scales of reversed operands")
             return [a * of_a, b * of_b]
         require_known(not has_words, "scaled operands with 32 bits")
         headroom = 20 if self.dtype("IFM").itemsize == 1 else 15
@@ -139,6 +143,10 @@ class U55(Npu):
         if mode == ScaleMode.ONLY_A:
             return [scale(a), b << (headroom - 1)]
         return [a << (headroom - 1), scale(b)]
+
+    @property
+    def _is_reversed(self) -> bool:
+        return bool(self.registers.bits("IFM2_BROADCAST", REVERSED_BIT))
 
     @property
     def _has_global_scale(self) -> bool:

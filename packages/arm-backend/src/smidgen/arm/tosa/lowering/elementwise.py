@@ -64,9 +64,15 @@ def _add(p: Program, op: ops.Add, a: Operand, b: Operand) -> Variable:
         second = second if abs(op.alpha) == 1 else multiply(p, second, abs(op.alpha))
         return binary(p, "SUB" if op.alpha < 0 else "ADD", first, second)
     plan = op.plan(a.type, b.type)
-    first = rescale(p, first, Rescale(plan.a_multiplier, 0), DType.INT32, input_zero=a.zero_point)
-    by = Rescale(abs(plan.b_multiplier), 0)
-    second = rescale(p, second, by, DType.INT32, input_zero=b.zero_point)
+    is_reversed = plan.b_multiplier < 0 and a.type.numel < max(b.type.numel, 2)
+
+    def scaled(x: Variable, zero_point: int, multiplier: int) -> Variable:
+        if is_reversed and not p.limits.scaled_reversal:  # as products, which Vela leaves apart
+            return multiply(p, widen(p, x, zero_point), multiplier)
+        return rescale(p, x, Rescale(multiplier, 0), DType.INT32, input_zero=zero_point)
+
+    first = scaled(first, a.zero_point, plan.a_multiplier)
+    second = scaled(second, b.zero_point, abs(plan.b_multiplier))
     if plan.b_multiplier >= 0 and _should_swap(a, b):
         first, second = second, first
     total = binary(p, "SUB" if plan.b_multiplier < 0 else "ADD", first, second)
