@@ -48,8 +48,9 @@ def assert_tosa_agrees(target, profiles, graph, samples, expected):
 
 
 def test_every_op_has_a_lowering_and_a_case():
-    assert [op for op in ops.ALL_OPS if lowering_of(op) is None] == [ops.Item]  # the walk does it
-    graphs = every_op(torch.int8)[0], graph_of([typed_ops.float_borders], torch.int8)
+    without = {op for op in ops.ALL_OPS if lowering_of(op) is None}
+    assert without == {ops.Item, ops.RealFft, ops.InverseRealFft}  # the walk does or refuses them
+    graphs = every_op(torch.int8)[0], graph_of(typed_ops.FLOAT_FAMILIES, torch.int8)
     covered = {type(op) for graph in graphs for _, op in graph.ops(Op)}
     assert set(ops.ALL_OPS) - covered == {ops.Custom}  # its lowering refuses
     assert set(FORMULAS) == set(FUNCTIONS)
