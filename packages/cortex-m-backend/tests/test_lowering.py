@@ -27,7 +27,7 @@ def assert_exact(graph, on, target="cortex-m4"):
 
 def test_every_op_is_lowered_or_refused():
     lowered = set()
-    for family in typed_ops.FAMILIES:
+    for family in (*typed_ops.FAMILIES, *typed_ops.FLOAT_FAMILIES):
         graph = typed_ops.graph_of([family], torch.int8)
         assert compile_graph(graph, target="cortex-m0").report.layers
         lowered |= {type(op) for _, op in graph.ops(Op)}
