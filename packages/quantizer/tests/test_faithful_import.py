@@ -203,6 +203,15 @@ def test_a_write_shows_through_whatever_returns_its_input(view):
     assert_imports(of(function), [(X,)])
 
 
+def test_a_write_that_only_inference_allows():
+    def function(m, x):
+        y = m.fc(x)
+        y.chunk(2, 1)[0].relu_()
+        return y
+
+    assert_imports(Model(function, fc=nn.Linear(8, 8)), [(X,)])
+
+
 def test_a_write_to_an_empty_slice():
     def function(x):
         y = x * 2
@@ -404,6 +413,7 @@ def test_a_real_branch_is_refused_with_its_line(function, capfd):
     with pytest.raises(SmidgenError, match=r"tensor's values\n  at .*import\.py:\d+: lambda x"):
         capture(of(function), X / 10)
     assert not capfd.readouterr().err
+    assert not torch.overrides.has_torch_function((X,))  # no mode of the tracer is left on
 
 
 # Limits

@@ -30,7 +30,7 @@ def export(
 ) -> ExportedProgram:
     logging.getLogger("smidgen").info("Exporting")
     try:
-        with Idioms(answers or {}).inside(model), _without_torchs_reports():
+        with torch.no_grad(), Idioms(answers or {}).inside(model), _without_torchs_reports():
             return torch.export.export(model, *example, strict=False)
     except Exception as error:  # the user's forward() can raise anything
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -8,6 +8,7 @@ with the other answer the model raises an error, or computes just the same.
 from __future__ import annotations
 
 import dis
+import functools
 import sys
 import traceback
 from collections import Counter
@@ -177,19 +178,21 @@ class Idioms(_Questioned):
     def inside(self, model: nn.Module) -> Iterator[None]:
         """Be active inside `forward` only, and not in export's own code around it."""
 
-        def enter(module: nn.Module, args: Any) -> None:
-            self._weights = {id(x) for x in (*module.parameters(), *module.buffers())}
-            self.__enter__()  # type: ignore[no-untyped-call]
+        own, forward = vars(model).get("forward"), model.forward
 
-        def leave(module: nn.Module, args: Any, result: Any) -> Any:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-            return self._current(result)
+        @functools.wraps(forward)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            self._weights = {id(x) for x in (*model.parameters(), *model.buffers())}
+            with self:
+                return self._current(forward(*args, **kwargs))
 
-        with (
-            model.register_forward_pre_hook(enter, prepend=True),
-            model.register_forward_hook(leave, always_call=True),
-        ):
+        vars(model)["forward"] = traced  # under export, no hook runs after an exception
+        try:
             yield
+        finally:
+            del vars(model)["forward"]
+            if own is not None:
+                vars(model)["forward"] = own
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _TESTS or func in _NUMBERS:
