@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from smidgen.aten.batch_norm import fold_batch_norms
+from smidgen.aten.complex_values import split_complex_values
 from smidgen.aten.constants import Constants
 from smidgen.aten.editor import Editor, by_position, inline, replace
 from smidgen.aten.masks import recognise_softmax_masks
@@ -33,6 +34,7 @@ def canonicalize(module: GraphModule, keep: Collection[object] = ()) -> GraphMod
     remove_in_place_ops(module)
     module.graph.eliminate_dead_code()
     editor = Editor()
+    split_complex_values(module, editor)
     _decompose_all(module, editor, [*keep, BATCH_NORM])
     recognise_softmax_masks(module, editor)
     if BATCH_NORM not in keep:

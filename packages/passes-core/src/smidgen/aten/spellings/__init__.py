@@ -4,6 +4,7 @@ from smidgen.aten.spellings import (
     arithmetic,
     attention,
     convolution,
+    fourier,
     gather,
     linear,
     movement,
@@ -19,6 +20,7 @@ from smidgen.aten.spellings import (
 )
 
 __all__ = [
-    "arithmetic", "attention", "convolution", "gather", "linear", "movement", "normalization",
-    "patches", "picking", "pooling", "recurrent", "reduction", "softmax", "unary", "volumes",
+    "arithmetic", "attention", "convolution", "fourier", "gather", "linear", "movement",
+    "normalization", "patches", "picking", "pooling", "recurrent", "reduction", "softmax", "unary",
+    "volumes",
 ]  # fmt: skip
