@@ -48,6 +48,7 @@ nav:
       - float.md
       - fitting.md
       - streaming.md
+      - audio-front-end.md
       - operators.md
       - integration.md
       - from-tflite-micro.md
