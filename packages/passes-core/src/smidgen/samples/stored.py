@@ -42,12 +42,16 @@ class StoredSamples:
 
     @classmethod
     def by_folder(
-        cls, root: Path, files: Sequence[Path], samples: list[tuple[Tensor, ...]], notes: list[str]
+        cls,
+        root: Path,
+        files: Sequence[Path],
+        samples: Sequence[tuple[Tensor, ...]],
+        notes: list[str],
     ) -> StoredSamples:
         """With one row for each of `files`, whose folders under `root` may name their classes."""
         paths = [file.relative_to(root).parts for file in files]
         if any(len(parts) < 2 for parts in paths):
-            return cls(samples, notes)
+            return cls(list(samples), notes)
         folders = [parts[0] for parts in paths]
         names = sorted(set(folders))
         numbered = all(name.isdecimal() and len(name) < 10 for name in names)
@@ -56,7 +60,7 @@ class StoredSamples:
             shown = ", ".join(f"'{name}' is {number[name]}" for name in names[:_MOST_NAMED])
             notes = [*notes, f"The folders in '{root}' are classes: {shown}{_and_so_on(names)}."]
         classes = torch.tensor([number[folder] for folder in folders])
-        return cls(samples, notes, classes, () if numbered else names)
+        return cls(list(samples), notes, classes, () if numbered else names)
 
 
 def in_runs(rows: Tensor, port: Port) -> Sequence[Tensor]:

@@ -39,7 +39,8 @@ def find_delay_line(state: Node, following: Node, taken: Collection[Node]) -> De
         taken: Nodes that belong to other delay lines.
     """
     moved = _moved_from(state, taken)
-    sources, pending = set(), [following] if following in moved else []
+    sources: set[Node] = set()
+    pending = [following] if following in moved else []
     while pending:
         for operand in operands(pending.pop()):
             (pending.append if operand in moved else sources.add)(operand)

@@ -196,7 +196,8 @@ def _pad(layer: Layer) -> Stream | None:
     if any(map(any, others)):
         stream = layer.lines.settled(stream)
         stream = replace(stream, node=layer.lines.b.add(replace(op, amounts=others), stream.node))
-    return layer.lines.padded(stream, *op.amounts[stream.axis], op.fill(layer.whole))
+    before, after = op.amounts[stream.axis]
+    return layer.lines.padded(stream, before, after, op.fill(layer.whole))
 
 
 def _concat(layer: Layer) -> Stream | None:

@@ -87,8 +87,8 @@ class Rewriting:
             first, whole = streams[0], type_of(node)
             layer = Layer(op, values, whole, self._lines, partial(self._note_inexact, node))
             if not layers.leaves_one_frame(layer):
-                if result := layers.follow(layer):
-                    return result
+                if stream := layers.follow(layer):
+                    return stream
             elif isinstance(op, ops.Slice | ops.Take) and first.repeats == 1:
                 # Such as x[:, -1], for which no window has to be kept.
                 picks = layers.picks_of(op, first.axis, first.length)
