@@ -213,7 +213,7 @@ def meaning(file: CorpusFile) -> list[Tensor]:
     for x in file.inputs:
         found = _unrounded(file.module, [x, *values[1:]])
         for source, result in state.items():
-            values[source] = found[result]
+            values[source] = found[result].reshape(values[source].shape)
         steps.append([y for index, y in enumerate(found) if index not in state.values()])
     return [torch.stack(each) for each in zip(*steps, strict=True)]
 

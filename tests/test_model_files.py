@@ -185,3 +185,16 @@ def test_a_mutated_file_gives_a_refusal_or_a_build(suffix, tmp_path):
             warnings.simplefilter("ignore")
             outcomes[outcome(path)] += 1
     assert outcomes["refusal"] and outcomes["build"]
+
+
+@pytest.mark.parametrize(
+    "transform", ["STFT(x, step, window)", "DFT<onesided = 1>(x)", "DFT(x, length)"]
+)
+def test_onnx_spectra_are_ffts(transform):
+    text = f"g (float[1, 60, 1] x) => (float y) {{ z = {transform} y = Mul(z, z) }}"
+    model = parsed(text, step=np.int64(8), length=np.int64(64), window=np.hanning(20).astype("f4"))
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    x = noise(1, 60, 1)
+    build = cortex_m.compile(loaded(model), target="cortex-m4", precision="float32")
+    assert any("fft" in kind.__name__.lower() for kind in kinds(build.graph))
+    assert_close([build.run(x)], run_in_onnxruntime(model, [x]), 1e-3)

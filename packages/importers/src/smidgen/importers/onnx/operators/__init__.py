@@ -16,12 +16,13 @@ from smidgen.importers.onnx.operators import (
     recurrent,
     reductions,
     resizing,
+    spectra,
 )
 from smidgen.importers.table import Table
 
 _FAMILIES = (
     constants, control, elementwise, indexing, layers, learning, movement, normalization, quantized,
-    recurrent, reductions, resizing,
+    recurrent, reductions, resizing, spectra,
 )  # fmt: skip
 
 TABLE = Table({name: entry for family in _FAMILIES for name, entry in family.table.items()})

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from smidgen.importers.recorder import integer, integers, is_known, known
+from smidgen.importers.recorder import integers, is_known
 from smidgen.importers.refusals import damaged, unsupported
 from smidgen.importers.shared import arithmetic, windows
 from smidgen.importers.shared.windows import Window
@@ -166,29 +166,6 @@ def _col2im(
         x, size, kernel, window.dilation, window.before, window.stride
     )
     return result
-
-
-@table.add("STFT")
-def _stft(
-    signal: Tensor,
-    frame_step: Tensor,
-    window: Tensor | None = None,
-    frame_length: Tensor | None = None,
-    *,
-    onesided: int = 1,
-) -> Tensor:
-    """A convolution with the windowed cosines and sines."""
-    if signal.dim() == 3 and signal.shape[2] != 1:
-        raise unsupported("its signal is complex")
-    taper = (
-        torch.ones(integer(frame_length, "length")) if window is None else known(window, "window")
-    )
-    length = len(taper)
-    bins = torch.arange(length // 2 + 1 if onesided else length, dtype=torch.float64)
-    angles = torch.outer(bins, torch.arange(length, dtype=torch.float64)) * (-2 * math.pi / length)
-    weight = (torch.stack([angles.cos(), angles.sin()], 1) * taper).float().reshape(-1, 1, length)
-    frames = F.conv1d(signal.reshape(len(signal), 1, -1), weight, None, integer(frame_step, "step"))
-    return frames.transpose(1, 2).reshape(len(signal), -1, len(bins), 2)
 
 
 @table.add("Attention")
