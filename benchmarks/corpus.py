@@ -64,6 +64,7 @@ class Results:
 
     def add(self, table: str, *row: object) -> None:
         self.rows.setdefault(table, []).append(row)
+        print(" ", *row, file=sys.stderr, flush=True)  # a whole run takes minutes
 
     def require(self, holds: bool, miss: str) -> None:
         if not holds:
