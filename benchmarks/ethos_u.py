@@ -44,33 +44,31 @@ def main(arguments: Sequence[str] | None = None) -> None:
         ).graph
         # The published autoencoder for TFLite has per-tensor weights, which need fewer scales.
         peer = "tflite" if name in mlperf_tiny.CNNS else "executorch"
+        builds = []
         for target in NPUS:
             build = arm.compile_graph(
                 graph, target=target, remove_constant_channels=not options.keep_channels
             )
             for place in ("tosa", "npu"):
                 require_same_bits(build, benchmark, place, CHECKED_SAMPLES)
-            if options.data and not options.quick:
-                accuracies.append(accuracy_on_npu(build, benchmark))
+            builds.append(build)
             figures.append(Figures(name, build.report, peer, baselines))
             if options.profile:
                 print_layers(figures[-1])
         if with_vgf:
             vgf = arm.compile_graph(graph, target="vgf")
             require_same_bits(vgf, benchmark, "vgf", CHECKED_SAMPLES)
+        if options.data and not options.quick:
+            on_npus = [accuracy_row(each, benchmark, "npu")[-1] for each in builds]
+            accuracies.append([*accuracy_row(builds[0], benchmark, "reference"), *on_npus])
     print_figures(figures)
     places = "The VGF, the TOSA reference model" if with_vgf else "The TOSA reference model"
     print(f"\n{places} and each command stream gave the reference's bits.")
     if accuracies:
-        header = "Model", "NPU", "Samples", "Metric", "Float", "Reference", "Command stream"
+        header = "Model", "Samples", "Metric", "Float", "Reference", *NPUS
         print_table("Accuracy", header, accuracies)
     if misses := [miss for each in figures for miss in each.misses(**LARGEST_RATIOS)]:
         sys.exit("\n".join(misses))
-
-
-def accuracy_on_npu(build: arm.ArmBuild, benchmark: mlperf_tiny.Benchmark) -> list[object]:
-    name, *on_reference = accuracy_row(build, benchmark, "reference")
-    return [name, build.report.target, *on_reference, accuracy_row(build, benchmark, "npu")[-1]]
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:

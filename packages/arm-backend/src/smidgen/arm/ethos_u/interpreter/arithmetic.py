@@ -63,7 +63,8 @@ def clip(x: Values, low: int, high: int) -> Values:
 
 
 def look_up_int8(table: bytes, codes: Values) -> Values:
-    return np.frombuffer(table, np.int8).astype(np.int64)[codes + 128]
+    entries: Values = np.frombuffer(table, np.int8).astype(np.int64)[codes + 128]
+    return entries
 
 
 def look_up_int16(table: bytes, codes: Values) -> Values:
