@@ -10,7 +10,7 @@ import logging
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -76,12 +76,12 @@ def survey() -> tuple[set[str], dict[tuple[str, str], set[int]]]:
     return tried, refused
 
 
-def made_of(modules: Iterable[GraphModule]) -> dict[str, set[str]]:
+def made_of(modules: Iterable[GraphModule], table: Container[str]) -> dict[str, set[str]]:
     """For each operator of these files, the ATen operators that it became."""
     found: dict[str, set[str]] = defaultdict(set)
     for module in modules:
         for node in module.graph.nodes:
-            if names := names_of(node):
+            if (names := names_of(node)) and trace_origin(node).operator in table:
                 found[trace_origin(node).operator].add(names[1])
     return found
 
@@ -104,8 +104,8 @@ def tables() -> str:
     listed_here = tried & known | {operator for operator, _ in refused}
     formats = {
         "PyTorch": {operator: {operator} for operator in listed_here},
-        "TFLite": made_of(tflite_modules()),
-        "ONNX": made_of(onnx_modules()),
+        "TFLite": made_of(tflite_modules(), TFLITE),
+        "ONNX": made_of(onnx_modules(), ONNX),
     }
 
     def widths(parts: set[str], target: str) -> str:

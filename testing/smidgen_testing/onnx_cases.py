@@ -12,6 +12,14 @@ from smidgen_testing.model_files import loaded
 
 TYPES = {"float16", "float32", "float64", "bool", "int8", "uint8", "int16", "int32", "int64"}
 
+LEFT_OUT = {
+    "expanded": "the same case in other operators",
+    "empty_set": "PyTorch has no extreme of nothing",
+    "log1p_near_negative_one_float64": "doubles are computed in float32",
+    "mod_float_edge_cases": "infinite divisors",
+    "top_k_same_values": "PyTorch orders ties as it likes; a build orders them by index",
+}
+
 
 def cases_by_operator():
     """Those of one operator on tensors of `TYPES`. Each has one set of data, as arrays."""
@@ -23,7 +31,7 @@ def cases_by_operator():
         operators = {f"{node.domain}.{node.op_type}".lstrip(".") for node in case.model.graph.node}
         case.data_sets = [[list(map(_as_array, side)) for side in case.data_sets[0]]]
         plain = all(_is_plain(x) for side in case.data_sets[0] for x in side)
-        if plain and len(operators) == 1 and "expanded" not in case.name:
+        if plain and len(operators) == 1 and not any(part in case.name for part in LEFT_OUT):
             found[operators.pop()].append(case)
     return found
 

@@ -19,13 +19,6 @@ REFUSED = re.compile(
 )
 """The forms that may be refused. Any other must give the test's outputs."""
 
-LEFT_OUT = {
-    "empty_set": "PyTorch has no extreme of nothing",
-    "log1p_near_negative_one_float64": "doubles are computed in float32",
-    "mod_float_edge_cases": "infinite divisors",
-    "top_k_same_values": "PyTorch orders ties as it likes; a build orders them by index",
-}
-
 WITHOUT_NODE_TESTS = {
     "<function>", "Erfc", "Not", "SequenceAt", "SequenceConstruct", "SequenceEmpty",
     "SequenceInsert", "SequenceLength", "SplitToSequence", "ConcatFromSequence",
@@ -60,8 +53,6 @@ def test_node_tests():
     cases, passed = cases_by_operator(), set()
     for operator in TABLE:
         for case in cases[operator]:
-            if any(part in case.name for part in LEFT_OUT):
-                continue
             try:
                 check(case)
                 passed.add(operator)

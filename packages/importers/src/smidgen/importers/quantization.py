@@ -110,10 +110,10 @@ def dequantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -
         codes = torch.where(negative, mirror - codes.long(), codes.long()).to(codes.dtype)
         zero_points = torch.where(scales < 0, mirror - zero_points, zero_points)
         scales = scales.abs()
-    result: Tensor
-    if len(scales) == 1:
-        result = DEQUANTIZE(codes, float(scales), int(zero_points), *limits)
-    else:
-        result = DEQUANTIZE_CHANNELS(codes, scales, zero_points, axis % codes.dim(), *limits)
+    result: Tensor = (
+        DEQUANTIZE(codes, float(scales), int(zero_points), *limits)
+        if len(scales) == 1
+        else DEQUANTIZE_CHANNELS(codes, scales, zero_points, axis % codes.dim(), *limits)
+    )
     _scales[result] = scales
     return result

@@ -52,7 +52,7 @@ def read_tensor(proto: TensorProto, folder: Path) -> Tensor:
 
 def _external_data(proto: TensorProto, folder: Path) -> bytes:
     entries = {entry.key: entry.value for entry in proto.external_data}
-    location = entries.get("location", "")
+    location: str = entries.get("location", "")
     path = (folder / location).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise SmidgenError(
@@ -64,7 +64,7 @@ def _external_data(proto: TensorProto, folder: Path) -> bytes:
             f"the data of '{proto.name}' is in {location!r}, which is missing",
             f"put that file, which was saved with the model, in {folder.resolve()}",
         )
-    size: int = math.prod(proto.dims) * helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
+    size = math.prod(proto.dims) * helper.tensor_dtype_to_np_dtype(proto.data_type).itemsize
     offset = int(entries.get("offset", 0))
     if int(entries.get("length", size)) != size:
         raise damaged(f"the data of '{proto.name}' has another length than its shape needs")
