@@ -254,6 +254,16 @@ def corpus(session: nox.Session) -> None:
     DEV.run("python", "-m", "benchmarks.corpus", *session.posargs)
 
 
+@task(default=False, requires=["dev", "tools"])
+def measure(session: nox.Session) -> None:
+    """Run the module of benchmarks/ that is named after --, such as: -- ram --help."""
+    need_qemu(session)
+    if not session.posargs:
+        session.error("name a benchmark: ram, precision, float_kernels or audio_front_end")
+    name, *arguments = session.posargs
+    DEV.run("python", "-m", f"benchmarks.{name}", *arguments, env=TEST_SUPPORT)
+
+
 @task(default=False, requires=["dev"])
 def scaling(session: nox.Session) -> None:
     """Time compiles of 100 and 1,000 layers, and of 100 and 1,000 samples."""
