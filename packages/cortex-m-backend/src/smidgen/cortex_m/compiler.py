@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 from torch.fx import Node
@@ -41,18 +43,30 @@ from smidgen.passes import PassManager
 from smidgen.passes.base import rewrite_typed
 
 _LOG = logging.getLogger("smidgen")
+_Function = TypeVar("_Function", bound=Callable[..., CortexMBuild])
 
 _BAD_INDEX = (
     "/* A run returns -1 if an index is outside its embedding, and never reads beyond one. */"
 )
 
 
+def _defaulting_to_the_managers_preset(function: _Function) -> _Function:
+    """`optimize` has the default `speed`, so only here can it be seen that it was left out."""
+
+    @wraps(function)
+    def defaulting(graph: TypedGraph, **options: Any) -> CortexMBuild:
+        return function(graph, **{"optimize": graph.meta.get(OPTIMIZE_KEY, "speed"), **options})
+
+    return cast(_Function, defaulting)
+
+
+@_defaulting_to_the_managers_preset
 def compile_graph(
     graph: TypedGraph,
     *,
     target: str | Target,
     name: str = "model",
-    optimize: Optimize | None = None,
+    optimize: Optimize = "speed",
     self_test: Sequence[Tensor] | None = None,
     ram_budget: int | None = None,
     flash_budget: int | None = None,
@@ -82,7 +96,7 @@ def compile_graph(
     core = find_target(target)
     options = Options(
         name=name,
-        optimize=graph.meta.get(OPTIMIZE_KEY, "speed") if optimize is None else optimize,
+        optimize=optimize,
         ram_budget=ram_budget,
         flash_budget=flash_budget,
         clock_mhz=clock_mhz,
