@@ -25,6 +25,7 @@ from smidgen import importers
 from smidgen.aten.model_file import FilePort, ModelFile, model_file_of
 
 FROZEN_INPUTS = {"silero_vad_16k": {"sr": 16000}}
+SHIFTED_COPIES = 16
 BORROWED_IMAGES = "tflite/mcunet_imagenet_int8.samples.npz"
 """For an image classifier that has no samples: int8 pixels from -1 to 1."""
 
@@ -72,6 +73,11 @@ def _with_samples(corpus: Path, entry: dict[str, Any]) -> CorpusFile:
     shown = [index for index in range(len(entry["outputs"])) if index not in state.values()]
     expected = [_real(arrays[f"output_{index}"], record.outputs[index]) for index in shown]
     inputs = _real(arrays["input"], record.inputs[0])
+    if len(inputs) == 1 and record.inputs[0].quant and path.suffix == ".tflite":
+        # Two roundings' noise on one image differs by decibels, by chance alone.
+        image = inputs[0].movedim(-1, 1)
+        shifted = [image.roll((shift, shift), (2, 3)) for shift in range(SHIFTED_COPIES)]
+        return _with_tflite_micro(path.stem, path, module, torch.cat(shifted), None)
     return CorpusFile(path.stem, module, inputs, expected, arrays.get("labels"), state)
 
 
@@ -95,17 +101,16 @@ def _reference(mlperf: Path, name: str) -> CorpusFile:
 def _with_tflite_micro(
     name: str, path: Path, module: GraphModule, channels_first: Tensor, labels: Tensor | None
 ) -> CorpusFile:
-    (source,), (result,) = _record(module).inputs, _record(module).outputs
+    (source,), results = _record(module).inputs, _record(module).outputs
     assert source.quant is not None
     codes = source.quant.quantize(channels_first.movedim(1, -1).unsqueeze(1)).contiguous()
     interpreter, outputs = tflite_micro.Interpreter.from_file(str(path)), []
     for sample in codes:
         interpreter.set_input(sample.numpy(), 0)
         interpreter.invoke()
-        outputs.append(torch.tensor(interpreter.get_output(0)))
-    return CorpusFile(
-        name, module, _real(codes, source), [_real(torch.stack(outputs), result)], labels
-    )
+        outputs.append([torch.tensor(interpreter.get_output(i)) for i in range(len(results))])
+    expected = [*map(_real, map(torch.stack, zip(*outputs, strict=True)), results)]
+    return CorpusFile(name, module, _real(codes, source), expected, labels)
 
 
 def _record(module: GraphModule) -> ModelFile:

@@ -4,20 +4,30 @@ import pytest
 
 from smidgen.aten.registry import UNARY
 from smidgen.ir import ops
-from smidgen_testing.fuzz.oracle import check
+from smidgen.passes.streaming.streams import Lines
+from smidgen.quantizer import prepared
+from smidgen_testing.fuzz.oracle import check, check_temporal
 from smidgen_testing.fuzz.programs import Program, Recipe
 
 pytestmark = pytest.mark.needs("qemu-system-arm", "arm-none-eabi-gcc", "ethosu.vela")
 
 RECIPE = Recipe(1, (("linear", 1), ("function", 6)))
-"""An int16 linear layer, then a table and a `Requantize` to int8."""
+"""An int16 linear layer, then a table and a `Requantize` to int8, for a Cortex-M."""
 
 
 def test_a_wrong_import_differs_from_float(monkeypatch):
+    monkeypatch.setattr(prepared, "check_import", lambda *_: None)  # which would see it first
     for name in UNARY:
         monkeypatch.setitem(UNARY, name, lambda *args: ops.Step("cos"))
-    with pytest.raises(AssertionError, match="is off by"):
+    with pytest.raises(AssertionError, match="from PyTorch's"):
         check(RECIPE)
+
+
+def test_a_stream_must_match_the_whole_sequence(monkeypatch):
+    frames = Lines.frames
+    monkeypatch.setattr(Lines, "frames", lambda lines, x, at: frames(lines, x, [n - 1 for n in at]))
+    with pytest.raises(AssertionError, match="differs from the whole sequence"):
+        check_temporal(3)
 
 
 def test_a_kernel_must_match_the_reference_to_the_bit(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -45,7 +46,15 @@ class Op:
         raise NotImplementedError
 
     def __call__(self, *inputs: Any) -> Any:
-        return Value(self.compute(*inputs), self.infer(*(x.type for x in inputs)).quant)
+        types = tuple(x.type for x in inputs)
+        if types not in self._result_quants:
+            self._result_quants[types] = self.infer(*types).quant
+        return Value(self.compute(*inputs), self._result_quants[types])
+
+    @cached_property
+    def _result_quants(self) -> dict[tuple[TensorType, ...], Quant | None]:
+        """By the inputs' types. In a loop or a stream, inferring would take most of the time."""
+        return {}
 
     def permuted(self, order: Shape) -> Op | None:
         """The op that gives `self(*xs).permute(order)` from `x.permute(order) for x in xs`.
