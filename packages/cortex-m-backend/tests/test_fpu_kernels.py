@@ -87,7 +87,7 @@ def test_every_candidate_is_right(core):
         ("cortex-m4", {"flags": ["-mfloat-abi=soft"]}),
         ("cortex-m55", {"flags": ["-mcpu=cortex-m55+nofp"]}),
         *(
-            pytest.param(core, {"compiler": "clang-19"}, marks=pytest.mark.needs("clang"))
+            pytest.param(core, {"compiler": "clang"}, marks=pytest.mark.needs("clang-19"))
             for core in ("cortex-m33", "cortex-m55")
         ),
     ],
