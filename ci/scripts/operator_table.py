@@ -58,6 +58,8 @@ TARGETS: dict[str, Callable[[TypedGraph], set[str]]] = {
     "Ethos-U85": partial(refused_by_arm, "ethos-u85-256"),
 }
 QUANTIZERS = {8: Quantizer(), 16: Quantizer().set_global(get_symmetric_a16w8_quantization_config())}
+FOURIER = {"stft", "istft", "fft_rfft", "fft_irfft", "fft_fft"}
+"""They have no integer form and no TOSA lowering, so no case of the survey has them."""
 
 
 def survey() -> tuple[set[str], dict[tuple[str, str], set[int]]]:
@@ -103,12 +105,14 @@ def tables() -> str:
     tried, refused = survey()
     listed_here = tried & known | {operator for operator, _ in refused}
     formats = {
-        "PyTorch": {operator: {operator} for operator in listed_here},
+        "PyTorch": {operator: {operator} for operator in listed_here | FOURIER},
         "TFLite": made_of(tflite_modules(), TFLITE),
         "ONNX": made_of(onnx_modules(), ONNX),
     }
 
     def widths(parts: set[str], target: str) -> str:
+        if parts & FOURIER:
+            return "float" if target == "Cortex-M" else "no"
         runs = (bits for bits in QUANTIZERS if all(bits not in refused[x, target] for x in parts))
         return ", ".join(map(str, runs)) or "some forms"
 
@@ -121,7 +125,7 @@ def tables() -> str:
     for cells, row in sorted(rows.items(), key=lambda row: (-len(row[1]["PyTorch"]), row[0])):
         lines.append(f"| {' | '.join([*(listed(row[column]) for column in formats), *cells])} |")
     others = [
-        listed(name for name in known - tried if not name.startswith("_")),
+        listed(name for name in known - tried - FOURIER if not name.startswith("_")),
         listed(TFLITE.keys() - formats["TFLite"].keys()),
         listed(ONNX.keys() - formats["ONNX"].keys() - {CALL}),
     ]
