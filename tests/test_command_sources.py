@@ -61,6 +61,18 @@ def test_a_recording_is_one_stream(smidgen):
     assert snr_db([model(sound).detach()[0]], [found]) > 30
 
 
+@pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")
+def test_a_streams_next_command_cuts_the_calibration_sequences_into_steps(smidgen):
+    model, x = nn.Conv1d(2, 3, 3), torch.randn(3, 2, 11)
+    np.savez("x.npz", x=x.numpy())
+    flags = "-c", "x.npz", "--stream-axis", "-1", "--stream-step", "2", "--measure"
+    suggested = smidgen(*compiling(model, x[:1]), *flags).out.splitlines()[-1]
+    printed = smidgen(*suggested.removeprefix("Next: smidgen").split(), "--profile", "-o", "y.npy")
+    assert "Bit-exact" in printed.out and "last 1 frame" in printed.err
+    found = torch.cat([*torch.from_numpy(np.load("y.npy"))], 1)[:, 2:]
+    assert snr_db([model(torch.cat([*x], 1))[:, :30].detach()], [found]) > 30
+
+
 def test_an_onnx_file_with_open_sizes_a_constant_and_state(smidgen):
     text = """<ir_version: 9, opset_import: ["": 18]>
         leaky (float[1, W] x, float[1, W] level, float rate) => (float[1, W] y, float[1, W] next) {

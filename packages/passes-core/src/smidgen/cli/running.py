@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from smidgen.artifacts import Build, Report, batches, load
-from smidgen.artifacts.figures import printable
+from smidgen.artifacts.figures import counted, printable
 from smidgen.cli.terminal import progress
 from smidgen.errors import SmidgenError
-from smidgen.ir import TypedGraph, type_of
+from smidgen.ir import Port, TypedGraph, type_of
 from smidgen.ir.state import decode_step, differing_steps, encode_step, visible, visible_inputs
 from smidgen.ir.tolerance import inexact_nodes
 from smidgen.samples import SampleFiles, read_samples
+from smidgen.samples.array_files import ArrayFiles
+from smidgen.samples.matching import fits
 from smidgen.samples.stored import StoredSamples
 
 _MOST_SATURATED = 0.05
@@ -98,7 +100,41 @@ def _read(files: SampleFiles | None, graph: TypedGraph, input_range: Any) -> Sto
         return StoredSamples([tuple(torch.zeros(port.shape, dtype=port.dtype) for port in ports)])
     camera = first.quant if first.dtype == torch.uint8 else None
     input_range = input_range or ports[0].byte_range or (camera.range if camera else None)
+    if (whole := _sequence_port(files, ports[0])) is not None:
+        return _in_steps(read_samples(files, (whole, *ports[1:]), input_range, camera), ports[0])
     return read_samples(files, ports, input_range, camera)
+
+
+def _sequence_port(files: SampleFiles, port: Port) -> Port | None:
+    """The input as it was before streaming, if the arrays hold sequences rather than steps."""
+    if port.stream_axis is None or not isinstance(files, ArrayFiles):
+        return None
+    if any(fits(array, port) for array in files.arrays):
+        return None
+    axis = port.stream_axis - len(port.shape)  # an array may lack the axes before it
+    for array in files.arrays:
+        shape = list(port.shape)
+        shape[axis] = array.shape[axis] if len(array.shape) >= -axis else 0
+        if shape[axis] and fits(array, whole := replace(port, shape=tuple(shape))):
+            return whole
+    return None
+
+
+def _in_steps(sequences: StoredSamples, port: Port) -> StoredSamples:
+    """The sequences one after another, as the steps of one stream."""
+    assert port.stream_axis is not None
+    axis, step = port.stream_axis, port.shape[port.stream_axis]
+    signal = torch.cat([sample[0] for sample in sequences.samples], axis)
+    length, notes = sequences.samples[0][0].shape[axis], list(sequences.notes)
+    steps = [
+        (signal.narrow(axis, start, step), *sequences.samples[start // length][1:])
+        for start in range(0, signal.shape[axis] - step + 1, step)
+    ]
+    if not steps:
+        raise SmidgenError(f"the samples are shorter than a step of {step}", "save more frames")
+    if rest := signal.shape[axis] % step:
+        notes.append(f"The last {counted(rest, 'frame')} made no whole step, and did not run.")
+    return StoredSamples(steps, notes)
 
 
 def _top1(outputs: Sequence[Tensor], stored: StoredSamples) -> float | None:

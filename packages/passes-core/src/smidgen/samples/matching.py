@@ -30,12 +30,12 @@ def match_arrays(files: ArrayFiles, ports: Sequence[Port]) -> list[list[StoredAr
         chosen |= _for_several_inputs(files, free, unnamed)
     for port in ports:
         for array in chosen[port.name]:
-            if not _fits(array, port):
+            if not fits(array, port):
                 raise _misfit(array, port)
     return [chosen[port.name] for port in ports]
 
 
-def _fits(array: StoredArray, port: Port) -> bool:
+def fits(array: StoredArray, port: Port) -> bool:
     """Whether the array is one or several inputs, or one or several rows of the input's batch."""
     forms = [port.shape]
     if len(port.shape) > 1 or port.shape == (1,):
@@ -61,7 +61,7 @@ def _without_labels(arrays: Sequence[StoredArray]) -> list[StoredArray]:
 
 
 def _for_only_input(files: ArrayFiles, port: Port) -> list[StoredArray]:
-    fitting = [array for array in files.arrays if _fits(array, port)]
+    fitting = [array for array in files.arrays if fits(array, port)]
     if not fitting:
         raise _misfit(_likeliest(files.arrays), port)
     if not fitting[0].member:
@@ -82,7 +82,7 @@ def _folder_of_samples(arrays: Sequence[StoredArray], port: Port) -> list[Stored
     """Every file but the labels, so that a sample of the wrong shape is refused, not dropped."""
 
     def is_labels(array: StoredArray) -> bool:
-        if _fits(array, port):  # "y.npy" is, but "class_3/17.npy" or "17_label_3.npy" is not
+        if fits(array, port):  # "y.npy" is, but "class_3/17.npy" or "17_label_3.npy" is not
             return array.name.lower() in ("y", "labels", "targets") and len(arrays) > 1
         flat = len(array.shape) < 2 < len(port.shape)
         return flat or array.dtype.kind in "SU" or bool(_LABEL_NAME.fullmatch(array.name))
@@ -94,19 +94,19 @@ def _for_several_inputs(
     files: ArrayFiles, free: list[StoredArray], ports: Sequence[Port]
 ) -> dict[str, list[StoredArray]]:
     if len(free) >= len(ports) and all(re.fullmatch(r"arr_[0-9]+", array.name) for array in free):
-        if len(free) > len(ports) + 1 and _fits(free[len(ports)], ports[0]):
+        if len(free) > len(ports) + 1 and fits(free[len(ports)], ports[0]):
             raise _ambiguous(files, free, ports[0])
         return {port.name: [array] for port, array in zip(ports, free, strict=False)}
     chosen = {}
     for port in ports:
-        fitting = _without_labels([array for array in free if _fits(array, port)])
+        fitting = _without_labels([array for array in free if fits(array, port)])
         if not fitting:
             raise SmidgenError(
                 f"'{files.path}' has no array for input '{port.name}' of shape {port.shape}; "
                 f"it has {_listed(files.arrays)}",
                 "save one array per input, named as the argument of forward()",
             )
-        rivals = [other for other in ports if other is not port and _fits(fitting[0], other)]
+        rivals = [other for other in ports if other is not port and fits(fitting[0], other)]
         if rivals or len({_series(array) for array in fitting}) > 1:
             raise _ambiguous(files, fitting, port)
         chosen[port.name] = fitting
