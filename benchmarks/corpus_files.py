@@ -73,7 +73,7 @@ def _with_samples(corpus: Path, entry: dict[str, Any]) -> CorpusFile:
     shown = [index for index in range(len(entry["outputs"])) if index not in state.values()]
     expected = [_real(arrays[f"output_{index}"], record.outputs[index]) for index in shown]
     inputs = _real(arrays["input"], record.inputs[0])
-    if len(inputs) == 1 and record.inputs[0].quant and path.suffix == ".tflite":
+    if len(inputs) == 1 and samples["oracle"] == "tflm":
         # Two roundings' noise on one image differs by decibels, by chance alone.
         image = inputs[0].movedim(-1, 1)
         shifted = [image.roll((shift, shift), (2, 3)) for shift in range(SHIFTED_COPIES)]
@@ -102,8 +102,8 @@ def _with_tflite_micro(
     name: str, path: Path, module: GraphModule, channels_first: Tensor, labels: Tensor | None
 ) -> CorpusFile:
     (source,), results = _record(module).inputs, _record(module).outputs
-    assert source.quant is not None
-    codes = source.quant.quantize(channels_first.movedim(1, -1).unsqueeze(1)).contiguous()
+    real = channels_first.movedim(1, -1).unsqueeze(1).contiguous()
+    codes = source.quant.quantize(real) if source.quant else real
     interpreter, outputs = tflite_micro.Interpreter.from_file(str(path)), []
     for sample in codes:
         interpreter.set_input(sample.numpy(), 0)

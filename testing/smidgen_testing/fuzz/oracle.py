@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from unittest import mock
 
 import torch
 
@@ -9,6 +10,7 @@ from smidgen.ir import UnsupportedError, type_of
 from smidgen.ir.tolerance import expect
 from smidgen.passes.streaming import streamed
 from smidgen.quantizer import Quantizer, get_symmetric_a16w8_quantization_config, import_model
+from smidgen.quantizer.settings import Settings
 from smidgen_testing.fuzz import against_float, targets
 from smidgen_testing.fuzz.programs import Program
 from smidgen_testing.fuzz.temporal import temporal_network
@@ -56,13 +58,14 @@ def check_temporal(seed):
 def _check(model, r):
     samples, seen = model.samples, {"agreed"}
     precision = r.choice(["int8"] * 6 + ["int16", "float32"] + ["mixed"] * 3)
-    imported = import_model(
-        model,
-        samples[0],
-        calibration=samples,
-        channels_last=r.random() < 0.5,
-        **(_mixed(model, r) if precision == "mixed" else {"precision": precision}),
-    )
+    with mock.patch.object(Settings, "require_known_names"):  # a layer may export to nothing
+        imported = import_model(
+            model,
+            samples[0],
+            calibration=samples,
+            channels_last=r.random() < 0.5,
+            **(_mixed(model, r) if precision == "mixed" else {"precision": precision}),
+        )
     seen.add(f"were in {precision}")
     against_float.check_whole_model(model, imported, samples[0])
     against_float.check_each_layer(imported, samples[0])
@@ -92,7 +95,6 @@ def _check(model, r):
 def _mixed(model, r):
     """A quantizer that gives each layer int8, int16 or float."""
     quantizer = Quantizer()
-    quantizer.settings.require_known_names = lambda _: None  # a layer may export to nothing
     for index in range(len(model.layers)):
         if r.random() < 0.5:
             config = r.choice([get_symmetric_a16w8_quantization_config(), None])

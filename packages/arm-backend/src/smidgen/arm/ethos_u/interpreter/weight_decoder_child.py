@@ -7,10 +7,10 @@ Vela's decoder ends its process on a stream that is damaged.
 import sys
 from array import array
 
-from ethosu import mlw_codec
-
 
 def main() -> None:
+    from ethosu import mlw_codec  # noqa: PLC0415 (it comes with an extra)
+
     while header := sys.stdin.buffer.read(8):
         compressed = bytearray(sys.stdin.buffer.read(int.from_bytes(header, "little")))
         weights = array("h", mlw_codec.decode(compressed)).tobytes()
