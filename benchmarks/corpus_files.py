@@ -25,7 +25,7 @@ from smidgen import importers
 from smidgen.aten.model_file import FilePort, ModelFile, model_file_of
 
 FROZEN_INPUTS = {"silero_vad_16k": {"sr": 16000}}
-SHIFTED_COPIES = 16
+FEWEST_IMAGES = 16
 BORROWED_IMAGES = "tflite/mcunet_imagenet_int8.samples.npz"
 """For an image classifier that has no samples: int8 pixels from -1 to 1."""
 
@@ -74,10 +74,8 @@ def _with_samples(corpus: Path, entry: dict[str, Any]) -> CorpusFile:
     expected = [_real(arrays[f"output_{index}"], record.outputs[index]) for index in shown]
     inputs = _real(arrays["input"], record.inputs[0])
     if len(inputs) == 1 and samples["oracle"] == "tflm":
-        # Two roundings' noise on one image differs by decibels, by chance alone.
-        image = inputs[0].movedim(-1, 1)
-        shifted = [image.roll((shift, shift), (2, 3)) for shift in range(SHIFTED_COPIES)]
-        return _with_tflite_micro(path.stem, path, module, torch.cat(shifted), None)
+        images = _with_shifted_copies(inputs[0].movedim(-1, 1))
+        return _with_tflite_micro(path.stem, path, module, images, None)
     return CorpusFile(path.stem, module, inputs, expected, arrays.get("labels"), state)
 
 
@@ -88,7 +86,13 @@ def _with_borrowed_images(corpus: Path, entry: dict[str, Any]) -> CorpusFile:
     module = importers.load(path)
     size = module.graph.find_nodes(op="placeholder")[0].meta["val"].shape[1:3]
     resized = F.interpolate(images, size, mode="bilinear")
-    return _with_tflite_micro(path.stem, path, module, resized, None)
+    return _with_tflite_micro(path.stem, path, module, _with_shifted_copies(resized), None)
+
+
+def _with_shifted_copies(images: Tensor) -> Tensor:
+    """On an image or two, the noise of two ways of rounding differs by decibels by chance alone."""
+    shifts = range(FEWEST_IMAGES // len(images))
+    return torch.cat([images.roll((shift, shift), (2, 3)) for shift in shifts])
 
 
 def _reference(mlperf: Path, name: str) -> CorpusFile:

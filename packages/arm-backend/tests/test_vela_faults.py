@@ -36,6 +36,12 @@ def table_after_transpose(m):
     return at_fault(m).add(ops.Table((ops.Step("sigmoid"),), m.quant(1)), x)
 
 
+def transposed_table_in_part(m):
+    x = m.add(ops.Permute((0, 3, 1, 2)), m.x(1, 2, 3, 4))
+    x = m.add(ops.Table((ops.Step("silu"),), m.quant(1)), x)
+    return at_fault(m).add(ops.Pad(((0, 0), (1, 2), (2, 2), (1, 1))), x)
+
+
 def rescale_of_parts(m):
     corners = ops.Sampling(16, 7, 0, 15)
     return at_fault(m).add(ops.ResizeBilinear(corners, corners, quant=m.quant()), m.x(1, 8, 8, 2))
@@ -109,6 +115,7 @@ def transpose_of_output(m):
 CASES = {
     residual_addition: U55,
     table_after_transpose: U55,
+    transposed_table_in_part: "ethos-u65-256",
     rescale_of_parts: U55,
     product_of_slice: U55,
     reduction_in_place: U85,

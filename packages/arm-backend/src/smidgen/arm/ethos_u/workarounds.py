@@ -31,11 +31,13 @@ class Meeting:
 
     Attributes:
         source: What gives the value: `writer`, or a rescale that is fused into it.
+        earlier: What gives `writer` its first operand.
     """
 
     value: Variable
     is_output: bool
     source: Instruction
+    earlier: Instruction
     writer: Instruction
     reader: Instruction
     spec: EthosUCompileSpec
@@ -50,6 +52,11 @@ def table_after_transpose(m: Meeting) -> bool:
         return False
     transposes = m.writer.operator == "TRANSPOSE" or _multiplies_channels(m.writer)
     return transposes and m.reader.operator == "TABLE"
+
+
+def transposed_table_in_part(m: Meeting) -> bool:
+    """A table is fused into the transpose before it, which then writes to the wrong places."""
+    return m.earlier.operator == "TRANSPOSE" and m.is_between(["TABLE"], _WRITTEN_IN_PARTS)
 
 
 def rescale_of_parts(m: Meeting) -> bool:
@@ -144,6 +151,7 @@ def _input_zero_point(rescale: Instruction) -> int:
 
 WORKAROUNDS: list[Callable[[Meeting], bool]] = [
     table_after_transpose,
+    transposed_table_in_part,
     rescale_of_parts,
     product_of_slice,
     reduction_in_place,
@@ -167,7 +175,9 @@ def avoid_vela_faults(program: Program, spec: EthosUCompileSpec) -> Program:
 
     def apart(x: Variable, reader: Instruction) -> Variable:
         source = fusion.producer(x) or _INPUT
-        meeting = Meeting(x, x in p.outputs, source, fusion.host(source), fusion.host(reader), spec)
+        writer = fusion.host(source)
+        earlier = (fusion.producer(writer.inputs[0]) if writer.inputs else None) or _INPUT
+        meeting = Meeting(x, x in p.outputs, source, earlier, writer, fusion.host(reader), spec)
         if x.data is not None or meeting.writer is meeting.reader:
             return x
         if not any(applies(meeting) for applies in WORKAROUNDS):
