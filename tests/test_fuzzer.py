@@ -1,4 +1,4 @@
-"""The fuzzer notices planted faults."""
+"""The fuzzer notices planted faults, and passes where it found real ones."""
 
 import pytest
 
@@ -28,6 +28,10 @@ def test_a_stream_must_match_the_whole_sequence(monkeypatch):
     monkeypatch.setattr(Lines, "frames", lambda lines, x, at: frames(lines, x, [n - 1 for n in at]))
     with pytest.raises(AssertionError, match="differs from the whole sequence"):
         check_temporal(3)
+
+
+def test_the_least_ram_holds_as_a_budget_where_a_kernel_reads_past_the_state():
+    assert "had a ram budget" in check_temporal(1660)
 
 
 def test_a_kernel_must_match_the_reference_to_the_bit(monkeypatch):

@@ -114,11 +114,12 @@ def test_a_saved_build_streams_and_refuses_single_runs(tmp_path):
         loaded.run_stream(STEPS[:, 0])
 
 
-def test_a_budget_counts_the_state():
-    least = compiled(cut_then_joined, optimize="ram").report.arena_bytes
-    assert compiled(cut_then_joined, ram_budget=least).interface.arena_bytes <= least
+@pytest.mark.parametrize("function", MODELS)
+def test_a_budget_counts_the_state(function):
+    least = compiled(function, optimize="ram").report.arena_bytes
+    assert compiled(function, ram_budget=least).interface.arena_bytes <= least
     with pytest.raises(SmidgenError, match=str(least)):
-        compiled(cut_then_joined, ram_budget=least - 1)
+        compiled(function, ram_budget=least - 1)
 
 
 def test_a_long_delay_costs_no_more_cycles_than_a_short_one():

@@ -124,11 +124,11 @@ def build_converted(
     graph = state.graph
     fusions = take_apart(graph)
     note_kernels(graph, target, options.optimize)
-    program = ordered_program(graph)
+    program = state.marked(ordered_program(graph))
     if fetched:
         program = fetching_input(program, graph.inputs[0])
     schedule = find_schedule(program, fusions, target, options)
-    plan = state.placed(schedule.plan)
+    plan = schedule.plan
 
     _LOG.info("Writing C")
     listed = listed_steps(plan)

@@ -48,4 +48,5 @@ def _with_moves(program: Program, buffers: set[Buffer]) -> tuple[Program, dict[B
             twins[result.buffer] = replace(result.buffer)
             kernel = move_kernel(result.size)
             steps.append(Step(step.node, kernel, (result,), (current(result),), role="move"))
-    return Program(tuple(steps), program.inputs, tuple(map(current, program.outputs))), twins
+    outputs = tuple(map(current, program.outputs))
+    return replace(program, steps=tuple(steps), outputs=outputs), twins

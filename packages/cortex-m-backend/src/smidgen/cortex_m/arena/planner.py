@@ -52,12 +52,12 @@ def fetching_input(program: Program, node: Node) -> Program:
     steps = program.steps
     time = next((time for time, step in enumerate(steps) if first.buffer in step.buffers), 0)
     fetch = Step(node, NO_KERNEL, (), (first,), role="fetch")
-    return Program((*steps[:time], fetch, *steps[time:]), tuple(others), program.outputs)
+    return replace(program, steps=(*steps[:time], fetch, *steps[time:]), inputs=tuple(others))
 
 
 def layouts(program: Program) -> Iterator[Plan]:
     """The smallest plan without moves, and then ever smaller ones with moves."""
-    plan = _placed(program)
+    plan = _state_first(_placed(program))
     yield plan
     slack = max((step.kernel.overread for step in program.steps), default=0)
     for room in _ROOM_TO_SINK:
@@ -66,8 +66,20 @@ def layouts(program: Program) -> Iterator[Plan]:
             moving = plan_with_moves(program, capacity)
             if moving is None:
                 return
-            if moving.size < plan.size:
+            if (moving := _state_first(moving)).size < plan.size:
                 yield (plan := moving)
+
+
+def _state_first(plan: Plan) -> Plan:
+    """What lay below the state moves up. That can change the size, by what is read past the end."""
+    state = plan.program.state
+    if state is None:
+        return plan
+    addresses = {
+        buffer: address + state.size * (address < plan.addresses[state])
+        for buffer, address in plan.addresses.items()
+    }
+    return replace(plan, addresses=addresses | {state: 0})
 
 
 def with_body(loop: Step, body: Program) -> Step:

@@ -128,6 +128,8 @@ class Program:
     steps: tuple[Step, ...]
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
+    state: Buffer | None = None
+    """An input that is also an output, and takes the arena's first bytes."""
 
     @cached_property
     def lifetimes(self) -> dict[Buffer, tuple[int, int]]:

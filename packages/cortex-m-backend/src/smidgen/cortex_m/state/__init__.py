@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.artifacts import Report
-from smidgen.cortex_m.arena import Plan
+from smidgen.cortex_m.arena import Program
 from smidgen.cortex_m.state.access import AdvanceRing, LoadState, ReadRing, Ring, StoreState
 from smidgen.cortex_m.state.rings import DelayLine, find_delay_line
 from smidgen.firmware import Interface
@@ -54,16 +54,9 @@ class ArenaState:
         self.original, self.graph = graph, graph.copy()
         self._blocks = _lower(self.graph) if graph.signature.state else ()
 
-    def placed(self, plan: Plan) -> Plan:
-        """The plan with the state first. What lay below it moves up."""
-        if not self._blocks:
-            return plan
-        area = plan.program.inputs[-1].buffer
-        addresses = {
-            buffer: address + area.size * (address < plan.addresses[area])
-            for buffer, address in plan.addresses.items()
-        }
-        return replace(plan, addresses=addresses | {area: 0})
+    def marked(self, program: Program) -> Program:
+        """The program of `graph`, which then knows the buffer that holds the state."""
+        return replace(program, state=program.inputs[-1].buffer) if self._blocks else program
 
     def sample(self, buffers: Sequence[Tensor] | None) -> Sequence[Tensor] | None:
         """A sample's input buffers, for `graph`."""
