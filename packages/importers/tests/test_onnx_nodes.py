@@ -9,6 +9,7 @@ import torch
 from smidgen.aten.model_file import model_file_of
 from smidgen.errors import UnsupportedError
 from smidgen.importers.onnx.operators import TABLE
+from smidgen_testing.model_files import run_in_onnxruntime
 from smidgen_testing.onnx_cases import cases_by_operator, load_case
 
 REFUSED = re.compile(
@@ -20,16 +21,21 @@ REFUSED = re.compile(
 """The forms that may be refused. Any other must give the test's outputs."""
 
 WITHOUT_NODE_TESTS = {
-    "<function>", "Erfc", "Not", "SequenceAt", "SequenceConstruct", "SequenceEmpty",
-    "SequenceInsert", "SequenceLength", "SplitToSequence", "ConcatFromSequence",
+    "<function>", "Erfc", "Expm1", "Log1p", "Not", "SequenceAt", "SequenceConstruct",
+    "SequenceEmpty", "SequenceInsert", "SequenceLength", "SplitToSequence", "ConcatFromSequence",
     "ai.onnx.ml.LinearRegressor", "ai.onnx.ml.Normalizer", "ai.onnx.ml.Scaler",
     "ai.onnx.ml.ZipMap",
 }  # fmt: skip
-"""On tensors, that is. These and ONNX Runtime's own operators are in the other test files."""
+"""On tensors and in onnx 1.21. Other test files have ONNX Runtime's operators and most of these."""
+
+DISPUTED = re.compile("qlinearmatmul_.D_int8|resize_downsample_scales_linear_align_corners")
+"""Here ONNX Runtime's outputs count. Those of onnx 1.21 differ: they wrap, or miss the corner."""
 
 
 def check(case):
-    (module, variables), outputs = load_case(case), case.data_sets[0][1]
+    (module, variables), (inputs, outputs) = load_case(case), case.data_sets[0]
+    if DISPUTED.search(case.name):
+        outputs = run_in_onnxruntime(case.model, [np.asarray(x) for x in inputs])
     record, arguments = model_file_of(module.graph), []
     for port, x in zip(record.inputs, variables, strict=True):
         x = torch.from_numpy(np.array(x))
