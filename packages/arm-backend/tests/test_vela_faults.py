@@ -1,5 +1,7 @@
 """Each fault of Vela shows when its workaround is off, and is gone when it is on."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -112,6 +114,16 @@ def transpose_of_output(m):
     return best, at_fault(m).add(ops.Gather(1), m.x(2, 4, 3), best)
 
 
+def equal_weights(m):
+    x, results = m.x(1, 3, 3, 4), []
+    weights, quant = m.weights(x, 4, 1, 1, 4), m.quant(6)
+    for step in range(3):
+        moved = replace(weights, bias=weights.bias + 3000 * step)
+        results.append(m.add(ops.Conv2d(moved, ops.Window((1, 1)), 1, quant=quant), x))
+        at_fault(m)
+    return results
+
+
 CASES = {
     residual_addition: U55,
     table_after_transpose: U55,
@@ -128,6 +140,7 @@ CASES = {
     multiplied_channels_in_part: U55,
     two_sided_broadcast: U55,
     transpose_of_output: U85,
+    equal_weights: U85,
 }
 
 
@@ -150,6 +163,8 @@ def compile_as_it_is(graph, target):
 def switch_off(case, monkeypatch):
     if case is residual_addition:
         monkeypatch.setattr(vela, "scale_both_operands", lambda commands: commands)
+    elif case is equal_weights:
+        monkeypatch.setattr(vela, "tell_weights_apart", lambda program: program)
     else:
         others = [each for each in workarounds.WORKAROUNDS if each.__name__ != case.__name__]
         monkeypatch.setattr(workarounds, "WORKAROUNDS", others)

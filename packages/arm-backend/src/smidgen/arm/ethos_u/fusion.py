@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from smidgen.arm.tosa.program import Instruction, Program, Variable
 
 _VIEWS = ("RESHAPE", "IDENTITY")
-_SCALED_SUMS = ("CONV2D", "DEPTHWISE_CONV2D", "MATMUL", "REDUCE_SUM")
+CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
+_SCALED_SUMS = (*CONVOLUTIONS, "MATMUL", "REDUCE_SUM")
 BINARY = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM")
 
 

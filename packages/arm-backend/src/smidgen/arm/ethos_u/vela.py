@@ -15,6 +15,7 @@ import numpy as np
 
 from smidgen.arm.ethos_u.attribution import costs_by_node
 from smidgen.arm.ethos_u.configuration import read_configuration
+from smidgen.arm.ethos_u.equal_weights import tell_weights_apart
 from smidgen.arm.ethos_u.interpreter import Stream
 from smidgen.arm.ethos_u.repair import scale_both_operands
 from smidgen.arm.specs import EthosUCompileSpec
@@ -52,7 +53,7 @@ def run_vela(program: Program, spec: EthosUCompileSpec, flags: Sequence[str] = (
     configuration = read_configuration(spec)
     with tempfile.TemporaryDirectory(prefix="smidgen-vela-") as name:
         folder = Path(name)
-        (folder / "model.tosa").write_bytes(serialize(program, strict=False))
+        (folder / "model.tosa").write_bytes(serialize(tell_weights_apart(program), strict=False))
         (folder / "vela.ini").write_text(configuration, encoding="utf-8")
         command = [
             *(sys.executable, "-P", "-m", "ethosu.vela", str(folder / "model.tosa")),

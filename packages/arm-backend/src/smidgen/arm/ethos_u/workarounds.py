@@ -6,7 +6,8 @@ workaround names pairs of operators that must not meet, and a copy goes between 
 
     SLICE -> MATMUL        becomes        SLICE -> copy -> MATMUL
 
-The copy is a CONCAT of one tensor, which Vela keeps. `repair` mends one more fault, in its output.
+The copy is a CONCAT of one tensor, which Vela keeps. `equal_weights` avoids one more fault, and
+`repair` mends one in Vela's output.
 """
 
 from __future__ import annotations
@@ -14,12 +15,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from smidgen.arm.ethos_u.fusion import BINARY, Fusion, is_unit_rescale, is_wide
+from smidgen.arm.ethos_u.fusion import BINARY, CONVOLUTIONS, Fusion, is_unit_rescale, is_wide
 from smidgen.arm.specs import EthosUCompileSpec
 from smidgen.arm.tosa.program import DType, Instruction, Program, Variable
 
 _REDUCTIONS = ("REDUCE_SUM", "REDUCE_MAX", "ARGMAX")
-_CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 _WRITTEN_IN_PARTS = ("CONCAT", "PAD", "TILE")
 
 _INPUT = Instruction("INPUT", (), (), (), 0)
@@ -108,15 +108,15 @@ def reshaped_rescale(m: Meeting) -> bool:
 
 def convolution_of_widened_codes(m: Meeting) -> bool:
     """Vela gives an int16 convolution the int8 codes, and crashes on its bias."""
-    is_pair = m.is_between(["RESCALE"], _CONVOLUTIONS) and is_unit_rescale(m.writer)
+    is_pair = m.is_between(["RESCALE"], CONVOLUTIONS) and is_unit_rescale(m.writer)
     return is_pair and (m.writer.inputs[0].dtype, m.value.dtype) == (DType.INT8, DType.INT16)
 
 
 def split_window_on_slice(m: Meeting) -> bool:
     """A batch, a long dilation or channels are split as in the tensor that was sliced."""
-    if not m.is_between(["SLICE"], [*_CONVOLUTIONS, "MAX_POOL2D"]):
+    if not m.is_between(["SLICE"], [*CONVOLUTIONS, "MAX_POOL2D"]):
         return False
-    dilations = m.reader.attributes[2] if m.reader.operator in _CONVOLUTIONS else [1]
+    dilations = m.reader.attributes[2] if m.reader.operator in CONVOLUTIONS else [1]
     is_dilated = max(dilations) > m.spec.limits.dilation
     return m.value.shape[0] > 1 or is_dilated or _multiplies_channels(m.reader)
 
