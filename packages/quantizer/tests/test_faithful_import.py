@@ -37,6 +37,24 @@ def assert_imports(model, samples, at_least=28):
     return graph
 
 
+@pytest.mark.parametrize(("precision", "at_least"), [("int8", 35), ("int16", 75)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + torch.zeros(8),
+        lambda x: torch.zeros_like(x) - x,
+        lambda x: x.masked_fill(X > 0, 0.0),
+        lambda x: x * (x > torch.zeros(8)),
+        lambda x: F.prelu(x, torch.zeros(8)),
+        lambda x: x + (x > 100),
+    ],
+)
+def test_an_exact_operand_does_not_round_a_small_one_away(function, precision, at_least):
+    model, samples = of(function), [(X * 1e-4,)]
+    build = import_model(model, samples[0], calibration=samples, precision=precision, check=False)
+    assert snr_db([eager(model, samples[0])], [build.graph(*samples[0])]) > at_least
+
+
 # The check
 
 

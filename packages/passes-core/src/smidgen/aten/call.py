@@ -112,7 +112,11 @@ class Call:
             quant = whole_quant(float(real.min()), float(real.max()), dtype)
             if quant and torch.equal(real, real.round()):
                 return constant(self.b, real, quant)
-        return constant_for(self.b, self.constant(arg), dtype, in_codes=self.quantized)
+        real = torch.as_tensor(self.constant(arg))
+        if self.quantized and real.dtype != torch.bool and not real.any():
+            # Any step holds zeros, and a coarse one would cost the other operands their precision.
+            return constant(self.b, real, Quant(self._finest_step(), 0, dtype))
+        return constant_for(self.b, real, dtype, in_codes=self.quantized)
 
     def real(self, arg: Any, dtype: torch.dtype = torch.int8) -> Node:
         """As `tensor`, for an argument that arithmetic is done on."""
@@ -176,6 +180,12 @@ class Call:
         scales = scales_of(weight) if self.precision.quantized else None
         real = self.constant(weight).double()
         return None if scales is None else _channel_scales(real, scales.expand_as(real))
+
+    def _finest_step(self) -> float:
+        """Of the call's inputs and its result."""
+        steps = [step_of(x) for x in self.values.values() if isinstance(x, Node)]
+        steps += [self.quant.scale] if self.quant else []
+        return min(filter(None, steps), default=1.0)
 
     def _is_fixed(self, arg: Any) -> bool:
         return arg in self.analysis.constants

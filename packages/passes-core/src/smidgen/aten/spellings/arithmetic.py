@@ -16,12 +16,16 @@ from smidgen.aten.registry import Role, decomposes, spells
 from smidgen.aten.spellings.convolution import scale_channels
 from smidgen.aten.toolkit import dtype_of, shape_of
 from smidgen.errors import UnsupportedError
-from smidgen.ir.graph import type_of
+from smidgen.ir.fixed_point import MULTIPLIER_BITS
+from smidgen.ir.graph import Builder, type_of
 from smidgen.ir.ops import Add, Clamp, Extremum, Mul, Step
-from smidgen.ir.ops.requantize import same_width
+from smidgen.ir.ops.requantize import requantize, same_width
 from smidgen.ir.ops.reshape import with_rank
 from smidgen.ir.ops.table import table
 from smidgen.ir.types import Quant
+
+_SPARE_RANGE = 16
+"""An operand with so much more range than its sum can use is worth a rescale of its own."""
 
 
 @spells(Role.COMPUTE, "add")
@@ -29,8 +33,33 @@ def _add(call: Call, a: Any, b: Any, alpha: float) -> Node:
     if dtype_of(call.node) == torch.bool:
         return _maximum(call, a, b)
     x, y = call.operands(a, b)
-    quant = call.quant_for(max(step_of(x), abs(alpha) * step_of(y)))
-    return call.b.add(Add(float(alpha), quant=quant), x, y)
+    return _sum(call.b, x, y, float(alpha), call.quant)
+
+
+def _sum(b: Builder, x: Node, y: Node, alpha: float, quant: Quant | None) -> Node:
+    if quant and alpha:
+        reach_x, reach_y = _reach(type_of(x).q), abs(alpha) * _reach(type_of(y).q)
+        x = _refined(b, x, _reach(quant) + reach_y, quant.scale)
+        y = _refined(b, y, (_reach(quant) + reach_x) / abs(alpha), quant.scale / abs(alpha))
+    quant = resolvable(quant, max(step_of(x), abs(alpha) * step_of(y)))
+    return b.add(Add(alpha, quant=quant), x, y)
+
+
+def _refined(b: Builder, x: Node, reach: float, step: float) -> Node:
+    """An operand of a sum in steps of `step`, which saturates where `x` exceeds `reach`.
+
+    The coarser operand sets the precision of both multipliers. Truth values and whole numbers are
+    exact in a coarse step, and so get a finer one if they would round the other operand away.
+    """
+    own = type_of(x).q
+    loss = _reach(own) / 2**MULTIPLIER_BITS
+    if loss <= step or _reach(own) <= _SPARE_RANGE * reach:
+        return x
+    return requantize(b, x, resolvable(Quant.covering(-reach, reach, own.dtype), own.scale))
+
+
+def _reach(quant: Quant) -> float:
+    return quant.span * quant.scale
 
 
 @spells(Role.COMPUTE, "sub")
@@ -110,8 +139,8 @@ def _assign_by_mask(x: Tensor, indices: list[Any], value: Tensor, adds: bool) ->
 @spells(Role.COMPUTE, "prelu")
 def _prelu(call: Call, source: Node, weight: Node) -> Node:
     x, slopes = call.real(source), call.constant(weight).double()
-    quant, scaled = type_of(x).quant, None
-    if quant:
+    quant = scaled = type_of(x).quant
+    if quant and slopes.any():
         extremes = slopes * quant.range[0]
         scaled = Quant.covering(float(extremes.min()), float(extremes.max()), quant.dtype)
     negative = call.b.add(Clamp(high=0.0, quant=quant), x)
@@ -199,8 +228,7 @@ def difference(a: Tensor, b: Tensor) -> list[Tensor]:
 def _difference(call: Call, a: Any, b: Any) -> list[Node]:
     rank = max(len(shape_of(a)), len(shape_of(b)), 1)
     x, y = call.operands(a, b, rank=rank)
-    quant = resolvable(call.result_quant(0), max(step_of(x), step_of(y)))
-    return [call.b.add(Add(-1.0, quant=quant), x, y)]
+    return [_sum(call.b, x, y, -1.0, call.result_quant(0))]
 
 
 def _by_difference(name: str) -> Callable[[Tensor, Tensor], Tensor]:
