@@ -39,13 +39,20 @@ def without_program(data):
     return written(copy)
 
 
+def torchscript(file):
+    """The members of such an archive, since torch 2.16 can no longer write one."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in ("data.pkl", "code/__torch__.py", "constants.pkl", "version"):
+            archive.writestr(f"model/{name}", b"")
+
+
 KINDS = {
     "state dict or": lambda _: written(lambda file: torch.save(MODEL.state_dict(), file)),
     "another pickle": lambda _: written(
         lambda file: torch.save(MODEL.state_dict(), file, _use_new_zipfile_serialization=False)
     ),
     "safetensors": lambda _: safetensors.torch.save(MODEL.state_dict()),
-    "TorchScript": lambda _: written(lambda file: torch.jit.save(torch.jit.script(MODEL), file)),
+    "TorchScript": lambda _: written(torchscript),
     "ONNX(?s:.*)install smidgen-importers": lambda _: b"\x08\x0a\x12\x07pytorch\x1a\x062.13.0",
     "TFLite(?s:.*)install smidgen-importers": lambda _: b"\x1c\0\0\0TFL3" + bytes(40),
     "ExecuTorch": lambda _: b"\x1c\0\0\0ET12" + bytes(40),
