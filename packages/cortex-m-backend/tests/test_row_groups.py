@@ -10,6 +10,7 @@ from smidgen.artifacts.options import Options
 from smidgen.cortex_m import compile_graph
 from smidgen.cortex_m.arena import ordered_program
 from smidgen.cortex_m.arena.checker import PlanError, check_plan
+from smidgen.cortex_m.arena.rows import timetable
 from smidgen.cortex_m.arena.rows.actions import Verb
 from smidgen.cortex_m.passes import ConvertToCortexMPass
 from smidgen.cortex_m.schedule import find_schedule, groups
@@ -91,10 +92,18 @@ def a_result_on_the_way(m):
     return [m.conv(m.conv(tap, 32, (3, 3), ONE, SAME), 4, (3, 3), (2, 2), SAME), tap]
 
 
+def separable_blocks(m):
+    x = m.x(1, 59, 4, 1)
+    for channels, taps in ((32, 3), (24, 5), (40, 3), (32, 3)):
+        padding = (taps // 2, taps // 2, 1, 1)
+        x = m.conv(widened(m, x, channels), channels, (taps, 3), ONE, padding, groups=channels)
+    return [m.conv(x, 1, ONE)]
+
+
 NETWORKS = [
     inverted_residual, strides_and_dilation, pools_into_a_mean, global_maximum,
     flattened_into_a_linear_layer, odd_rows, concatenation_and_upsampling, signal,
-    constants_and_padding, a_result_on_the_way, bilinear_upsampling,
+    constants_and_padding, a_result_on_the_way, bilinear_upsampling, separable_blocks,
 ]  # fmt: skip
 
 
@@ -134,7 +143,7 @@ def test_a_group_gives_the_references_bits_in_less_ram(network, monkeypatch):
     target = ("cortex-m0plus", "cortex-m4", "cortex-m55")[turn // 3 % 3]
     graph = ConvertToCortexMPass(target)(graph).graph_module
     default = compile_graph(graph, target=target)
-    for height in (1, 2, 4):
+    for height in (1, 2, 3, 4):
         monkeypatch.setattr(groups, "_HEIGHTS", (height,))
         build = compile_graph(graph, target=target, optimize="ram")
         assert not any(layer.group for layer in default.report.layers)
@@ -142,7 +151,7 @@ def test_a_group_gives_the_references_bits_in_less_ram(network, monkeypatch):
         assert sum(layer.macs for layer in build.report.layers) == sum(
             layer.macs for layer in default.report.layers
         )
-        if height == 2 ** (turn % 3):  # the others are only proven
+        if height == 1 + turn % 4:  # the others are only proven
             files = build.files, build.interface
             assert_traced_bits(build, graph, lambda x: run_on_qemu(*files, target, x, trace=True))  # noqa: B023
 
@@ -181,6 +190,17 @@ def test_the_output_of_a_group_overwrites_its_input():
     graph = m.finish([m.conv(widened(m, m.x(1, 200, 4, 8)), 8, (3, 3), ONE, SAME)])
     arena = compile_graph(graph, target="cortex-m4", optimize="ram").report.arena_bytes
     assert arena < 1.3 * type_of(graph.inputs[0]).nbytes
+
+
+def test_rings_that_move_in_step_share_their_room(monkeypatch):
+    monkeypatch.setattr(groups, "_HEIGHTS", (4,))
+    graph = graph_of(separable_blocks)
+    stacked = compile_graph(graph, target="cortex-m4", optimize="ram")
+    assert_traced_bits(stacked, graph, on_host(stacked))
+    monkeypatch.setattr(timetable, "_can_stack", lambda stage: False)
+    apart = compile_graph(graph, target="cortex-m4", optimize="ram").report
+    narrowest_band = 4 * 4 * 24
+    assert stacked.report.arena_bytes <= apart.arena_bytes - 3 * narrowest_band
 
 
 def shifted(repeat):

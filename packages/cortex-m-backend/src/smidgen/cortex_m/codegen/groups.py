@@ -14,7 +14,6 @@ from smidgen.ir import origin_of
 _COUNTER = "tick"
 _INDENT = "    "
 _REMARKS = {
-    Verb.SLIDE: "keep the rows that are still needed",
     Verb.STAGE: "stage rows of the input",
     Verb.PAD_INPUT: "pad the staged rows",
     Verb.CLEAR: "clear the sums",
@@ -28,11 +27,12 @@ def group_statements(
 ) -> list[str]:
     """The lines that run a group. `indices` has the number of each stage in the trace."""
     lines = []
-    for number, repeats in groupby(group.repeats, key=lambda each: each.action.stage):
+    for (number, slides), repeats in groupby(group.repeats, key=_paragraph):
         stage = group.chain.stages[number]
         layer = origin_of(stage.rowwise.step.node).layer
         kernel, rows = group.kernels[number].name, f"{stage.band} row{'s' * (stage.band > 1)}"
-        lines += ["", f"/* {c_comment(layer)}: {c_comment(kernel)}, {rows} at a time */"]
+        job = "keep the rows that are still needed" if slides else f"{kernel}, {rows} at a time"
+        lines += ["", f"/* {c_comment(layer)}: {c_comment(job)} */"]
         for turns, together in groupby(repeats, key=lambda each: each.turns):
             body = [
                 line
@@ -43,6 +43,10 @@ def group_statements(
             lines += [f"if ({condition}) {{", *_indented(body), "}"] if condition else body
     loop = f"for (int32_t {_COUNTER} = 0; {_COUNTER} < {group.turns}; {_COUNTER}++) {{"
     return [loop, *_indented(lines[1:]), "}"]
+
+
+def _paragraph(repeat: Repeat) -> tuple[int, bool]:
+    return repeat.action.stage, repeat.action.verb is Verb.SLIDE
 
 
 def _action(

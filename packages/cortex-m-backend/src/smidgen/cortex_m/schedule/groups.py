@@ -24,7 +24,7 @@ from smidgen.cortex_m.kernels.selection import Priced
 from smidgen.cortex_m.schedule.segments import Choice, Option, Segment
 from smidgen.cortex_m.targets import Target
 
-_HEIGHTS = (8, 4, 2, 1)
+_HEIGHTS = (8, 4, 3, 2, 1)
 """The rows by which a layer moves on in one run. More are faster, and need larger rings."""
 
 _LONGEST = 64
@@ -83,7 +83,7 @@ class Groups:
             if stage.fleeting:
                 fleeting = max(fleeting, stage.ring_bytes)
             else:
-                lasting += stage.ring_bytes
+                lasting += stage.ring_bytes - stage.shared_bytes
             if lasting or fleeting:
                 held = max(map(program.live_bytes, (stage.time, last + 1)))
                 starts.append(_Start(len(stages), held + lasting + fleeting))

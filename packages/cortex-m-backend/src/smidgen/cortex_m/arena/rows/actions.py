@@ -17,7 +17,7 @@ from typing import NamedTuple
 from smidgen.cortex_m.arena.program import WORD, Place
 from smidgen.cortex_m.arena.rows.chain import Chain, Spot
 from smidgen.cortex_m.arena.rows.rowwise import Rows
-from smidgen.cortex_m.arena.rows.timetable import Reader, Stage
+from smidgen.cortex_m.arena.rows.timetable import Reader
 
 _LOOK_AHEAD = 8
 """How many later occurrences of an action are tried as its second repetition."""
@@ -69,7 +69,7 @@ def repeats_of(chain: Chain) -> list[Repeat]:
     slots = sorted(
         (stage.tick(run), index, run)
         for index, stage in enumerate(chain.stages)
-        for run in _slots(stage)
+        for run in stage.slots
     )
     start, unit = slots[0][0], math.gcd(*(tick - slots[0][0] for tick, _, _ in slots)) or 1
     player = _Player(chain)
@@ -80,22 +80,19 @@ def repeats_of(chain: Chain) -> list[Repeat]:
             key = action._replace(spots=tuple(Spot(*each) for each in fixed))
             alike[key].append(((tick - start) // unit, action))
     repeats = [each for occurrences in alike.values() for each in _folded(occurrences)]
-    return sorted(repeats, key=lambda each: (*each.action[:2], each.turns.start))
+    return sorted(repeats, key=_place_in_turn)
 
 
-def _slots(stage: Stage) -> range:
-    """A stage's runs and, before and after them, those in which it only pads its ring."""
-    first, stop = 0, stage.runs
-    for reader in stage.readers if stage.ring_rows else ():
-        first = min(first, (reader.rows.start - stage.first) // stage.band)
-        stop = max(stop, (reader.rows.stop - 1 - stage.first) // stage.band + 1)
-    return range(first, stop)
+def _place_in_turn(repeat: Repeat) -> tuple[int, ...]:
+    """Slides come first, and from the last stage backwards, as a stack of rings needs them."""
+    stage, verb = repeat.action[:2]
+    return (0, -stage) if verb is Verb.SLIDE else (1, stage, verb, repeat.turns.start)
 
 
 class _Player:
     def __init__(self, chain: Chain) -> None:
         self._chain = chain
-        self._top_rows = {stage: stage.row(_slots(stage).start) for stage in chain.stages}
+        self._top_rows = {stage: stage.row(stage.slots.start) for stage in chain.stages}
         """The row at the start of each ring."""
 
     def play(self, index: int, run: int) -> Iterator[Action]:
@@ -177,12 +174,15 @@ class _Player:
     def _make_room(self, index: int, run: int) -> Iterator[Action]:
         stage = self._chain.stages[index]
         new = stage.row(run)
-        if new + stage.band - self._top_rows[stage] <= stage.ring_rows:
+        if self._chain.is_stacked(stage):  # every band goes to the ring's end
+            oldest = new + stage.band - stage.ring_rows
+        elif new + stage.band - self._top_rows[stage] > stage.ring_rows:
+            upcoming = ((each, max(each.next_run(stage.tick(run)), 0)) for each in stage.readers)
+            oldest = min([new, *(each.row(n) for each, n in upcoming if n < each.stage.runs)])
+        else:
             return
-        upcoming = ((each, max(each.next_run(stage.tick(run)), 0)) for each in stage.readers)
-        oldest = min([new, *(each.row(n) for each, n in upcoming if n < each.stage.runs)])
         result, row_bytes = stage.rowwise.step.outputs[0], stage.rowwise.rows.nbytes
-        if oldest < new:
+        if oldest < new and run > stage.slots.start:
             spots = self._locate(result, oldest, row_bytes), self._chain.home(result)
             yield Action(index, Verb.SLIDE, spots, (new - oldest) * row_bytes)
         self._top_rows[stage] = oldest

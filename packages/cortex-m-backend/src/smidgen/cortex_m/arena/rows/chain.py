@@ -3,6 +3,17 @@
     | rings that last | sums | fleeting bands | staged rows | the kernel's scratch |
 
 The first two are kept from turn to turn. The others are those of the stage that is running.
+
+A ring has room for a band only between its writer's run and its readers'. So rings that move in
+step form a *stack*, in which they hand that room on, from the earlier layer to the later:
+
+    at the start of a turn    | later rows | earlier rows | ...room... |
+    the earlier layer writes  | later rows | earlier rows     + a band |
+    its readers have run      | later rows | ...room... | earlier rows |
+    the later layer writes    | later rows     + a band | earlier rows |
+    its readers have run      | ...room... | later rows | earlier rows |
+
+Then all slide down, the lowest first. That copies no more than rings that lie apart would.
 """
 
 from __future__ import annotations
@@ -82,21 +93,34 @@ class Chain:
 
     @cached_property
     def _lasting_bytes(self) -> int:
-        rings = sum(stage.ring_bytes for stage in self.stages if not stage.fleeting)
+        rings = sum(x.ring_bytes - x.shared_bytes for x in self.stages if not x.fleeting)
         return rings + self.stages[-1].rowwise.state_bytes
+
+    def is_stacked(self, stage: Stage) -> bool:
+        return stage.base is not None or stage in self._above
+
+    @cached_property
+    def _above(self) -> dict[Stage, Stage]:
+        return {stage.base: stage for stage in self.stages if stage.base}
+
+    def _stack_from(self, stage: Stage | None) -> Iterator[Stage]:
+        while stage:
+            yield stage
+            stage = self._above.get(stage)
 
     @cached_property
     def _rings(self) -> dict[Stage, int]:
         offsets, end = {}, 0
-        for stage in self.stages:
-            if not stage.fleeting:
-                offsets[stage], end = end, end + stage.ring_bytes
+        for bottom in (stage for stage in self.stages if not stage.fleeting and not stage.base):
+            for stage in self._stack_from(bottom):
+                offsets[stage] = end - stage.shared_bytes
+                end = offsets[stage] + stage.ring_bytes
         placed: list[Stage] = []
         fleeting = (stage for stage in self.stages if stage.fleeting)
         for stage in sorted(fleeting, key=lambda each: -each.ring_bytes):
             offset = self._lasting_bytes
             for other in sorted(placed, key=offsets.__getitem__):
-                together = other.time <= _last_read(stage) and stage.time <= _last_read(other)
+                together = other.time <= stage.last_read and stage.time <= other.last_read
                 if together and offsets[other] < offset + stage.ring_bytes:
                     offset = max(offset, offsets[other] + other.ring_bytes)
             offsets[stage] = offset
@@ -108,7 +132,7 @@ class Chain:
         start = self.stages[0].time
         tops = [self._lasting_bytes] * len(self.stages)
         for stage in self.stages:
-            for time in range(stage.time, _last_read(stage) + 1) if stage.fleeting else ():
+            for time in range(stage.time, stage.last_read + 1) if stage.fleeting else ():
                 tops[time - start] = max(tops[time - start], self._rings[stage] + stage.ring_bytes)
         return {stage: self._workspace(stage, tops[stage.time - start]) for stage in self.stages}
 
@@ -122,8 +146,7 @@ class Chain:
         ragged = stage.first < 0 or stage.row(stage.runs) > layer.rows.number
         misfit = layer.rows.nbytes % WORD or (ragged and not stage.ring_rows)
         if misfit and layer.layer and not layer.accumulates:
-            band_bytes = round_up(stage.band * layer.rows.nbytes, WORD)
-            return Workspace(tuple(inputs), free, free + band_bytes)
+            return Workspace(tuple(inputs), free, free + round_up(stage.band_bytes, WORD))
         return Workspace(tuple(inputs), None, free)
 
     def _is_staged(self, place: Place, reader: Reader) -> bool:
@@ -165,7 +188,3 @@ class Chain:
             ):
                 if source == place:
                     yield Reader(stage, window) if window else None
-
-
-def _last_read(stage: Stage) -> int:
-    return max(reader.stage.time for reader in stage.readers)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from smidgen.cortex_m.arena.program import Buffer, Program, View
+from smidgen.cortex_m.arena.program import WORD, Buffer, Program, View
 from smidgen.cortex_m.arena.rows.rowwise import RowWindow, Rowwise
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 
@@ -65,6 +65,7 @@ class Stage:
         first: Its first row. Below 0, its bands end where those of its reader need them to.
         readers: The stages that read its result.
         ring_rows: The size of the ring that its result goes to; 0 if the result is kept whole.
+        base: A later stage, in whose ring's last bytes this one's ring starts. See `chain`.
     """
 
     rowwise: Rowwise
@@ -75,6 +76,7 @@ class Stage:
     delay: int = 0
     readers: tuple[Reader, ...] = ()
     ring_rows: int = 0
+    base: Stage | None = None
 
     @property
     def runs(self) -> int:
@@ -86,9 +88,36 @@ class Stage:
     def tick(self, run: int) -> int:
         return self.delay + run * self.period
 
+    @cached_property
+    def slots(self) -> range:
+        """Its runs and, before and after them, those in which it only pads its ring."""
+        first, stop = 0, self.runs
+        for reader in self.readers if self.ring_rows else ():
+            first = min(first, (reader.rows.start - self.first) // self.band)
+            stop = max(stop, (reader.rows.stop - 1 - self.first) // self.band + 1)
+        return range(first, stop)
+
+    @property
+    def band_bytes(self) -> int:
+        return self.band * self.rowwise.rows.nbytes
+
     @property
     def ring_bytes(self) -> int:
-        return round_up(self.ring_rows * self.rowwise.rows.nbytes, 4)
+        return round_up(self.ring_rows * self.rowwise.rows.nbytes, WORD)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of its ring, with that of its base."""
+        return min(self.band_bytes, self.base.band_bytes) if self.base else 0
+
+    @property
+    def last_read(self) -> int:
+        """The time of its last reader."""
+        return max(reader.stage.time for reader in self.readers)
+
+    def in_step_with(self, other: Stage) -> bool:
+        """Whether the two would run in the same ticks, if they never started or stopped."""
+        return self.period == other.period and (self.delay - other.delay) % self.period == 0
 
     @cached_property
     def fleeting(self) -> bool:
@@ -122,6 +151,7 @@ class Timetables:
             height: How many rows of its input a layer moves on by in one run.
         """
         reads: dict[Buffer, list[tuple[View, Stage, RowWindow | None]]] = defaultdict(list)
+        tops: list[Stage] = []
         for time in range(last, -1, -1):
             layer = self._layers[time]
             if layer is None:
@@ -132,6 +162,9 @@ class Timetables:
                 stage = self._before(layer, time, height, reads, last)
             if stage is None:
                 return
+            if _can_stack(stage):
+                stage = _stacked(stage, tops)
+                tops = [stage, *(each for each in tops if each is not stage.base)]
             yield stage
             for place, window in zip(layer.step.inputs, layer.windows, strict=True):
                 if isinstance(place, View):
@@ -170,12 +203,14 @@ def _repeat(layer: Rowwise) -> int:
 
 
 def _band(layer: Rowwise, height: int) -> int:
-    """A power of two, times the factor of an upsampling."""
+    """A power of two or three times one, times the factor of an upsampling."""
     stride = max((window.stride for window in layer.windows if window), default=1)
     count = layer.rows.number // _repeat(layer)
     least = 1 << (ceil_div(count, _MOST_RUNS) - 1).bit_length()
-    wanted = min(max(height * least // stride, least), max(count // 2, 1))
-    return _repeat(layer) << wanted.bit_length() - 1
+    most = 1 << max(count // 2, 1).bit_length() - 1
+    # An odd height stays whole, or the layer would fall out of step with those after it.
+    wanted = height if height % 2 else max(height // stride, 1)
+    return _repeat(layer) * min(wanted * least, most)
 
 
 def _timed(layer: Rowwise, time: int, band: int, readers: tuple[Reader, ...]) -> Stage | None:
@@ -205,3 +240,23 @@ def _with_ring(stage: Stage) -> Stage | None:
         oldest = min(each.row(each.next_run(stage.tick(run))) for each in stage.readers)
         rows = max(rows, stage.row(run + 1) - oldest)
     return replace(stage, ring_rows=rows)
+
+
+def _can_stack(stage: Stage) -> bool:
+    """Whether its ring lasts, and takes in a band and gives one up in the same tick."""
+    lasts = stage.ring_rows and not stage.fleeting and stage.rowwise.rows.nbytes % WORD == 0
+    return bool(lasts) and all(each.stage.in_step_with(stage) for each in stage.readers)
+
+
+def _stacked(stage: Stage, tops: Sequence[Stage]) -> Stage:
+    """The stage on the base that shares most with it, among those that have nothing on them."""
+    bases = (
+        each
+        for each in tops
+        if each.time > stage.last_read
+        and each.in_step_with(stage)
+        # A base that stopped first would leave its last rows in the shared bytes.
+        and each.tick(each.slots[-1]) >= stage.tick(stage.slots[-1])
+    )
+    base = max(bases, key=lambda each: min(each.band_bytes, stage.band_bytes), default=None)
+    return replace(stage, base=base)
