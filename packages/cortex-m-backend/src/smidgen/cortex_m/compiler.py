@@ -157,7 +157,7 @@ def build_converted(
     notes = "\n".join(filter(None, (notes, _BAD_INDEX if looks_up else "")))
     files = write_sources(interface, plan, desktop, notes)
 
-    report = reporting.report_of(graph, interface, schedule._replace(plan=plan), target, options)
+    report = reporting.report_of(graph, interface, schedule, target, options)
     graph = _with_shared_ops(state.original)
     return CortexMBuild(
         name=interface.name,

@@ -85,8 +85,8 @@ def compile(
         stream_step: How many frames each run takes.
         optimize: `speed`, `size` for the least flash, or `ram` for the least RAM.
         self_test: Add `<name>_self_test`, with a built-in sample.
-        ram_budget: Fail if the arena needs more bytes.
-        flash_budget: Fail if code and constants are estimated to need more bytes.
+        ram_budget: The most bytes that the arena may have. The fastest build that fits is chosen.
+        flash_budget: Likewise for the estimated bytes of code and constants.
         clock_mhz: The core's clock, to give times in the report.
         remove_constant_channels: Remove channels that no input can change. This changes no bit.
         dump_passes: A folder that gets the graph's text after each pass that changed it.

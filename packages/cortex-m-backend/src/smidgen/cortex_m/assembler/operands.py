@@ -48,10 +48,6 @@ class Reg(Register):
         """Access the address in this register, then advance it by `step`."""
         return Mem(self, step, "post") if step else Mem(self)
 
-    def pre(self, step: int) -> Mem:
-        """Advance this register by `step`, then access the address in it."""
-        return Mem(self, step, "pre") if step else Mem(self)
-
     @property
     def updated(self) -> Updated:
         """The base of an `ldm` or `stm` that moves past what it transfers."""

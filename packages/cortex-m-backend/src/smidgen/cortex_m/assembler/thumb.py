@@ -68,32 +68,22 @@ class Assembler:
 
     mov = Opcode[Reg, Flexible]()
     movs = Opcode[Reg, Flexible]()
-    mvns = Opcode[Reg, Flexible]()
     add = Opcode[Reg, Reg, Flexible]()
     adds = Opcode[Reg, Reg, Flexible]()
     adcs = Opcode[Reg, Reg, Flexible]()
     sub = Opcode[Reg, Reg, Flexible]()
     subs = Opcode[Reg, Reg, Flexible]()
-    sbcs = Opcode[Reg, Reg, Flexible]()
     rsbs = Opcode[Reg, Reg, Flexible]()
     muls = Opcode[Reg, Reg, Reg]()
-    ands = Opcode[Reg, Reg, Flexible]()
-    orrs = Opcode[Reg, Reg, Flexible]()
     eors = Opcode[Reg, Reg, Flexible]()
     bics = Opcode[Reg, Reg, Flexible]()
     lsls = Opcode[Reg, Reg, Reg | int]()
     lsrs = Opcode[Reg, Reg, Reg | int]()
     asrs = Opcode[Reg, Reg, Reg | int]()
-    rors = Opcode[Reg, Reg, Reg | int]()
     cmp = Opcode[Reg, Flexible]()
-    cmn = Opcode[Reg, Flexible]()
-    tst = Opcode[Reg, Flexible]()
     sxtb = Opcode[Reg, Reg | Shifted]()
     sxth = Opcode[Reg, Reg | Shifted]()
-    uxtb = Opcode[Reg, Reg | Shifted]()
     uxth = Opcode[Reg, Reg | Shifted]()
-    rev = Opcode[Reg, Reg]()
-    rev16 = Opcode[Reg, Reg]()
     ldr = Opcode[Reg, Mem]()
     ldrh = Opcode[Reg, Mem]()
     ldrb = Opcode[Reg, Mem]()
@@ -106,12 +96,8 @@ class Assembler:
     bx = Opcode[Reg]()
 
     def emit(self, mnemonic: str, *operands: Operand) -> None:
-        """Append any instruction; the declared opcodes come through here."""
-        match mnemonic, operands:
-            case "le" | "letp" | "cbz" | "cbnz" | "wls", (*_, Label()):
-                self.branch_with(mnemonic, *operands)
-            case _:
-                self._lines.append(Instruction(mnemonic, operands))
+        """Append an instruction, as the declared opcodes do. See also `branch_with`."""
+        self._lines.append(Instruction(mnemonic, operands))
 
     def ldm(self, base: Reg | Updated, registers: Sequence[Reg]) -> None:
         self.emit("ldm", base, self._ascending(registers))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from smidgen.cortex_m.assembler.encoding import is_modified_immediate
-from smidgen.cortex_m.assembler.operands import Condition, Label, Mem, Reg, Shifted
+from smidgen.cortex_m.assembler.operands import Condition, Mem, Reg, Shifted
 from smidgen.cortex_m.assembler.program import Opcode
 from smidgen.cortex_m.assembler.thumb import Assembler, Flexible
 
@@ -35,8 +35,6 @@ class Thumb2Assembler(Assembler):
     sdiv = Opcode[Reg, Reg, Reg]()
     ldrd = Opcode[Reg, Reg, Mem]()
     strd = Opcode[Reg, Reg, Mem]()
-    cbz = Opcode[Reg, Label]()
-    cbnz = Opcode[Reg, Label]()
 
     def when(self, condition: Condition, mnemonic: str, *operands: Flexible | Mem) -> None:
         """One instruction that runs only when the flags meet `condition`."""

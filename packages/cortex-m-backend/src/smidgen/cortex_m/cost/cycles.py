@@ -46,7 +46,7 @@ def work_of_call(call: Call, target: Target) -> Work:
     arguments = len(call.arguments)
     work = _CALL + _ARGUMENT * arguments + _STACK_ARGUMENT * max(arguments - _REGISTER_ARGUMENTS, 0)
     if isinstance(call.function, CFunction):
-        return work + (call.work if call.work.cycles else portable_work(call, target))
+        return work + portable_work(call, target)
     flow, timing = call.function.flow, TIMINGS[target.cpu]
     known, key = _priced.setdefault(flow, {}), (timing, *call.counts.items())
     if key not in known:

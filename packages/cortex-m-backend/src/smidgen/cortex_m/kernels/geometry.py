@@ -76,6 +76,21 @@ class Axis:
         return [Region(range(outputs[0], outputs[-1] + 1), taps) for taps, outputs in runs]
 
     @cached_property
+    def whole_windows(self) -> int:
+        """How many windows have all of their taps inside the input."""
+        return sum(len(self.taps(at)) == self.kernel for at in range(self.size))
+
+    @cached_property
+    def mean_taps(self) -> float:
+        """The taps of a window that fall inside the input, on average."""
+        return self._mean_over_windows(float)
+
+    @cached_property
+    def empty_share(self) -> float:
+        """The share of the windows that lie wholly in the padding."""
+        return self._mean_over_windows(lambda taps: taps == 0)
+
+    @cached_property
     def border_share(self) -> float:
         """The share of the windows that reach into the padding."""
         return self._mean_over_windows(lambda taps: taps < self.kernel)

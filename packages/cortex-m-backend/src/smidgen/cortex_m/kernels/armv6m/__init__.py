@@ -42,7 +42,7 @@ from smidgen.cortex_m.kernels.strided_copies import REARRANGING
 from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import ops
 
-__all__ = ["candidates", "mean_taps", "whole_windows", "ceil_div", "round_up", "Kernel", "Unpacked"]
+__all__ = ["candidates"]
 
 
 def candidates(layer: Layer) -> Iterator[Offer]:

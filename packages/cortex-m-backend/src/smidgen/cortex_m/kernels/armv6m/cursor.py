@@ -28,7 +28,6 @@ from smidgen.cortex_m.assembler import (
     Reg,
 )
 from smidgen.cortex_m.kernels.armv6m.access import Word, add_word, compare_word, copy_word
-from smidgen.cortex_m.kernels.borders import mean_taps, whole_windows
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.strides import Stride, merged
 from smidgen.cortex_m.kernels.windows import Path, Windows
@@ -99,10 +98,10 @@ class CursorWindows(Windows):
     def counts(self, again: int = 0) -> dict[str, float]:
         """The counts that the cursor names, if it passes every window, and `again` many twice."""
         geometry, rows, columns = self.geometry, self.geometry.rows, self.geometry.columns
-        in_place = geometry.batch * whole_windows(rows) * whole_windows(columns)
+        in_place = geometry.batch * rows.whole_windows * columns.whole_windows
         staged: float = geometry.pixels - in_place if self._runs else geometry.pixels
         staged += again * staged / geometry.pixels
-        padded_taps = geometry.pixels * (geometry.taps - mean_taps(rows) * mean_taps(columns))
+        padded_taps = geometry.pixels * (geometry.taps - rows.mean_taps * columns.mean_taps)
         new_rows = 1 if geometry.pointwise else geometry.batch * rows.size
         return {
             "windows not in place": staged + new_rows,

@@ -26,7 +26,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     store_code,
 )
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Finisher
-from smidgen.cortex_m.kernels.borders import mean_taps
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Call,
@@ -180,9 +179,9 @@ class _Generator:
         load_code(asm, CODE, ROW[INDEX], geometry.input_width)
         self._combine()
         asm.subs(INDEX, INDEX, ACROSS)
-        asm.branch(tap, "pl", turns=mean_taps(geometry.columns))
+        asm.branch(tap, "pl", turns=geometry.columns.mean_taps)
         if geometry.rows.kernel > 1:
             asm.subs(INDEX, ROW, FIRST)
             asm.add_constant(ROW, ROW, -self.down, CODE)
             asm.cmp(INDEX, 0)
-            asm.branch(row, "ne", turns=mean_taps(geometry.rows))
+            asm.branch(row, "ne", turns=geometry.rows.mean_taps)

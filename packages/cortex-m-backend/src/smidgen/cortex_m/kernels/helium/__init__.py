@@ -45,7 +45,7 @@ from smidgen.cortex_m.kernels.strided_copies import REARRANGING
 from smidgen.cortex_m.kernels.weights import fold_channels
 from smidgen.ir import Op, ops
 
-__all__ = ["candidates", "mean_taps", "whole_windows", "ceil_div", "round_up", "Unpacked"]
+__all__ = ["candidates"]
 
 
 def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:

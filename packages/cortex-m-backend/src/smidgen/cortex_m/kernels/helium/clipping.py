@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from smidgen.cortex_m.assembler import Label, Reg
-from smidgen.cortex_m.kernels.borders import empty_share
 from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 
@@ -31,4 +30,4 @@ def clip(
         asm.constant(first, 0)
     if axis.padded:
         asm.subs(count, count, first)
-        asm.branch(none, "le", taken=empty_share(axis))
+        asm.branch(none, "le", taken=axis.empty_share)

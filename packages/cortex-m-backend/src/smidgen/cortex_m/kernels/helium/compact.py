@@ -42,7 +42,6 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
 )
-from smidgen.cortex_m.kernels.borders import mean_taps
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import (
@@ -158,8 +157,8 @@ def compact(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -> It
         "rows of taps": rows.kernel,
         "columns of taps": columns.kernel,
         "taps": geometry.taps,
-        "beyond the height": 1 - mean_taps(rows) / rows.kernel,
-        "beyond the width": 1 - mean_taps(columns) / columns.kernel,
+        "beyond the height": 1 - rows.mean_taps / rows.kernel,
+        "beyond the width": 1 - columns.mean_taps / columns.kernel,
         "vectors of a tap": vectors_for(geometry.depth),
         "vectors of a window": vectors_for(shape.window_bytes),
         "quads": quads,

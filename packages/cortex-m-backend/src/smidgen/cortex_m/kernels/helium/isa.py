@@ -83,7 +83,6 @@ class HeliumAssembler(Thumb2Assembler):
     vqrdmlash_s32 = Opcode[QReg, QReg, Reg]()
     vqshl_s32 = Opcode[QReg, QReg, QReg | int]()
     vrshl_s32 = Opcode[QReg, QReg, QReg]()
-    vshr_u32 = Opcode[QReg, QReg, int]()
     vrshr_s32 = Opcode[QReg, QReg, int]()
     vqrshrnb_s32 = Opcode[QReg, QReg, int]()  # never `vqshrn`: GNU as 2.40 encodes it as this
     vqmovnb_s32 = Opcode[QReg, QReg]()

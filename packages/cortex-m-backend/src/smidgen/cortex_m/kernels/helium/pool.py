@@ -42,7 +42,6 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
 )
-from smidgen.cortex_m.kernels.borders import empty_share, mean_taps
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.helium.clipping import clip
 from smidgen.cortex_m.kernels.helium.isa import (
@@ -263,11 +262,11 @@ class _Pool:
         geometry, done = self.geometry, asm.label("reduced")
         if geometry.padded:
             asm.cmp(_ROWS, 0)
-            reached = (1 - empty_share(geometry.rows)) * (1 - empty_share(geometry.columns))
+            reached = (1 - geometry.rows.empty_share) * (1 - geometry.columns.empty_share)
             asm.branch(done, "eq", taken=1 - reached)
         asm.mov(_ROW, _WINDOW)
         asm.mov(_ROWS_LEFT, _ROWS)
-        with asm.loop(_ROWS_LEFT, turns=mean_taps(geometry.rows)):
+        with asm.loop(_ROWS_LEFT, turns=geometry.rows.mean_taps):
             asm.mov(_TAP, _ROW)
             yield
             asm.add_constant(_ROW, _ROW, geometry.rows.dilation * geometry.input_row_bytes)
@@ -295,7 +294,7 @@ class _Pool:
             return
         with self._rows(asm):
             if columns.padded or self.compact:
-                with asm.hardware_loop(_COLUMNS, mean_taps(columns)):
+                with asm.hardware_loop(_COLUMNS, columns.mean_taps):
                     take([tap_step])
             else:
                 for count in asm.unrolled(
@@ -305,7 +304,7 @@ class _Pool:
 
     def _reduce_across(self, asm: HeliumAssembler) -> None:
         width = self.geometry.input_width
-        vectors = vectors_for(round(mean_taps(self.geometry.columns)), width)
+        vectors = vectors_for(round(self.geometry.columns.mean_taps), width)
         self.reduction.start_across(asm, _TOTAL)
         with self._rows(asm), asm.element_loop(width, _COLUMNS, vectors):
             asm.load_next(Access(width), _LOADED[0], _TAP, VECTOR_BYTES)
