@@ -91,3 +91,12 @@ def test_the_page_works_in_a_browser(tmp_path):
     assert seen["boxes"][0] == pytest.approx([0, 1 / 3, 0, 0.25], abs=0.01)
     assert seen["boxes"][1] == pytest.approx([0, 2 / 3, 0.25, 0.75], abs=0.01)
     assert (seen["bars"], seen["culprit"], seen["foreign"]) == (3, "block.10", 0)
+
+
+def test_an_output_does_not_get_the_figure_of_a_state_before_it():
+    report = rich_report()
+    result = replace(report.accuracy.outputs[0], name=report.outputs[0].name)
+    state = replace(result, name="next_state", snr_db=77.7)
+    accuracy = replace(report.accuracy, outputs=(state, result))
+    ports = replace(report, accuracy=accuracy).to_html().split('id="ports"')[1].split("</table>")[0]
+    assert "35.0 dB" in ports and "77.7" not in ports

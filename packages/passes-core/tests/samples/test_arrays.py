@@ -63,6 +63,7 @@ FORMS = {
     "folder": lambda to: files(to, {f"sample_{i}": x for i, x in enumerate(X)}),
     "folder with batch axes": lambda to: files(to, dict(enumerate(X[:, None]))),
     "folder of batches": lambda to: files(to, {"a": X[:7], "b": X[7:], "labels": LABELS}),
+    "folder with targets of the same shape": lambda to: files(to, {"x_test": X, "y_test": X + 1}),
     "folder by class": lambda to: files(to, {f"class_{i // 6}/{i}": x for i, x in enumerate(X)}),
     "folder from a Mac": from_a_mac,
 }
@@ -201,3 +202,9 @@ def test_refusals_name_the_cause(tmp_path, words):
 def test_several_inputs_are_never_guessed(tmp_path, arrays, words):
     with pytest.raises(SmidgenError, match=words):
         read(npz(tmp_path, **arrays), *TWINS)
+
+
+@pytest.mark.parametrize("labels", [LABELS, LABELS[:, None].astype(np.uint8)])
+def test_labels_may_be_a_column(tmp_path, labels):
+    stored = read_samples(find_samples(npz(tmp_path, x=X, y=labels)), [IMAGE])
+    assert stored.labels(12).tolist() == LABELS.tolist()

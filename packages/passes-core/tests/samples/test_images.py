@@ -94,6 +94,8 @@ REFUSED = {
     "is no grey or RGB image": lambda file: read(file, (1, 5, 4, 6)),
     "channels first or last": lambda file: read(file, (1, 3, 3, 3)),
     "has 2 channels": lambda file: read(file, input_range=([0, 0], [1, 1])),
+    "cannot hold 0 to 255": lambda file: read(file, dtype=torch.int8),
+    "cannot hold -1 to 1": lambda file: read(file, input_range=(-1, 1), dtype=torch.uint8),
     "the limit is 4,294,967,296": lambda file: read(file, (1, 3, 40_000, 40_000)),
     "pixels": lambda file: read(save(file, Image.new("1", (10_000, 10_000)))),
 }

@@ -173,15 +173,18 @@ def _saturation_warnings(build: Build, samples: Sequence[Sequence[Tensor]]) -> l
     """Inputs that were scaled otherwise than the calibration samples give nonsense quietly."""
     warnings = []
     signature = build.graph.signature
-    for index, node in enumerate(visible_inputs(signature, build.graph.inputs)):
+    nodes = visible_inputs(signature, build.graph.inputs)
+    for index, (port, node) in enumerate(zip(visible(signature).inputs, nodes, strict=True)):
         if quant := type_of(node).quant:
             low, high = quant.range
             values = _joined([sample[index] for sample in samples]).float()
+            limits = f"{low:.4g} to {high:.4g}"
+            if quant.dtype == torch.uint8:
+                values, limits = port.to_bytes(values), "what the bytes 0 to 255 mean"
             outside = (values < low - quant.scale) | (values > high + quant.scale)
             if (share := float(outside.float().mean())) > _MOST_SATURATED:
-                name = printable(visible(signature).inputs[index].name)
                 warnings.append(
-                    f"{share:.0%} of input '{name}' lies outside {low:.4g} to {high:.4g} and is "
+                    f"{share:.0%} of input '{printable(port.name)}' lies outside {limits} and is "
                     "clipped; prepare inputs as the calibration samples were"
                 )
     return warnings

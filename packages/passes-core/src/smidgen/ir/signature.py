@@ -65,10 +65,8 @@ class Port:
                     f"input '{self.name}' has a value outside {low:g} to {high:g}",
                     "calibrate with such values too, or pass them as a float input",
                 )
-        if self.byte_range and len(self.byte_range[0]) > 1 and stored.dtype == torch.uint8:
-            lows, highs = torch.tensor(self.byte_range, dtype=torch.float64)
-            pixels = tensor.movedim(self.byte_axis, -1)
-            tensor = ((pixels - lows) * 255 / (highs - lows)).movedim(-1, self.byte_axis)
+        if stored.dtype == torch.uint8:
+            tensor = self.to_bytes(tensor)
         tensor = tensor.permute(self.order) if self.order else tensor
         codes = stored.quant.quantize(tensor) if stored.quant else tensor.to(stored.dtype)
         return codes.reshape(stored.shape).contiguous()
@@ -81,6 +79,22 @@ class Port:
         if not self.dtype.is_floating_point:
             tensor = tensor.round()
         return tensor.reshape(self.shape).to(self.dtype).contiguous()
+
+    def to_bytes(self, real: Tensor) -> Tensor:
+        """The unrounded bytes, if each channel has a range of its own; else the values as given."""
+        if not (self.byte_range and len(self.byte_range[0]) > 1):
+            return real
+        lows, highs = torch.tensor(self.byte_range, dtype=torch.float64)
+        pixels = real.movedim(self.byte_axis, -1)
+        return ((pixels - lows) * 255 / (highs - lows)).movedim(-1, self.byte_axis)
+
+    def from_bytes(self, values: Tensor) -> Tensor:
+        """The inverse of `to_bytes`."""
+        if not (self.byte_range and len(self.byte_range[0]) > 1):
+            return values
+        lows, highs = torch.tensor(self.byte_range, dtype=torch.float64)
+        pixels = values.movedim(self.byte_axis, -1)
+        return (lows + pixels * (highs - lows) / 255).movedim(-1, self.byte_axis)
 
 
 @dataclass(frozen=True, eq=False)

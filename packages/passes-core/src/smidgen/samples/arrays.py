@@ -36,7 +36,7 @@ def read_array_samples(
         )
     columns = [_read(arrays, port) for arrays, port in zip(matched, ports, strict=True)]
     if camera and all(array.dtype == np.uint8 for array in matched[0]):
-        columns[0] = [camera.dequantize(codes).to(codes.dtype) for codes in columns[0]]
+        columns[0] = [ports[0].from_bytes(camera.dequantize(x)).to(x.dtype) for x in columns[0]]
     # An input with one sample, such as a fixed mask, serves every run.
     filled = ([*column] * (max(counts) // len(column)) for column in columns)
     samples = list(zip(*filled, strict=True))
@@ -50,12 +50,12 @@ def _labels(files: ArrayFiles, matched: list[list[StoredArray]], rows: int) -> T
     found = [
         array
         for array in files.arrays
-        if array not in inputs and array.shape == (rows,) and array.dtype.kind in "iu"
+        if array not in inputs and array.shape in ((rows,), (rows, 1)) and array.dtype.kind in "iu"
     ]
     if len(found) != 1:
         return None
     [labels] = read_arrays(found)
-    return torch.from_numpy(labels.astype(np.int64))
+    return torch.from_numpy(labels.astype(np.int64)).flatten()
 
 
 def _count(files: ArrayFiles, arrays: Sequence[StoredArray], port: Port) -> int:

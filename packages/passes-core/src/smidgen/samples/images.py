@@ -99,6 +99,14 @@ def _ends(input_range: Any, port: Port, layout: _Layout, path: Path) -> tuple[Te
             f"the input range has {len(lows)} channels, and input '{port.name}' {layout.channels}",
             "give one value for each end, or one for each channel",
         )
+    if not port.dtype.is_floating_point:
+        limits = torch.iinfo(torch.uint8 if port.dtype == torch.bool else port.dtype)
+        if min(*lows, *highs) < limits.min or max(*lows, *highs) > limits.max:
+            raise SmidgenError(
+                f"input '{port.name}' is {port.dtype}, which cannot hold {min(lows):g} to "
+                f"{max(highs):g}",
+                f"give an input range within {limits.min} to {limits.max}",
+            )
     return torch.tensor(lows, dtype=torch.float64), torch.tensor(highs, dtype=torch.float64)
 
 

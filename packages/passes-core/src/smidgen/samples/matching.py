@@ -16,6 +16,8 @@ from smidgen.samples.array_files import ArrayFiles, StoredArray
 _LABEL_NAME = re.compile(
     r"(.*[\W_])?(y|labels?|targets?|class(es)?)([\W_].*|\d+)?", flags=re.IGNORECASE
 )
+_SPLIT = r"(train|test|val|valid|validation|calib|calibration)"
+_LABEL_FILE = re.compile(rf"({_SPLIT}[\W_]?)?(y|labels|targets)([\W_]?{_SPLIT})?", re.IGNORECASE)
 
 
 def match_arrays(files: ArrayFiles, ports: Sequence[Port]) -> list[list[StoredArray]]:
@@ -82,8 +84,8 @@ def _folder_of_samples(arrays: Sequence[StoredArray], port: Port) -> list[Stored
     """Every file but the labels, so that a sample of the wrong shape is refused, not dropped."""
 
     def is_labels(array: StoredArray) -> bool:
-        if fits(array, port):  # "y.npy" is, but "class_3/17.npy" or "17_label_3.npy" is not
-            return array.name.lower() in ("y", "labels", "targets") and len(arrays) > 1
+        if fits(array, port):  # "y_test.npy" is, but "class_3/17.npy" or "17_label_3.npy" is not
+            return bool(_LABEL_FILE.fullmatch(array.name)) and len(arrays) > 1
         flat = len(array.shape) < 2 < len(port.shape)
         return flat or array.dtype.kind in "SU" or bool(_LABEL_NAME.fullmatch(array.name))
 
