@@ -152,3 +152,17 @@ def test_only_the_front_end_of_an_int8_model_is_float_and_it_streams():
     streamed = torch.cat([*build.run_stream(clips[0].reshape(20, 1, 160), on="host")], 2)
     expected = model(clips[:1])
     assert (streamed[..., -expected.shape[2] :] - expected).abs().max() < 0.03 * expected.max()
+
+
+@pytest.mark.needs("cc")
+def test_a_filter_on_the_spectrum_streams_back_to_samples():
+    torch.manual_seed(0)
+    model, clips = Calling(lambda x: masked(x, 16)).eval(), voiced(4, 320) / 32768
+    build = cortex_m.compile(
+        model, (clips[:1],), calibration=clips.split(1), stream_axis=1, stream_step=16
+    )
+    streamed = torch.cat([*build.run_stream(clips[0].reshape(20, 1, 16), on="host")], 1)
+    late = streamed[:, build.report.outputs[0].delay :]
+    # The first frame has zeros where the clip's is mirrored.
+    expected = model(clips[:1])[:, 16 : late.shape[1]]
+    assert (late[:, 16:] - expected).abs().max() < 1e-4 * expected.abs().max()

@@ -201,6 +201,14 @@ def test_refusals_name_the_cause(model, options, message):
         import_model(model, (X,), **{"calibration": X, **options})
 
 
+def test_a_model_made_in_inference_mode_gets_a_remedy_that_works():
+    with torch.inference_mode():
+        model = nn.Linear(4, 4)
+    with pytest.raises(SmidgenError, match="copy.deepcopy"):
+        import_model(model, (X,), calibration=X)
+    assert check(copy.deepcopy(model), [(X,)])[1] > 30
+
+
 def test_an_accumulator_never_overflows_silently():
     model = nn.Linear(70_000, 1)
     nn.init.ones_(model.weight)

@@ -38,6 +38,8 @@ def export(
         if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
             cause = "a branch, a size or a Python number depends on a tensor's values"
             remedy = "use torch.where or torch.cond for a branch, and take sizes from x.shape"
+        elif "inference tensor" in cause.lower():
+            remedy = "make the model outside torch.inference_mode(), or pass copy.deepcopy(model)"
         line = users_line(error)
         raise ExportError(
             f"torch.export cannot trace the model: {cause}" + (f"\n  at {line}" if line else ""),
