@@ -198,3 +198,16 @@ def test_onnx_spectra_are_ffts(transform):
     build = cortex_m.compile(loaded(model), target="cortex-m4", precision="float32")
     assert any("fft" in kind.__name__.lower() for kind in kinds(build.graph))
     assert_close([build.run(x)], run_in_onnxruntime(model, [x]), 1e-3)
+
+
+def test_a_range_for_reading_images_leaves_a_files_own_bytes_alone(tmp_path):
+    text = """g (uint8[1, 3, 4, 4] x) => (uint8[1, 3, 4, 4] y) {
+        real = DequantizeLinear(x, scale, zero)
+        doubled = Add(real, real)
+        y = QuantizeLinear(doubled, coarse, zero)
+    }"""
+    constants = {"scale": np.float32(1 / 128), "coarse": np.float32(1 / 64), "zero": np.uint8(128)}
+    module, x = loaded(parsed(text, **constants)), torch.rand(4, 3, 4, 4) * 2 - 1
+    np.save(tmp_path / "x.npy", x.numpy())
+    build = cortex_m.compile(module, validation=tmp_path / "x.npy", input_range=([-1] * 3, [1] * 3))
+    torch.testing.assert_close(build.run(x), 2 * x, atol=1 / 32, rtol=0)

@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from smidgen import cortex_m
-from smidgen.artifacts.accuracy import AccuracyWarning
+from smidgen import arm, cortex_m
+from smidgen.artifacts.accuracy import Accuracy, AccuracyWarning, OutputAccuracy
 from smidgen.errors import SmidgenError
 from smidgen.ir import type_of
+from smidgen.passes.streaming import streamed
+from smidgen.quantizer import import_model
+from smidgen.quantizer.checking.streaming import judge_stream
 from smidgen_testing.models import eager, snr_db
 
 pytestmark = pytest.mark.filterwarnings("error::smidgen.artifacts.accuracy.AccuracyWarning")
@@ -82,3 +85,26 @@ def test_a_stream_that_padding_sets_apart_is_measured():
     with pytest.warns(AccuracyWarning, match="as a stream"):
         build = cortex_m.compile(model, (samples[:1],), calibration=samples, stream_axis=2)
     assert "differs from the whole sequence" in build.report.notes[0]
+
+
+def test_a_poor_stream_fails_even_if_the_whole_sequence_passed_with_a_lower_figure():
+    model = nn.Sequential(nn.Conv1d(2, 4, 5, padding=2), nn.Flatten(), nn.Linear(24, 3)).eval()
+    samples = torch.randn(16, 2, 6)
+    whole = import_model(model, (samples[:1],), calibration=samples).graph
+    by_labels = Accuracy(16, (OutputAccuracy("output", 30.0, 1.0, worst_db=-50.0, passed=True),))
+    sequences = [[x] for x in samples.split(1)]
+    assert judge_stream(whole, streamed(whole, 2, 1), sequences, by_labels)[0].poor
+
+
+@pytest.mark.parametrize("float_layers", [False, True])
+def test_an_npus_report_states_its_state(float_layers):
+    quantizer = arm.EthosUQuantizer("ethos-u55-128")
+    if float_layers:
+        quantizer.set_module_name("1", None)
+    model, samples = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Conv1d(4, 2, 3)), torch.randn(8, 2, 16)
+    options = {"quantizer": quantizer, "allow_cpu": float_layers, "stream_axis": 2}
+    build = arm.compile(
+        model.eval(), (samples[:1],), calibration=samples, target="ethos-u55-128", **options
+    )
+    assert 0 < build.report.state_bytes <= build.interface.state_bytes
+    assert "state" in {buffer.kind for buffer in build.report.buffers}

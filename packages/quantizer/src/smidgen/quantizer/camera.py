@@ -119,9 +119,12 @@ class ByteInput:
         notes.append(f"The input's bytes 0 to 255 mean {meanings}.")
         return quant
 
-    def recorded_in(self, signature: Signature) -> Signature:
-        """The ports, which then take real values and can read images."""
-        if self._ends is None:
+    def recorded_in(self, signature: Signature, stored: torch.dtype) -> Signature:
+        """The ports, which then take real values and can read images.
+
+        A model file's own uint8 buffer has one meaning for all channels, which must stay.
+        """
+        if self._ends is None or (stored == torch.uint8 and not self._takes_bytes):
             return signature
         first = replace(signature.inputs[0], byte_range=self._ends, byte_axis=self._axis)
         return replace(signature, inputs=(first, *signature.inputs[1:]))

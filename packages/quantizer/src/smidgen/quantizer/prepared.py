@@ -160,7 +160,7 @@ class Prepared:
     def graph_of(self, variant: Variant) -> TypedGraph:
         """A copy for a backend, which takes the user's real values and has the notes."""
         graph = variant.graph.copy()
-        graph.signature = self._bytes.recorded_in(graph.signature)
+        graph.signature = self._bytes.recorded_in(graph.signature, type_of(graph.inputs[0]).dtype)
         graph.notes.extend([*self._notes, *self._state_notes(graph)])
         if self.declared.pairs:
             declare_state(graph, self.declared.pairs)

@@ -93,6 +93,7 @@ def _merged(request: Request, compiled: Report) -> Report:
         arena_bytes=compiled.arena_bytes,
         constant_bytes=compiled.constant_bytes,
         cycles=compiled.cycles,
+        state_bytes=compiled.state_bytes,
         layers=tuple(layers),
         buffers=tuple(
             replace(each, first_step=spans[each.first_step][0], last_step=spans[each.last_step][1])

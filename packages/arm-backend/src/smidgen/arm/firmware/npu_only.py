@@ -59,7 +59,8 @@ def generate(request: Request) -> Firmware:
         notes=driver.header_notes(report.name, request.streams, request.spec),
     )
     buffers = _arena_map(interface, memory, max(len(report.layers) - 1, 0))
-    return Firmware(files, interface, replace(report, arena_bytes=arena_bytes, buffers=buffers))
+    report = replace(report, arena_bytes=arena_bytes, state_bytes=start or None, buffers=buffers)
+    return Firmware(files, interface, report)
 
 
 def _body(memory: driver.Memory, start: int, states: Sequence[tuple[State, StateBlock]]) -> str:
@@ -98,7 +99,7 @@ def _arena_map(interface: Interface, memory: driver.Memory, last: int) -> tuple[
     stream, start = memory.stream, interface.state_bytes
     blocks = [
         *(
-            (each.name, each.offset, len(each.initial), 0, last, "tensor")
+            (each.name, each.offset, len(each.initial), 0, last, "state")
             for each in interface.state
         ),
         ("NPU scratch", start, stream.scratch_bytes, 0, last, "scratch"),

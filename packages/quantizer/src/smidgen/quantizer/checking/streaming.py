@@ -39,7 +39,7 @@ def judge_stream(
             is_worst = output.worst_db is None or ratio < output.worst_db
             passed = not output.poor and ratio >= accuracy.min_snr_db
             worse = replace(output, worst_db=ratio, worst_case="as a stream", passed=passed)
-            outputs.append(worse if is_worst else output)
+            outputs.append(worse if is_worst or worse.poor != output.poor else output)
         else:
             share = float((expected == found).double().mean())
             differences.append(f"'{output.name}' agrees to {share:.0%}")

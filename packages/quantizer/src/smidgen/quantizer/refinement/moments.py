@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from smidgen.aten.spellings.convolution import padded_sides
 from smidgen.aten.toolkit import arguments, is_op, run_graph, shape_of
 
 LAYERS = ("linear", "conv1d", "conv2d")
@@ -167,9 +168,6 @@ def padding_of(convolution: Node) -> list[tuple[int, int]]:
     """The zeros before and after each spatial axis of its input."""
     _, weight, _, _, padding, dilation, _ = arguments(convolution)
     kernel = shape_of(weight)[2:]
-    if padding == "same":
-        gaps = list(dilation) * (len(kernel) // len(dilation))
-        reaches = [(taps - 1) * gap for taps, gap in zip(kernel, gaps, strict=True)]
-        return [(reach // 2, reach - reach // 2) for reach in reaches]
-    sides = [0] if padding == "valid" else list(padding)
-    return [(side, side) for side in sides * (len(kernel) // len(sides))]
+    if not isinstance(padding, str):
+        padding = list(padding) * (len(kernel) // len(padding))
+    return padded_sides(padding, kernel, list(dilation) * (len(kernel) // len(dilation)))

@@ -23,6 +23,7 @@ from smidgen.quantizer.widening.units import Unit, find_units
 HEADROOM_DB = 3.0
 """A mix is picked for passing on these very samples, so it must pass with room for others."""
 
+_LEAN = "float32 with int8 weights"
 _MOST_TRIALS = 4
 _NEAR = 1.03
 """The search stops when no mix that is left to try could be this much cheaper."""
@@ -235,9 +236,6 @@ class Search:
             return min(passing, key=lambda mix: len(mix.choices))
         best = max(map(_spare_db, tried))
         return next(mix for mix in tried if _spare_db(mix) > best - 1)
-
-
-_LEAN = "float32 with int8 weights"
 
 
 def _spare_db(mix: Mix | None) -> float:
