@@ -86,7 +86,7 @@ class Port:
             return real
         lows, highs = torch.tensor(self.byte_range, dtype=torch.float64)
         pixels = real.movedim(self.byte_axis, -1)
-        return ((pixels - lows) * 255 / (highs - lows)).movedim(-1, self.byte_axis)
+        return torch.movedim((pixels - lows) * 255 / (highs - lows), -1, self.byte_axis)
 
     def from_bytes(self, values: Tensor) -> Tensor:
         """The inverse of `to_bytes`."""
@@ -94,7 +94,7 @@ class Port:
             return values
         lows, highs = torch.tensor(self.byte_range, dtype=torch.float64)
         pixels = values.movedim(self.byte_axis, -1)
-        return (lows + pixels * (highs - lows) / 255).movedim(-1, self.byte_axis)
+        return torch.movedim(lows + pixels * (highs - lows) / 255, -1, self.byte_axis)
 
 
 @dataclass(frozen=True, eq=False)
