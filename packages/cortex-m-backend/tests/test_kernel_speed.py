@@ -5,7 +5,7 @@ import torch
 
 from smidgen.cortex_m.assembler import Routine
 from smidgen.cortex_m.cost.cycles import work_of, work_of_call
-from smidgen.cortex_m.kernels import armv6m, dsp
+from smidgen.cortex_m.kernels import armv6m, dsp, helium
 from smidgen.cortex_m.kernels.kernel import Call, Kernel, Layer
 from smidgen.cortex_m.targets import TARGETS, Isa
 from smidgen_testing.layers import LayerFactory
@@ -19,7 +19,7 @@ make = LayerFactory(0)
 
 def kernels_for(case, core):
     target = TARGETS[core]
-    family = dsp if target.isa is Isa.DSP else armv6m
+    family = {Isa.DSP: dsp, Isa.HELIUM: helium}.get(target.isa, armv6m)
     layer = Layer(case.op, case.inputs, case.output, target, constants=(None,) * len(case.inputs))
     return [offer for offer in family.candidates(layer) if isinstance(offer, Kernel)]
 
@@ -85,3 +85,15 @@ def test_large_depthwise_windows_take_at_most_two_cycles_a_mac(kernel, size, str
 
 def test_the_m7_issues_a_multiply_in_nearly_every_cycle():
     assert cycles_per_mac(make.conv((1, 12, 12, 128), 128), "cortex-m7") < 0.55
+
+
+@pytest.mark.parametrize(("depth", "share"), [(16, 0), (14, 1 / 2), (15, 3 / 4)])
+def test_helium_pays_a_cycle_for_each_vector_that_is_off_a_word(depth, share):
+    def stalls(case):
+        return {call.work.cycles for k in kernels_for(case, "cortex-m55") for call in k.flat_calls}
+
+    image = 1, 8, 8, depth
+    assert stalls(make.max_pool(image, 2, 2, 0)) == {16 * (4 + 1) * share}
+    assert stalls(make.add(image)) == {0}
+    # Four vectors a pixel, loaded and stored. The broadcast input starts afresh each time.
+    assert stalls(make.add(image, (1, 1, 1, depth))) == {64 * 4 * 2 * share}

@@ -47,6 +47,7 @@ from smidgen.cortex_m.kernels.helium.isa import (
     VECTOR_BYTES,
     Access,
     HeliumAssembler,
+    unaligned_share,
     vectors_for,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
@@ -134,7 +135,7 @@ class Dense:
         """The loads of inputs in one step that do not start on a word, on average."""
         tiles = ceil_div(self.channels, self._tile_channels)
         loads = self.pixels * (self._chunks + (tiles - 1) * self._passing_chunks)
-        return loads * (1 - self.source.size / 4)
+        return loads * unaligned_share(self.source.size)
 
     @cached_property
     def _masked_lanes(self) -> int:

@@ -224,11 +224,13 @@ class _Depthwise:
 
     @property
     def unaligned_loads(self) -> float:
-        """The loads of weights in one call that do not start on a word."""
+        """The loads of weights and inputs in one call that do not start on a word."""
         geometry = self.geometry
-        pairs = ceil_div(geometry.rows.size, self._rows_per_step) * geometry.columns.size
+        steps = ceil_div(geometry.rows.size, self._rows_per_step)
+        pairs = steps * geometry.columns.size
         tiles = (pairs if self.stacked else pairs / 2) * self.strips.count * self.multiplier
-        return self._unaligned_per_tile * tiles
+        copies = steps * self.strips.count
+        return self._unaligned_per_tile * tiles + self.strips.unaligned_loads * copies
 
     @property
     def lead(self) -> int:

@@ -33,7 +33,13 @@ from smidgen.cortex_m.assembler import (
     R12,
     QReg,
 )
-from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler, vectors_for
+from smidgen.cortex_m.kernels.helium.isa import (
+    VECTOR_BYTES,
+    Access,
+    HeliumAssembler,
+    unaligned_share,
+    vectors_for,
+)
 from smidgen.cortex_m.kernels.kernel import (
     Argument,
     Call,
@@ -43,6 +49,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Layer,
     Offer,
     Output,
+    Work,
 )
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
@@ -94,8 +101,18 @@ def _kernel(layer: Layer, lanes: Lanes, *, unrolled: bool) -> Kernel:
     body = partial(_Run(asm, layer, lanes, unrolled).emit, run)
     loop_nest(asm, loops, _POINTERS[: len(widths)], body, counters=_COUNTERS)
     inputs = (Input(index) for index in range(len(layer.inputs)))
-    call = Call(asm.finish(), (*inputs, Output(), *lanes.arguments()))
+    work = Work(cycles=_unaligned_accesses(layer, loops, run, lanes.lane))
+    call = Call(asm.finish(), (*inputs, Output(), *lanes.arguments()), work=work)
     return Kernel(f"helium {lanes.name}", (call,), leads=elementwise_leads(layer))
+
+
+def _unaligned_accesses(layer: Layer, loops: list[Stride], run: Stride, lane: int) -> float:
+    """A run's vectors all lie as its first does, so only the outer loops, in bytes, matter."""
+    share = unaligned_share(run.size * layer.output.dtype.itemsize) if loops else 0.0
+    for index, step in enumerate(run.steps):
+        if step:
+            share += unaligned_share(*(loop.steps[index] for loop in loops))
+    return share * layer.output.numel / run.size * vectors_for(run.size, lane)
 
 
 @dataclass(frozen=True)

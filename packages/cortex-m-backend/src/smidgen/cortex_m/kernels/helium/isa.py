@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import gcd
 
 from smidgen.cortex_m.assembler import (
     LR,
@@ -33,6 +34,14 @@ _PREDICATED_BLOCK = 4
 def vectors_for(elements: int, lane: int = 1) -> int:
     """How many vectors hold so many elements, in lanes of `lane` bytes."""
     return ceil_div(elements * lane, VECTOR_BYTES)
+
+
+def unaligned_share(*steps: int) -> float:
+    """Of the addresses that multiples of `steps` reach, those that do not start on a word.
+
+    A vector load or store there is taken to need one more cycle, which its code does not show.
+    """
+    return 1 - gcd(4, *steps) / 4
 
 
 @dataclass(frozen=True)

@@ -49,10 +49,11 @@ from smidgen.cortex_m.kernels.helium.isa import (
     VECTOR_BYTES,
     Access,
     HeliumAssembler,
+    unaligned_share,
     vectors_for,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output, Work
 from smidgen.ir import Quant, ops
 
 _TAP, _OUTPUT, _WINDOW = R0.named("tap"), R1.named("output"), R2.named("window")
@@ -89,9 +90,10 @@ def average_pool(layer: Layer, op: ops.AvgPool2d) -> Iterator[Offer]:
 def _kernels(layer: Layer, window: ops.Window, reduction: _Maximum | _Average) -> Iterator[Kernel]:
     geometry = Geometry.of(window, layer.inputs[0], layer.output).column_as_row()
     for compact in False, True:
+        pool = _Pool(geometry, reduction, compact)
         yield Kernel(
             f"helium {reduction.name.replace('_', ' ')}",
-            (Call(_Pool(geometry, reduction, compact).routine(), (Input(), Output())),),
+            (Call(pool.routine(), (Input(), Output()), work=Work(cycles=pool.unaligned_accesses)),),
             leads=(geometry.channelwise_lead(),),
             overread=OVERREAD,
         )
@@ -182,6 +184,19 @@ class _Pool:
     def _across_lanes(self) -> bool:
         columns = self.geometry.columns
         return self.geometry.depth == 1 and columns.dilation == 1 and columns.kernel > 4
+
+    @property
+    def unaligned_accesses(self) -> float:
+        geometry, rows, columns = self.geometry, self.geometry.rows, self.geometry.columns
+        if self._across_lanes:
+            width = geometry.input_width
+            steps = columns.stride * width, geometry.input_row_bytes
+            per_row = vectors_for(round(columns.mean_taps), width) * unaligned_share(*steps)
+        else:
+            per_row = columns.mean_taps * unaligned_share(geometry.input_pixel_bytes)
+        stores = unaligned_share(geometry.depth * geometry.output_width)
+        vectors = geometry.pixels * vectors_for(geometry.depth, self.reduction.lane)
+        return vectors * (rows.mean_taps * per_row + stores)
 
     def routine(self) -> Routine:
         geometry, rows, columns = self.geometry, self.geometry.rows, self.geometry.columns

@@ -37,7 +37,12 @@ from smidgen.cortex_m.assembler import (
 )
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, HeliumAssembler
+from smidgen.cortex_m.kernels.helium.isa import (
+    VECTOR_BYTES,
+    WORDS,
+    HeliumAssembler,
+    unaligned_share,
+)
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD
 
 TOP = R12.named("top row")
@@ -101,6 +106,12 @@ class Strips:
     def _copied_columns(self) -> int:
         columns = self.geometry.columns
         return min(columns.extent, self._columns - columns.before)
+
+    @property
+    def unaligned_loads(self) -> float:
+        """Of one copy, on average. Rows of padding are not loaded."""
+        cells = self.rows * self.geometry.rows.inside_share * max(self._copied_columns, 0)
+        return cells * self.cell_bytes / 4 * unaligned_share(self.geometry.input_pixel_bytes)
 
     @property
     def _gathers(self) -> list[range]:
