@@ -208,6 +208,19 @@ def test_layers_out_of_order():
     assert_close(results(loaded(model), [X]), [np.tanh(X) - X])
 
 
+@pytest.mark.parametrize("factors", [(1.1, 1.1), (1.1, 2.0)], ids=["copied", "resampled"])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(
+    ("opset", "layer"),
+    [(9, "Upsample<{}>(x, s)"), (10, "Resize<{}>(x, s)"), (19, "Resize<{}>(x, , s)")],
+)
+def test_a_factor_that_changes_no_size_acts_as_in_onnxruntime(opset, layer, mode, factors):
+    call = layer.format(f'mode = "{mode}"')
+    text = f"g (float[1, 1, 7, 9] x) => (float[?, ?, ?, ?] y) {{ y = {call} }}"
+    model, x = parsed(text, opset, s=np.float32([1, 1, *factors])), noise(1, 1, 7, 9)
+    assert_close(results(loaded(model), [x]), run_in_onnxruntime(model, [x]))
+
+
 @pytest.mark.parametrize("factors", [(0.6, 0.6), (0.4, 1.7)])
 def test_a_resize_of_opset_10_rounds_as_onnxruntime(factors):
     text = 'g (float[1, 1, 7, 9] x) => (float[?, ?, ?, ?] y) { y = Resize<mode = "nearest">(x, s) }'

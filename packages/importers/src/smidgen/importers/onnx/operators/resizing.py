@@ -84,6 +84,9 @@ def _by_sizes(x: Tensor, axes: Sequence[int], sizes: Sequence[int], policy: str)
 
 
 def _resized(x: Tensor, axes: _Axes, mode: str, transformation: str, rounding: str) -> Tensor:
+    # ONNX Runtime copies if no size changes, whatever the factors. The standard would resample.
+    if all(size == x.shape[axis] for axis, (size, _) in axes.items()):
+        return x
     places = {
         axis: _places(x.shape[axis], size, factor, transformation)
         for axis, (size, factor) in axes.items()
