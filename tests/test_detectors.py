@@ -138,6 +138,7 @@ def test_a_saved_program_compiles(tmp_path, capfd):
     options = "-t", "cortex-m4", "--precision", "float32", "--no-measure", "-o", tmp_path / "out"
     Command(capfd)("compile", tmp_path / "model.pt2", *options)
     assert load(tmp_path / "out").run(images(3))[0].count.sum() > 3
+    assert "top:" not in Command(capfd)("run", tmp_path / "out").out  # its scores are no classes
 
 
 def detector_inputs(seed, classes=4):
@@ -271,9 +272,11 @@ class ClassesApart(Detector):
         return non_max_suppression(apart, scores.amax(2), **options).count
 
 
-def test_boxes_that_are_moved_apart_by_class_stay_in_float():
+@pytest.mark.parametrize("in_core_aten", [False, True])
+def test_boxes_that_are_moved_apart_by_class_stay_in_float(in_core_aten):
     model, x = ClassesApart().eval(), images(32)
-    build = cortex_m.compile(model, (x[:1],), calibration=x, precision="int8", check=False)
+    given = torch.export.export(model, (x[:1],)).run_decompositions() if in_core_aten else model
+    build = cortex_m.compile(given, (x[:1],), calibration=x, precision="int8", check=False)
     assert (build.run(x) == model(x)).float().mean() > 0.9
 
 

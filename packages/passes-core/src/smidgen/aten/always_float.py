@@ -73,9 +73,8 @@ def _moved_apart(analysis: Analysis) -> set[Node]:
     """From a class's number to the `boxes + number * size` that a suppression takes."""
     from_classes: set[Node] = set()
     for node in analysis.roles:
-        is_number = (
-            is_op(node, "to") and is_float(node) and dtype_of(arguments(node)[0]) == torch.int64
-        )
+        is_cast = is_op(node, "to", "_to_copy") and is_float(node)
+        is_number = is_cast and dtype_of(arguments(node)[0]) == torch.int64
         is_learned = analysis.roles[node] is Role.WEIGHTED
         if is_number or not (is_learned or from_classes.isdisjoint(node.all_input_nodes)):
             from_classes.add(node)

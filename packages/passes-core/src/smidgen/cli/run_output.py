@@ -29,7 +29,7 @@ def as_text(result: RunResult, saved: Path | None) -> str:
     lines = [f"{report.name} for {report.target}: {samples} on {result.on}"]
     for port, tensor in zip(report.outputs, result.outputs, strict=True):
         lines.append(f"  {port.name} [{figures.dimensions(tensor.shape)}]")
-        lines += [f"    {_row(row)}" for row in tensor[:_MOST_ROWS]]
+        lines += [f"    {_row(row, with_top=not result.detects)}" for row in tensor[:_MOST_ROWS]]
         if len(tensor) > _MOST_ROWS:
             lines.append("    ..." if saved else "    ... (-o FILE.npz saves them all)")
     if result.top1 is not None:
@@ -95,12 +95,12 @@ def save_outputs(result: RunResult, path: Path) -> None:
         replace_files(path.parent, [path.name] * path.is_file(), {path.name: content.getvalue()})
 
 
-def _row(row: Tensor) -> str:
+def _row(row: Tensor, with_top: bool) -> str:
     values = row.flatten().tolist()
     shown = " ".join(f"{v:8.4g}" if isinstance(v, float) else str(v) for v in values[:_MOST_VALUES])
     shown += " ..." if len(values) > _MOST_VALUES else ""
     scores = row.dim() == 1 and len(values) > 1 and row.is_floating_point()
-    return f"{shown}   top: {int(row.argmax())}" if scores else shown
+    return f"{shown}   top: {int(row.argmax())}" if scores and with_top else shown
 
 
 def _measured_layers(report: Report) -> list[str]:

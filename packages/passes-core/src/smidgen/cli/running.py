@@ -17,7 +17,7 @@ from smidgen.cli.terminal import progress
 from smidgen.errors import SmidgenError, StaleBuildWarning
 from smidgen.errors.text import counted, printable
 from smidgen.firmware.board.link import Connection
-from smidgen.ir import Port, TypedGraph, type_of
+from smidgen.ir import Port, TypedGraph, ops, type_of
 from smidgen.ir.camera import Camera
 from smidgen.ir.state import decode_step, differing_steps, encode_step, visible, visible_inputs
 from smidgen.ir.tolerance import inexact_nodes
@@ -42,6 +42,7 @@ class RunResult:
         differing: The samples whose results are not the reference's.
         exact: Whether they had to be the same bits, which float layers do not give.
         top1: The share of rows whose highest score is their label's, if there are labels.
+        detects: Whether the model lists detections, whose scores are not those of classes.
         profiled: Whether each layer's instructions were counted.
         notes: What was done to the samples.
         warnings: What looks wrong about the inputs.
@@ -54,6 +55,7 @@ class RunResult:
     differing: list[int]
     exact: bool
     top1: float | None
+    detects: bool
     profiled: bool
     notes: list[str]
     warnings: list[str]
@@ -100,6 +102,7 @@ def run_saved(
         differing=differing,
         exact=not inexact_nodes(graph),
         top1=_top1(outputs, stored),
+        detects=bool(graph.ops(ops.NonMaxSuppression)),
         profiled=profile,
         notes=notes,
         warnings=warnings,
