@@ -201,8 +201,7 @@ def test_the_streams_of_a_build_that_the_first_release_saved(tmp_path):
 
     def mended(stage):
         stream = build._streams.get(stage.stem)
-        commands = stream and repaired(stream.commands)
-        return replace(stage, stream=stream and replace(stream, commands=commands))
+        return replace(stage, stream=stream and repaired(stream))
 
     renewed = replace(build, stages=tuple(map(mended, build.stages)))
     torch.testing.assert_close(renewed.execute(samples, "npu")[0], expected, rtol=0, atol=0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from smidgen import arm
-from smidgen.arm.ethos_u import vela
+from smidgen.arm import npu_compiler
 from smidgen.arm.ethos_u.interpreter import StreamError, UnknownModeError, stream_runner, u55, u85
 from smidgen.arm.ethos_u.interpreter.commands import Command, Payload
 from smidgen.arm.ethos_u.interpreter.registers import U55_REGISTERS, U85_REGISTERS, Operation
@@ -171,8 +171,20 @@ def chosen_head():
 def test_the_waits_around_a_gather_are_mended(monkeypatch, tmp_path):
     arm.compile_graph(chosen_head(), target="ethos-u85-256").save(tmp_path / "mended")
     assert not load(tmp_path / "mended").report.notes
-    monkeypatch.setattr(vela, "repaired", lambda commands: commands)
+    monkeypatch.setattr(npu_compiler, "repaired", lambda stream: stream)
     with pytest.raises(UnsupportedError, match="a DMA starts while a kernel may still"):
         arm.compile_graph(chosen_head(), target="ethos-u85-256")
     with pytest.warns(StaleBuildWarning, match="lacks waits"):
         arm.compile_graph(chosen_head(), target="ethos-u85-256", check=False)
+
+
+@pytest.mark.parametrize("can_be_traced", [True, False])
+def test_an_unchecked_gather_gets_its_waits_too(monkeypatch, can_be_traced):
+    with monkeypatch.context() as patch:
+        if not can_be_traced:
+            patch.setitem(u85.U85.known_bits, "OFM_PRECISION", 0)
+        build = arm.compile_graph(chosen_head(), target="ethos-u85-256", check=False)
+    samples = random_buffers(build.graph, 2)
+    torch.testing.assert_close(
+        build.execute(samples, "npu"), build.execute(samples), rtol=0, atol=0
+    )

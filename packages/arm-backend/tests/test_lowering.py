@@ -8,6 +8,8 @@ import torch
 from smidgen import arm
 from smidgen.arm.ethos_u.copies import with_quick_copies
 from smidgen.arm.ethos_u.interpreter import stream_runner
+from smidgen.arm.ethos_u.interpreter.stream import traced_operations
+from smidgen.arm.ethos_u.repair import repaired
 from smidgen.arm.ethos_u.vela import run_vela
 from smidgen.arm.ethos_u.workarounds import avoid_vela_faults
 from smidgen.arm.specs import spec_for
@@ -84,7 +86,9 @@ def test_the_command_stream_of_every_op_is_exact(target, dtype):
     program = lower(graph, spec.limits)
     program.outputs += program.index_errors
     result = run_vela(avoid_vela_faults(with_quick_copies(program), spec), spec)
-    with stream_runner(result.stream, [type_of(node) for node in graph.outputs]) as run:
+    stream = repaired(result.stream)
+    assert list(traced_operations(stream))  # or each DMA would have been made to run by itself
+    with stream_runner(stream, [type_of(node) for node in graph.outputs]) as run:
         torch.testing.assert_close(run(samples), expected, rtol=0, atol=0)
     assert sum(result.node_cycles.values()) == result.cycles
 

@@ -8,7 +8,7 @@ import torch
 from smidgen import arm
 from smidgen.arm import npu_compiler
 from smidgen.arm.compiler import Job, build_graph
-from smidgen.arm.ethos_u import vela, workarounds
+from smidgen.arm.ethos_u import repair, vela, workarounds
 from smidgen.artifacts.options import Options
 from smidgen.ir import Origin, Quant, UnsupportedError, ops, type_of
 from smidgen_testing.typed_ops import Maker, random_buffers
@@ -178,16 +178,16 @@ def graph_of(*cases):
     return m.finish(outputs)
 
 
-def compile_as_it_is(graph, target):
+def compile_as_it_is(graph, target, check=True):
     """Without the passes, which could move the operators apart."""
     spec = arm.EthosUCompileSpec(target)
-    job = Job(spec, arm.EthosUPartitioner(spec), False, Options())
+    job = Job(spec, arm.EthosUPartitioner(spec), False, Options(check=check))
     return build_graph(job, graph, None)
 
 
 def switch_off(case, monkeypatch):
     if case is residual_addition:
-        monkeypatch.setattr(vela, "repaired", lambda commands: commands)
+        monkeypatch.setattr(npu_compiler, "repaired", lambda stream: stream)
     elif case is equal_weights:
         monkeypatch.setattr(vela, "tell_weights_apart", lambda program: program)
     else:
@@ -219,8 +219,10 @@ def test_the_workarounds_give_the_references_bits(target):
 
 
 def test_a_missing_wait_is_added(monkeypatch):
-    compile_as_it_is(graph_of(weights_over_an_operand), U55)
-    monkeypatch.setattr(npu_compiler, "_MOST_ADDED_WAITS", 0)
+    checked = compile_as_it_is(graph_of(weights_over_an_operand), U55)
+    unchecked = compile_as_it_is(graph_of(weights_over_an_operand), U55, check=False)
+    assert unchecked.stages[0].stream == checked.stages[0].stream
+    monkeypatch.setattr(repair, "missing_waits", lambda operations, hardware: ())
     with pytest.raises(UnsupportedError, match="a wait is missing"):
         compile_as_it_is(graph_of(weights_over_an_operand), U55)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.arm.ethos_u.interpreter import CommandStream, stream_runner
-from smidgen.arm.ethos_u.repair import lacks_waits
+from smidgen.arm.ethos_u.repair import has_gather
 from smidgen.arm.firmware.stored_streams import streams_in
 from smidgen.arm.partitions import Partition
 from smidgen.arm.tosa.reference_model import tosa_runner
@@ -75,7 +75,9 @@ class ArmBuild(Build):
             return "version 0.1 made it, whose U55 and U65 builds get residual additions wrong"
         if self.report.target.startswith("ethos-u85"):
             with suppress(SmidgenError):  # if its C no longer holds the streams, `run` says so
-                if any(lacks_waits(stream.commands) for stream in self._streams.values()):
+                if any(
+                    has_gather(each) for each in self._streams.values() if not each.has_all_waits
+                ):
                     return "its command stream lacks waits around a gather or an embedding"
         return None
 

@@ -12,9 +12,8 @@ from smidgen.arm.delegates import Delegate
 from smidgen.arm.ethos_u.check import CommandStreamCheck
 from smidgen.arm.ethos_u.copies import with_quick_copies
 from smidgen.arm.ethos_u.delay_lines import giving_new_frames
-from smidgen.arm.ethos_u.interpreter import CommandStream, StreamError, UnknownModeError
-from smidgen.arm.ethos_u.interpreter.errors import MissingWaitError
-from smidgen.arm.ethos_u.repair import with_wait_before
+from smidgen.arm.ethos_u.interpreter import StreamError, UnknownModeError
+from smidgen.arm.ethos_u.repair import repaired
 from smidgen.arm.ethos_u.vela import VelaError, VelaResult, run_vela
 from smidgen.arm.ethos_u.workarounds import avoid_vela_faults
 from smidgen.arm.partitioners import Partitioning
@@ -29,9 +28,6 @@ from smidgen.ir import Builder, Quant, TensorType, TypedGraph, op_of, ops, origi
 
 _GAPS_WORTH_A_RUN = 1.02
 """Vela runs a second time only if its arena is this much larger than its peak of live bytes."""
-
-_MOST_ADDED_WAITS = 8
-"""Each takes another run of the stream."""
 
 _LEAST_RAM = "--optimise=Size"
 
@@ -80,25 +76,11 @@ class NpuCompiler:
             program.outputs += program.index_errors
             prepared = self._prepared(program)
         result = self._within_budget(prepared)
-        result = replace(result, stream=replace(result.stream, slides=slides))
+        result = replace(result, stream=repaired(replace(result.stream, slides=slides)))
         if self.check:
             logging.getLogger("smidgen").info("Running the command stream")
-            result = replace(result, stream=self._checked(self.check, partition, result.stream))
+            self.check.require_exact(partition, result.stream)
         return Delegate(partition, tosa, result)
-
-    def _checked(
-        self, check: CommandStreamCheck, partition: Partition, stream: CommandStream
-    ) -> CommandStream:
-        """The stream with the waits that it lacked. On a U85, one could break a chain of layers."""
-        for _ in range(0 if self.spec.family == "ethos-u85" else _MOST_ADDED_WAITS):
-            try:
-                check.require_exact(partition, stream)
-            except MissingWaitError as error:
-                stream = replace(stream, commands=with_wait_before(stream.commands, error.command))
-            else:
-                return stream
-        check.require_exact(partition, stream)
-        return stream
 
     def _prepared(self, program: Program) -> Program:
         return avoid_vela_faults(with_quick_copies(program), self.spec)

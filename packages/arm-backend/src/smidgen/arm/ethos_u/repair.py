@@ -8,10 +8,9 @@ Smidgen's TOSA asks for. If the two differ, Vela 5.2.0 selects a mode that scale
 
 Keeping Vela from fusing the multipliers would take twice the cycles and three times the arena.
 
-A U85 gathers by DMA. Vela counts only one row of the table and a quarter of the indices among what
-that DMA reads, and so leaves out waits. Mended, nothing else is under way during such a DMA.
-
-Rarely a U55's stream lacks a wait too. Only running the stream shows where, so the check finds it.
+Vela also leaves out waits. A U85 gathers by DMA, and Vela counts only one row of the table and a
+quarter of the indices among what that DMA reads. Rarely a U55's stream lacks a wait too. So each
+stream is traced for the memory that its operations use, and gets a wait wherever two may collide.
 """
 
 from __future__ import annotations
@@ -21,7 +20,10 @@ from dataclasses import replace
 
 from smidgen.arm.ethos_u.interpreter.arithmetic import Elementwise
 from smidgen.arm.ethos_u.interpreter.commands import Command, Payload
+from smidgen.arm.ethos_u.interpreter.errors import StreamError
+from smidgen.arm.ethos_u.interpreter.hazards import missing_waits
 from smidgen.arm.ethos_u.interpreter.registers import U55_REGISTERS, Operation
+from smidgen.arm.ethos_u.interpreter.stream import CommandStream, traced_operations
 from smidgen.arm.ethos_u.interpreter.u55 import REVERSED_BIT, SCALE_MODE_BIT, ScaleMode
 from smidgen.arm.ethos_u.interpreter.u85 import INDEXED_BIT
 
@@ -30,44 +32,38 @@ _PRECISION, _BROADCAST = _CODES["IFM_PRECISION"], _CODES["IFM2_BROADCAST"]
 _SCALE_A, _SCALE_B = _CODES["OPA_SCALE"], _CODES["OPB_SCALE"]
 _KERNELS = (Operation.CONV, Operation.DEPTHWISE, Operation.POOL, Operation.ELEMENTWISE)
 _DMA_SOURCE = _CODES["DMA0_SRC_REGION"]
-_DMAS_DONE = Command(Operation.DMA_WAIT, 0)
-_IDLE = Command(Operation.KERNEL_WAIT, 0), _DMAS_DONE
+_IDLE = Command(Operation.KERNEL_WAIT, 0), Command(Operation.DMA_WAIT, 0)
 
 
-def repaired(commands: bytes) -> bytes:
-    """The command stream with its additions, subtractions and gathers mended."""
-    payload = Payload.parse(commands)
-    mend = _with_waits if payload.hardware.family == "u85" else _with_both_operands_scaled
-    return replace(payload, commands=tuple(mend(payload.commands))).to_bytes()
+def repaired(stream: CommandStream) -> CommandStream:
+    """The stream with its additions and subtractions mended, and with the waits that it lacked."""
+    payload = Payload.parse(stream.commands)
+    if payload.hardware.family != "u85":
+        payload = replace(payload, commands=tuple(_with_both_operands_scaled(payload.commands)))
+    waits = set(_places_to_wait(replace(stream, commands=payload.to_bytes()), payload))
+    commands: list[Command] = []
+    for at, command in enumerate(payload.commands):
+        commands += (*_IDLE, command) if at in waits else (command,)
+    mended = replace(payload, commands=tuple(commands))
+    return replace(stream, commands=mended.to_bytes(), has_all_waits=True)
 
 
-def with_wait_before(commands: bytes, position: int) -> bytes:
-    """The command stream, in which all earlier operations finish before the one at `position`."""
-    payload = Payload.parse(commands)
-    before, after = payload.commands[:position], payload.commands[position:]
-    return replace(payload, commands=(*before, *_IDLE, *after)).to_bytes()
+def has_gather(stream: CommandStream) -> bool:
+    """Whether a U85's stream has a DMA by indices."""
+    commands = Payload.parse(stream.commands).commands
+    return any(code == _DMA_SOURCE and value >> INDEXED_BIT & 1 for code, value in commands)
 
 
-def lacks_waits(commands: bytes) -> bool:
-    """Whether a U85's stream has a gather that is not mended."""
-    found = Payload.parse(commands).commands
-    return any(found[at - len(_IDLE) : at] != _IDLE for at in _gathers(found))
-
-
-def _gathers(commands: Sequence[Command]) -> Iterator[int]:
-    """The positions of the commands that start a DMA by indices."""
-    indexed = False
-    for at, command in enumerate(commands):
-        if command.code == _DMA_SOURCE:
-            indexed = bool(command.value >> INDEXED_BIT & 1)
-        elif command.code == Operation.DMA_START and indexed:
-            yield at
-
-
-def _with_waits(commands: Sequence[Command]) -> Iterator[Command]:
-    gathers = set(_gathers(commands))
-    for at, command in enumerate(commands):
-        yield from (*_IDLE, command, _DMAS_DONE) if at in gathers else (command,)
+def _places_to_wait(stream: CommandStream, payload: Payload) -> Iterator[int]:
+    """The positions of the commands before which all earlier operations must finish."""
+    try:
+        for wait in missing_waits(traced_operations(stream), payload.hardware):
+            yield wait.position
+    except StreamError:
+        # The check refuses such a stream. Unchecked, it is safe if each DMA runs by itself.
+        for at, command in enumerate(payload.commands):
+            if command.code == Operation.DMA_START:
+                yield from (at, at + 1)
 
 
 def _with_both_operands_scaled(commands: Sequence[Command]) -> Iterator[Command]:

@@ -17,7 +17,6 @@ from smidgen.arm.ethos_u.attribution import costs_by_node
 from smidgen.arm.ethos_u.configuration import read_configuration
 from smidgen.arm.ethos_u.equal_weights import tell_weights_apart
 from smidgen.arm.ethos_u.interpreter import CommandStream
-from smidgen.arm.ethos_u.repair import repaired
 from smidgen.arm.specs import EthosUCompileSpec
 from smidgen.arm.tosa.program import Program
 from smidgen.arm.tosa.serialization import serialize
@@ -109,7 +108,7 @@ def _read_result(folder: Path, program: Program) -> VelaResult:
             errors.numel * errors.dtype.numpy.itemsize for errors in program.index_errors
         )
         stream = CommandStream(
-            commands=repaired(commands),
+            commands=commands,
             weights=raw["weight_data"].tobytes(),
             scratch_bytes=int(raw["scratch_size"]),
             fast_scratch_bytes=int(raw["scratch_fast_size"]),

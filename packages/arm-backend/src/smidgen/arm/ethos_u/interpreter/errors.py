@@ -13,13 +13,6 @@ class UnknownModeError(StreamError):
     """A command stream uses something that may be valid, but whose effect is not known here."""
 
 
-class MissingWaitError(StreamError):
-    """An operation starts while another may still use its memory."""
-
-    command: int
-    """The operation's position in the stream."""
-
-
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise StreamError(fault)

@@ -9,14 +9,16 @@ keeps the order, which is not checked here.
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smidgen.arm.ethos_u.interpreter.errors import MissingWaitError
+from smidgen.arm.ethos_u.interpreter.commands import Command
 from smidgen.arm.ethos_u.interpreter.hardware import Hardware
+from smidgen.arm.ethos_u.interpreter.registers import Operation
 
 _KERNELS_UNDER_WAY = 2
 _DMAS_UNDER_WAY = {"u55": 1, "u65": 2, "u85": 4}
@@ -38,39 +40,60 @@ def _overlap(some: list[NDArray[Any]], others: list[NDArray[Any]]) -> bool:
     return any(np.shares_memory(a[0], b[0]) for a in some for b in others)
 
 
-class Queues:
-    """The operations that may still be under way."""
+class Started(NamedTuple):
+    """An operation of a stream, and the memory that it used.
 
-    def __init__(self, hardware: Hardware) -> None:
-        self._kernels: deque[Accesses] = deque(maxlen=_KERNELS_UNDER_WAY)
-        self._dmas: deque[Accesses] = deque(maxlen=_DMAS_UNDER_WAY[hardware.family])
+    Attributes:
+        position: Its command's in the stream.
+        chained: Whether it continues the last kernel, so that the two count as one.
+    """
 
-    def start_kernel(self, accesses: Accesses, chained: bool) -> None:
-        """With `chained`, it continues the last kernel, and the two count as one."""
-        self._require_apart("a kernel", accesses, "a DMA", self._dmas)
-        if chained:
-            self._kernels[-1].touched += accesses.touched
-            self._kernels[-1].written += accesses.written
+    position: int
+    command: Command
+    accesses: Accesses
+    chained: bool
+
+
+class MissingWait(NamedTuple):
+    """All earlier operations must finish before the command at `position`."""
+
+    position: int
+    reason: str
+
+
+def missing_waits(operations: Iterable[Started], hardware: Hardware) -> Iterator[MissingWait]:
+    """Each is taken as added when the later ones are looked for."""
+    kernels: deque[Started] = deque(maxlen=_KERNELS_UNDER_WAY)
+    dmas: deque[Started] = deque(maxlen=_DMAS_UNDER_WAY[hardware.family])
+    for new in operations:
+        code, left = new.command
+        if code in (Operation.KERNEL_WAIT, Operation.DMA_WAIT):
+            queue = kernels if code == Operation.KERNEL_WAIT else dmas
+            while len(queue) > left:
+                queue.popleft()
+            continue
+        if reason := _conflict(new, kernels, dmas):
+            # A wait inside a chain would break it, so that goes before the chain's first kernel.
+            position = kernels[-1].position if new.chained else new.position
+            yield MissingWait(position, f"{reason} may still use the same memory")
+            for queue in (kernels, dmas):
+                while queue and queue[0].position < position:
+                    queue.popleft()
+        if code == Operation.DMA_START:
+            dmas.append(new)
+        elif new.chained:
+            kernels[-1].accesses.touched += new.accesses.touched
+            kernels[-1].accesses.written += new.accesses.written
         else:
-            self._kernels.append(accesses)
+            kernels.append(new)
 
-    def start_dma(self, accesses: Accesses) -> None:
-        self._require_apart("a DMA", accesses, "a kernel", self._kernels)
-        self._require_apart("a DMA", accesses, "another DMA", self._dmas)
-        self._dmas.append(accesses)
 
-    def wait_for_kernels(self, left: int) -> None:
-        """Until at most `left` are under way."""
-        while len(self._kernels) > left:
-            self._kernels.popleft()
+def _conflict(new: Started, kernels: Iterable[Started], dmas: Iterable[Started]) -> str | None:
+    def meets(queue: Iterable[Started]) -> bool:
+        return any(new.accesses.conflict_with(earlier.accesses) for earlier in queue)
 
-    def wait_for_dmas(self, left: int) -> None:
-        while len(self._dmas) > left:
-            self._dmas.popleft()
-
-    @staticmethod
-    def _require_apart(name: str, new: Accesses, other_name: str, queue: deque[Accesses]) -> None:
-        if any(map(new.conflict_with, queue)):
-            raise MissingWaitError(
-                f"a wait is missing: {name} starts while {other_name} may still use the same memory"
-            )
+    if new.command.code != Operation.DMA_START:
+        return "a kernel starts while a DMA" if meets(dmas) else None
+    if meets(kernels):
+        return "a DMA starts while a kernel"
+    return "a DMA starts while another DMA" if meets(dmas) else None

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smidgen.arm.ethos_u.interpreter.commands import Command
-from smidgen.arm.ethos_u.interpreter.errors import (
-    MissingWaitError,
-    StreamError,
-    require,
-    require_known,
-)
+from smidgen.arm.ethos_u.interpreter.errors import StreamError, require, require_known
 from smidgen.arm.ethos_u.interpreter.hardware import TABLE_BYTES, Hardware
-from smidgen.arm.ethos_u.interpreter.hazards import Accesses, Queues
+from smidgen.arm.ethos_u.interpreter.hazards import Accesses, Started
 from smidgen.arm.ethos_u.interpreter.kernels import Window
 from smidgen.arm.ethos_u.interpreter.memory import INTERNAL, FeatureMap, Memory, Values, Volume
 from smidgen.arm.ethos_u.interpreter.registers import Operation, Registers
-from smidgen.arm.ethos_u.interpreter.weight_order import Traversal, Weights
+from smidgen.arm.ethos_u.interpreter.weight_order import Traversal, WeightOrder
 from smidgen.arm.ethos_u.interpreter.weights import WeightDecoder
 
 COMMON_BITS = {
@@ -34,37 +30,36 @@ _OPERATIONS = frozenset(Operation)
 
 
 class Npu(ABC):
-    """One run of a command stream, one operation after another."""
+    """One run of a command stream, one operation after another.
+
+    Without a `decoder` the run is a trace. That is quick and uses the right addresses, but its
+    values mean nothing.
+    """
 
     register_names: ClassVar[Mapping[int, str]]
     known_bits: ClassVar[Mapping[str, int]]
 
-    def __init__(self, hardware: Hardware, memory: Memory, decoder: WeightDecoder) -> None:
+    def __init__(self, hardware: Hardware, memory: Memory, decoder: WeightDecoder | None) -> None:
         self.hardware, self.memory, self.decoder = hardware, memory, decoder
         self.registers = Registers(self.register_names, self.known_bits)
         # What was read for the next output, and whether each element only serves its own position.
         self._sources: list[tuple[FeatureMap, bool]] = []
 
-    def run(self, commands: Iterable[Command], check_waits: bool = True) -> None:
-        """Waits do not depend on the data, so of several runs only one needs to check them."""
-        queues = Queues(self.hardware) if check_waits else None
+    def run(self, commands: Iterable[Command]) -> Iterator[Started]:
+        """Carry out the commands, and yield each operation once it is done."""
         for index, command in enumerate(commands):
             try:
                 if command.code == Operation.STOP:
                     return
                 if command.code in _OPERATIONS:
-                    operation, chained = Operation(command.code), self.is_in_chain
                     self.memory.accesses = Accesses()
-                    self._start(operation, command.value)
-                    if queues:
-                        self._enqueue(queues, operation, command.value, chained)
+                    started = Started(index, command, self.memory.accesses, self.is_in_chain)
+                    self._start(Operation(command.code), command.value)
+                    yield started
                 else:
                     self.registers.set(command)
             except StreamError as error:
-                located = type(error)(f"{error.cause} (command {index:,} of the stream)")
-                if isinstance(located, MissingWaitError):
-                    located.command = index
-                raise located from None
+                raise type(error)(f"{error.cause} (command {index:,} of the stream)") from None
         raise StreamError("the command stream has no end")
 
     def _start(self, operation: Operation, mode: int) -> None:
@@ -77,17 +72,6 @@ class Npu(ABC):
                 self.elementwise(mode)
             case Operation.DMA_START:
                 self.copy()
-
-    def _enqueue(self, queues: Queues, operation: Operation, mode: int, chained: bool) -> None:
-        match operation:
-            case Operation.KERNEL_WAIT:
-                queues.wait_for_kernels(mode)
-            case Operation.DMA_WAIT:
-                queues.wait_for_dmas(mode)
-            case Operation.DMA_START:
-                queues.start_dma(self.memory.accesses)
-            case _:
-                queues.start_kernel(self.memory.accesses, chained)
 
     @property
     def is_in_chain(self) -> bool:
@@ -215,7 +199,17 @@ class Npu(ABC):
         sums: Values = window.add_up(x).sum(3, keepdims=True)
         return sums
 
-    def weighted_sums(self, window: Window, weights: Weights, depthwise: bool) -> Values:
+    def weighted_sums(
+        self, window: Window, order: WeightOrder, streams: tuple[bytes, ...], fast: bool = False
+    ) -> Values:
         require(self.dtype("IFM").itemsize < 4, "it convolves an input of 32 bits")
+        depthwise = order.traversal is Traversal.DEPTHWISE
         x = self.read_under(window, mixes_channels=not depthwise)
+        if self.decoder is None:
+            return np.zeros((len(x), *self.output_shape), np.int64)
+        weights = self.decoder.weights(order, streams, fast)
         return window.convolve_depthwise(x, weights) if depthwise else window.convolve(x, weights)
+
+    def checked_values(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Indices and shifts must be in range. A trace computes nonsense, so it takes zeros."""
+        return np.zeros_like(values) if self.decoder is None else values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from smidgen.arm.ethos_u.interpreter.commands import Payload
+from smidgen.arm.ethos_u.interpreter.errors import StreamError
 from smidgen.arm.ethos_u.interpreter.hardware import Hardware
+from smidgen.arm.ethos_u.interpreter.hazards import Started, missing_waits
 from smidgen.arm.ethos_u.interpreter.memory import FAST_SCRATCH, INTERNAL, SCRATCH, Memory
 from smidgen.arm.ethos_u.interpreter.u55 import U55
 from smidgen.arm.ethos_u.interpreter.u85 import U85
@@ -55,6 +58,7 @@ class CommandStream:
         index_errors: The offsets and sizes of results that are all zeros unless an index was
             outside its embedding. The NPU itself takes the nearest row for such an index.
         slides: The delay lines among its state.
+        has_all_waits: Whether it got those that Vela leaves out. Streams of 0.1 and 0.2 did not.
     """
 
     commands: bytes = field(repr=False)
@@ -65,6 +69,7 @@ class CommandStream:
     output_offsets: tuple[int, ...]
     index_errors: tuple[tuple[int, int], ...] = ()
     slides: tuple[Slide, ...] = ()
+    has_all_waits: bool = False
 
     @property
     def ram_bytes(self) -> int:
@@ -100,18 +105,42 @@ def stream_runner(stream: CommandStream, outputs: Sequence[TensorType]) -> Itera
 def run_commands(
     payload: Payload, memory: Memory, decoder: WeightDecoder, check_waits: bool = True
 ) -> None:
-    """Do to the memory what the payload's NPU would."""
+    """Do to the memory what the payload's NPU would.
+
+    Waits do not depend on the data, so of several runs only one needs to check them.
+    """
+    operations = _operations(payload, memory, decoder)
+    if check_waits and (wait := next(missing_waits(operations, payload.hardware), None)):
+        raise StreamError(
+            f"a wait is missing: {wait.reason} (command {wait.position:,} of the stream)"
+        )
+    deque(operations, maxlen=0)  # runs those that are left
+
+
+def traced_operations(stream: CommandStream) -> Iterator[Started]:
+    """The stream's operations with the memory that each uses, which no weight or input changes."""
+    payload = Payload.parse(stream.commands)
+    return _operations(payload, _noise_for(stream, payload.hardware, samples=1), None)
+
+
+def _operations(
+    payload: Payload, memory: Memory, decoder: WeightDecoder | None
+) -> Iterator[Started]:
     npu = U85 if payload.hardware.family == "u85" else U55
-    npu(payload.hardware, memory, decoder).run(payload.commands, check_waits)
+    return npu(payload.hardware, memory, decoder).run(payload.commands)
 
 
-def _memory_for(samples: Samples, stream: CommandStream, hardware: Hardware) -> Memory:
+def _noise_for(stream: CommandStream, hardware: Hardware, samples: int) -> Memory:
     sizes = {
         SCRATCH: stream.scratch_bytes,
         FAST_SCRATCH: stream.fast_scratch_bytes,
         INTERNAL: hardware.internal_bytes,
     }
-    memory = Memory(stream.weights, sizes, len(samples))
+    return Memory(stream.weights, sizes, samples)
+
+
+def _memory_for(samples: Samples, stream: CommandStream, hardware: Hardware) -> Memory:
+    memory = _noise_for(stream, hardware, len(samples))
     for offset, buffers in zip(stream.input_offsets, zip(*samples, strict=True), strict=True):
         if offset is not None:
             data = torch.stack(buffers).numpy().reshape(len(samples), -1).view(np.uint8)

@@ -77,8 +77,7 @@ class U55(Npu):
         micro_block = 4 if self.hardware.macs == 32 else 8
         order = U55WeightOrder(**self.order_fields(window, depthwise), micro_block=micro_block)
         busy = min(cores, channels)
-        weights = self.decoder.weights(order, self.streams("WEIGHT", busy))
-        sums = self._accumulated(self.weighted_sums(window, weights, depthwise))
+        sums = self._accumulated(self.weighted_sums(window, order, self.streams("WEIGHT", busy)))
 
         require_known(not self.has_global_scale, "a convolution with one scale")
         records = np.empty((3, channels), np.int64)
@@ -113,7 +112,7 @@ class U55(Npu):
         has_words = 4 in (self.dtype("IFM").itemsize, self.dtype("OFM").itemsize)
         if function in (Elementwise.ADD, Elementwise.SUB):
             operands = self._scaled(operands[0], operands[1], has_words)
-        result = function(operands, self._rounding("OFM"))
+        result = function([*map(self.checked_values, operands)], self._rounding("OFM"))
         if function in (Elementwise.ADD, Elementwise.SUB, Elementwise.MUL, Elementwise.ABS):
             require_known(self.has_global_scale, "arithmetic without a scale")
             scale = self._scale("OFM_SCALE", "OFM")

@@ -85,7 +85,7 @@ class U85(Npu):
         "DMA0_DST_REGION": 0b1_0000_0111,
     }
 
-    def __init__(self, hardware: Hardware, memory: Memory, decoder: WeightDecoder) -> None:
+    def __init__(self, hardware: Hardware, memory: Memory, decoder: WeightDecoder | None) -> None:
         super().__init__(hardware, memory, decoder)
         self._accumulators: Values | None = None
         self._chain_buffers: dict[int, Values] = {}
@@ -111,8 +111,7 @@ class U85(Npu):
             interleaved=fast,
         )
         streams = self.streams("WEIGHT", 1 if fast else order.streams)
-        weights = self.decoder.weights(order, streams, fast)
-        self._accumulate(self.weighted_sums(window, weights, depthwise))
+        self._accumulate(self.weighted_sums(window, order, streams, fast))
 
     def _matrix_product(self, window: Window) -> Values:
         """A convolution whose weights are `IFM2`, which has a column for each output channel."""
@@ -193,7 +192,7 @@ class U85(Npu):
             scale = replace(scale, multiplier=1)
         elif function in (Elementwise.SHL, Elementwise.SHR):
             require_known(scale.is_unit, "a shift with a scale")
-        result = scale(function(operands, scale.rounding))
+        result = scale(function([*map(self.checked_values, operands)], scale.rounding))
         self._finish(np.broadcast_to(result, (len(result), *self.output_shape)))
 
     def _operand(self, name: str) -> Values:
@@ -274,6 +273,7 @@ class U85(Npu):
         indices = memory.view(
             registers["DMA0_IDX_REGION"], registers["DMA0_IDX"], (count,), (4,), "<i4"
         )
+        indices = self.checked_values(indices)
         require(0 <= indices.min() <= indices.max() < rows.shape[1], "it gathers past the last row")
         strides = registers["DMA0_DST_STRIDE0"] if has_rows else length, 1
         destination = memory.view(
