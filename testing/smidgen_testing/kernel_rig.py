@@ -73,8 +73,7 @@ def check_layers(cases, target, *, select=None, profile=False, **options):
     core = TARGETS["cortex-m4" if host else target]
     results = []
     for case in cases:
-        constants = case.constants or (None,) * len(case.inputs)
-        offered = select(Layer(case.op, case.inputs, case.output, core, constants))
+        offered = select(Layer(case.op, case.inputs, case.output, core))
         for offer in offered if isinstance(offered, Iterable) else [offered]:
             if isinstance(offer, Kernel):
                 results.append(Result(case, offer.packed()))

@@ -30,8 +30,7 @@ def check(layers, named="", **options):
 
 
 def offers(case, core=CORE):
-    constants = case.constants or (None,) * len(case.inputs)
-    layer = Layer(case.op, case.inputs, case.output, TARGETS[core], constants=constants)
+    layer = Layer(case.op, case.inputs, case.output, TARGETS[core])
     return [*armv6m.candidates(layer)]
 
 

@@ -34,7 +34,7 @@ def four_bit(layer):
 
 
 def layer_for(case, target):
-    return Layer(case.op, case.inputs, case.output, target, (None,) * len(case.inputs))
+    return Layer(case.op, case.inputs, case.output, target)
 
 
 @pytest.fixture

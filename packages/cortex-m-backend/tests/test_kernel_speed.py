@@ -20,7 +20,7 @@ make = LayerFactory(0)
 def kernels_for(case, core):
     target = TARGETS[core]
     family = {Isa.DSP: dsp, Isa.HELIUM: helium}.get(target.isa, armv6m)
-    layer = Layer(case.op, case.inputs, case.output, target, constants=(None,) * len(case.inputs))
+    layer = Layer(case.op, case.inputs, case.output, target)
     return [offer for offer in family.candidates(layer) if isinstance(offer, Kernel)]
 
 

@@ -11,11 +11,16 @@ import torch
 from smidgen.artifacts.options import Options
 from smidgen.cortex_m import CortexMPassManager, compile_graph
 from smidgen.cortex_m.arena import ordered_program
+from smidgen.cortex_m.cost.flash import flash_use, interface_flash
 from smidgen.cortex_m.kernels.kernel import Unpacked
+from smidgen.cortex_m.kernels.portable.accumulating import fill_kernel
 from smidgen.cortex_m.passes import FuseResidualAddPass
 from smidgen.cortex_m.schedule import find_schedule
+from smidgen.cortex_m.schedule.balance import Balance
+from smidgen.cortex_m.schedule.segments import Option
 from smidgen.cortex_m.targets import TARGETS
 from smidgen.errors import BudgetError
+from smidgen.firmware.interface import StateBlock
 from smidgen.ir import ops
 from smidgen_testing.firmware import CROSS_TOOLS
 from smidgen_testing.typed_ops import Maker
@@ -143,3 +148,12 @@ def test_a_layer_in_portable_c_says_why():
     (layer,) = report(m.finish([m.add(ops.ArgMax(1), m.x(1, 10))]), "cortex-m4").layers
     assert (layer.kernel, layer.reason) == ("portable argmax", "no tuned kernel has this op")
     assert layer.cycles > 10
+
+
+def test_a_library_function_that_the_reset_and_a_layer_both_call_counts_once():
+    reset = interface_flash([StateBlock("line", 0, bytes(8))])
+    kernel = fill_kernel(8, b"\0")
+    fill = flash_use(kernel, TARGETS["cortex-m4"])
+    (shared,) = reset.pieces & fill.pieces
+    balance = Balance([(Option(kernel, cycles=1, flash=fill, ram=0),)], reset)
+    assert balance.flash == reset.total + fill.total - shared.size

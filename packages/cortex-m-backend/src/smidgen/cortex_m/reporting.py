@@ -50,7 +50,7 @@ def report_of(
     rams: Rams | None,
 ) -> Report:
     plan = schedule.plan
-    listed, flash = listed_steps(plan), footprints(plan.program.steps, target)
+    listed, flash = listed_steps(plan), footprints(plan.program, target)
     work, waits = work_of_plan(plan, target), defaultdict[Where, float](float)
     if rams:
         waits |= _ram_waits(plan, listed, interface, rams, target)

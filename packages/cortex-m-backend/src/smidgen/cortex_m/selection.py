@@ -40,7 +40,6 @@ from smidgen.ir import (
     TypedGraph,
     UnsupportedError,
     blaming,
-    op_of,
     operands,
     ops,
     origin_of,
@@ -218,25 +217,16 @@ def _needs_no_more_ram(kernel: Kernel, than: Kernel) -> bool:
 
 def layer_of(node: Node, target: Target) -> Layer:
     assert isinstance(node.target, Op)
-    sources = operands(node)
-    constants = (op_of(source, ops.Constant) for source in sources)
-    data = tuple(constant.data if constant else None for constant in constants)
-    inputs = tuple(map(type_of, sources))
+    inputs = tuple(map(type_of, operands(node)))
     zero_share, ram = node.meta.get(ZERO_SHARE_KEY), node.meta.get(RAM_FOR_CONSTANTS_KEY, 0)
-    return Layer(node.target, inputs, types_of(node)[0], target, data, zero_share, ram)
+    return Layer(node.target, inputs, types_of(node)[0], target, zero_share, ram)
 
 
 def candidates_of(node: Node, target: Target) -> Candidates:
     """A node's candidates. It keeps them for as long as its layer stays the same."""
-
-    def identity(layer: Layer) -> object:
-        constants = [*map(id, layer.constants)]
-        notes = layer.zero_share, layer.ram_for_constants
-        return layer.op, layer.inputs, layer.target, constants, notes
-
     layer = layer_of(node, target)
     known: Candidates | None = node.meta.get(CANDIDATES_KEY)
-    if known is None or identity(known.layer) != identity(layer):
+    if known is None or known.layer != layer:
         known = node.meta[CANDIDATES_KEY] = Candidates(layer, origin_of(node))
     return known
 
@@ -256,7 +246,7 @@ def fastest_copy(nbytes: int, target: Target, misalignment: int = 0) -> Kernel:
     source, result = (
         TensorType.of((size,), Quant(1.0)) for size in (misalignment + nbytes, nbytes)
     )
-    layer = Layer(ops.Slice((misalignment,), (nbytes,), (1,)), (source,), result, target, (None,))
+    layer = Layer(ops.Slice((misalignment,), (nbytes,), (1,)), (source,), result, target)
     kernel = Candidates(layer).fastest.kernel
     kernel = kernel.with_arguments(lambda each: Input() if isinstance(each, Input) else each)
     return replace(kernel, name=kernel.name.replace("slice", "copy"), leads=())
@@ -288,8 +278,8 @@ def _convolve_then_add(layer: Layer, op: ResidualConv) -> Kernel:
     x, residual = layer.inputs
     convolved = op.conv.infer(x)
     pair = op.addends(convolved, residual)
-    conv = portable_kernel(Layer(op.conv, (x,), convolved, layer.target, constants=(None,)))
-    add = portable_kernel(Layer(op.add, pair, layer.output, layer.target, constants=(None, None)))
+    conv = portable_kernel(Layer(op.conv, (x,), convolved, layer.target))
+    add = portable_kernel(Layer(op.add, pair, layer.output, layer.target))
     held = round_up(convolved.nbytes, 4)
 
     def rebind(argument: Argument, kernel: Kernel) -> Argument:

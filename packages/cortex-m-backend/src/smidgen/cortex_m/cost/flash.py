@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from smidgen.cortex_m.kernels.c_library import needed_by
 from smidgen.cortex_m.kernels.counts import round_up
-from smidgen.cortex_m.kernels.kernel import CFunction, Data, Field, Kernel, Loop, Struct
+from smidgen.cortex_m.kernels.kernel import CFunction, Data, DueTest, Field, Kernel, Loop, Struct
 from smidgen.cortex_m.kernels.portable.records import FLOAT_SOURCES
 from smidgen.cortex_m.targets import Target
 from smidgen.firmware.interface import StateBlock
@@ -38,7 +38,6 @@ _BYTES_PER_LOOP = 16
 _BYTES_PER_TEST = 28
 """A row group's loop tests whether each call is due, with up to three comparisons."""
 
-
 _BYTES_PER_RESET = 24
 """The call with which `<name>_reset` fills one state."""
 
@@ -55,18 +54,29 @@ class Piece(NamedTuple):
     in_ram: bool = False
 
 
-def interface_flash(state: Sequence[StateBlock]) -> int:
+class FlashUse(NamedTuple):
+    """The flash of one step: what it may share with others, and the code that calls it."""
+
+    pieces: set[Piece]
+    calling: int
+
+    @property
+    def total(self) -> int:
+        return self.calling + sum(piece.size for piece in self.pieces)
+
+
+def interface_flash(state: Sequence[StateBlock]) -> FlashUse:
     """What a build takes besides its layers. A first state is stored unless its bytes are alike."""
     stored = sum(round_up(len(block.initial), 4) for block in state if block.fill is None)
     called = {"memcpy" if block.fill is None else "memset" for block in state}
-    library = sum(_LIBRARY_BYTES[name] for name in called)
-    return _FIXED_BYTES + _BYTES_PER_RESET * len(state) + stored + library
+    library = {Piece(name, _LIBRARY_BYTES[name]) for name in called}
+    return FlashUse(library, _FIXED_BYTES + _BYTES_PER_RESET * len(state) + stored)
 
 
 def _pieces_of(kernel: Kernel, target: Target) -> set[Piece]:
     """All that a kernel refers to."""
     pieces: set[Piece] = set()
-    if not target.thumb2 and any(isinstance(x, Loop) and not x.calls for x in kernel.calls):
+    if not target.thumb2 and any(isinstance(item, DueTest) for item in kernel.calls):
         pieces.add(Piece("division", _DIVISION_BYTES))
     for call in kernel.flat_calls:
         if isinstance(call.function, CFunction):
@@ -87,18 +97,9 @@ def _calling_bytes(kernel: Kernel, target: Target) -> int:
     per_argument = _BYTES_PER_ARGUMENT[target.thumb2]
     calls = sum(_BYTES_PER_CALL + per_argument * len(x.arguments) for x in kernel.flat_calls)
     loops = (item for item in kernel.without_single_turns if isinstance(item, Loop))
-    return calls + sum(_BYTES_PER_LOOP if loop.calls else _BYTES_PER_TEST for loop in loops)
-
-
-class FlashUse(NamedTuple):
-    """The flash of one step: what it may share with others, and the code that calls it."""
-
-    pieces: set[Piece]
-    calling: int
-
-    @property
-    def total(self) -> int:
-        return self.calling + sum(piece.size for piece in self.pieces)
+    return calls + sum(
+        _BYTES_PER_TEST if isinstance(loop, DueTest) else _BYTES_PER_LOOP for loop in loops
+    )
 
 
 def flash_use(kernel: Kernel, target: Target, inputs: Iterable[object] = ()) -> FlashUse:

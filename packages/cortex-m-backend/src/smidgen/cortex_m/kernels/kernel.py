@@ -48,8 +48,6 @@ class Layer:
     """One node, as a kernel family sees it.
 
     Attributes:
-        constants: Per input, its data if it is a constant. `Input` reaches it in flash, unless
-            the kernel prefers to pack it into `Data` of its own.
         zero_share: The share of its first input that samples showed to be at the zero point.
             With None, no kernel may skip zeros.
         ram_for_constants: A kernel whose constants fit these bytes keeps them in initialized RAM.
@@ -60,7 +58,6 @@ class Layer:
     inputs: tuple[TensorType, ...]
     output: TensorType
     target: Target
-    constants: tuple[Tensor | None, ...] = ()
     zero_share: float | None = None
     ram_for_constants: int = 0
 
@@ -253,6 +250,13 @@ class Loop:
 
     count: int
     calls: tuple[Call, ...]
+
+
+@dataclass(frozen=True)
+class DueTest(Loop):
+    """A row group's test, in each of `count` turns, of whether a call is due. It is only priced."""
+
+    calls: tuple[Call, ...] = ()
 
 
 @dataclass(frozen=True)

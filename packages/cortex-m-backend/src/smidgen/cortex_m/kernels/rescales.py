@@ -3,13 +3,6 @@
 from __future__ import annotations
 
 from smidgen.ir import Rescale, TensorType, ops
-from smidgen.ir.ops.softmax import PROBABILITY_BITS
-
-PRODUCT_SHIFT = 46 - PROBABILITY_BITS
-"""What a softmax shifts a power times the reciprocal by, less the sum's leading zeros."""
-
-SPREAD_BITS = 7
-"""`NormalizePlan.spread` is this shift up for int8, and a rounding halving for int16."""
 
 
 def rounding_addend(zero_point: int, shift: int) -> int:

@@ -14,7 +14,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
-from smidgen.cortex_m.cost.flash import Piece
+from smidgen.cortex_m.cost.flash import FlashUse
 from smidgen.cortex_m.schedule.segments import Choice, Option
 
 _Change: TypeAlias = Mapping[int, int]
@@ -43,11 +43,11 @@ class _Swap(NamedTuple):
 
 
 class Balance:
-    """An option for each choice. It starts with the fastest."""
+    """An option for each choice. It starts with the fastest. `fixed` is in flash regardless."""
 
-    def __init__(self, choices: Sequence[Choice]) -> None:
+    def __init__(self, choices: Sequence[Choice], fixed: FlashUse) -> None:
         self._choices = choices
-        numbers: dict[Piece, int] = {}
+        numbers = {piece: number for number, piece in enumerate(fixed.pieces)}
         self._entries = [
             [
                 _Entry(
@@ -62,10 +62,10 @@ class Balance:
             for choice in choices
         ]
         self._sizes = [piece.size for piece in numbers]
-        self._users = [0] * len(numbers)
+        self._users = [int(piece in fixed.pieces) for piece in numbers]
         fastest = attrgetter("cycles", "calling")
         self._chosen = [entries.index(min(entries, key=fastest)) for entries in self._entries]
-        self._cycles, self.flash = 0.0, 0
+        self._cycles, self.flash = 0.0, fixed.total
         for entries, index in zip(self._entries, self._chosen, strict=True):
             self._count(entries[index], 1)
         self._open = [layer for layer, choice in enumerate(choices) if len(choice) > 1]

@@ -257,25 +257,24 @@ class Front:
         return Levels(singles, others, floor, flash_price, self._groups, groups_save_ram=rows)
 
     def _make_fastest(self, level: Level) -> Selection:
-        return self._selection(level.segments, _balance(level.segments, level.cap))
+        return self._selection(level.segments, self._balance(level.segments, level.cap))
 
     def _make_curve(self, segments: tuple[Segment, ...], cap: int) -> list[Selection]:
         return [*self._shrinking(segments, cap)]
 
     def _shrinking(self, segments: tuple[Segment, ...], cap: int) -> Iterator[Selection]:
         """From the fastest kernels within `cap` to the smallest."""
-        balance = _balance(segments, cap)
+        balance = self._balance(segments, cap)
         for _ in balance.shrink(self._flash_price):
             yield self._selection(segments, balance)
 
     def _selection(self, segments: tuple[Segment, ...], balance: Balance) -> Selection:
-        flash = self._fixed_flash + balance.flash
-        return Selection(self.program, self.target, segments, balance.options, flash)
+        return Selection(self.program, self.target, segments, balance.options, balance.flash)
 
-
-def _balance(segments: Iterable[Segment], cap: int) -> Balance:
-    choices = (choice for segment in segments for choice in segment.choices)
-    return Balance([tuple(each for each in choice if each.ram <= cap) for choice in choices])
+    def _balance(self, segments: Iterable[Segment], cap: int) -> Balance:
+        choices = (choice for segment in segments for choice in segment.choices)
+        within_cap = [tuple(each for each in choice if each.ram <= cap) for choice in choices]
+        return Balance(within_cap, self._fixed_flash)
 
 
 def _promising(

@@ -88,7 +88,7 @@ def input_not_by_rows(program: Program) -> UnsupportedError:
 
 def too_little_flash(least: Plan, target: Target, limits: Limits, slowdown: float) -> BudgetError:
     """Names the largest layers of the plan with the least flash."""
-    flash = footprints(least.program.steps, target)
+    flash = footprints(least.program, target)
     total = total_flash(least.program, target)
     constants = sum(each.constants for each in flash.values())
     parts = f"{constants:,} of constants, and an estimated {total - constants:,} of code"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from smidgen.cortex_m.arena import Plan, Program, Step, all_steps
 from smidgen.cortex_m.cost.cycles import work_of
-from smidgen.cortex_m.cost.flash import Piece, flash_use, interface_flash
+from smidgen.cortex_m.cost.flash import FlashUse, flash_use, interface_flash
 from smidgen.cortex_m.cost.memory import Footprint
 from smidgen.cortex_m.kernels.kernel import Work
 from smidgen.cortex_m.targets import Target
@@ -23,11 +23,11 @@ def work_of_plan(plan: Plan, target: Target) -> Work:
     return total
 
 
-def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
-    """What each step, in loops too, adds to the flash of the steps before it."""
-    seen: set[Piece] = set()
+def footprints(program: Program, target: Target) -> dict[Step, Footprint]:
+    """What each step, in loops too, adds to the flash of the interface and the steps before it."""
+    seen = set(flash_besides_layers(program).pieces)
     found = {}
-    for step in all_steps(steps):
+    for step in all_steps(program.steps):
         flash = flash_use(step.kernel, target, step.inputs)
         new = flash.pieces - seen
         seen |= new
@@ -36,14 +36,14 @@ def footprints(steps: Iterable[Step], target: Target) -> dict[Step, Footprint]:
     return found
 
 
-def flash_besides_layers(program: Program) -> int:
+def flash_besides_layers(program: Program) -> FlashUse:
     return interface_flash(program.state.blocks if program.state else ())
 
 
 def total_flash(program: Program, target: Target) -> int:
     """All of a model's code and constants."""
-    layers = footprints(program.steps, target).values()
-    return flash_besides_layers(program) + sum(each.total for each in layers)
+    layers = footprints(program, target).values()
+    return flash_besides_layers(program).total + sum(each.total for each in layers)
 
 
 def resident_bytes(steps: Iterable[Step], target: Target) -> int:

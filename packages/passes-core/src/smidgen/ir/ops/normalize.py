@@ -18,6 +18,9 @@ from smidgen.ir.types import TensorType, Value
 MAX_ROW = 2**20
 """Longer rows would leave too few bits for each square."""
 
+SPREAD_BITS = 7
+"""`NormalizePlan.spread` is this shift up for int8, and a rounding halving for int16."""
+
 RSQRT = sample_table(lambda code: 2**14 * torch.rsqrt((code.clamp(min=-16384) + 32768) / 65536))
 """`2**14 / sqrt(v)` for `v` from 1/4 to 1, indexed by `v * 65536 - 32768`."""
 
@@ -53,7 +56,7 @@ class Normalize(Rescaling):
         count = x.shape[-1]
         check_sum_fits(x, count)
         # Deviations are spread over 16 bits, so that their squares fit 31.
-        spread = 128.0 if x.dtype == torch.int8 else 0.5
+        spread = 2.0**SPREAD_BITS if x.dtype == torch.int8 else 0.5
         epsilon = self.eps * count * (spread / x.q.scale) ** 2
         # A variance is at most a quarter of the squared range; a mean square is all of it.
         largest = count * (2.0**28 if self.center else (x.q.span * spread) ** 2) + epsilon

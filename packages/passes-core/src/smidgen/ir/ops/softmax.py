@@ -29,6 +29,9 @@ MAX_ROW = 65536
 """So many powers still sum within 32 bits."""
 
 PROBABILITY_BITS = 20
+PRODUCT_SHIFT = 46 - PROBABILITY_BITS
+"""What a power times the reciprocal is shifted by, less the sum's leading zeros."""
+
 LOG_BITS = 15
 LOG_TWO = round(math.log(2) * 2**LOG_BITS)
 _NEGLIGIBLE_DROP = 12.0  # 32767 * exp(-12) rounds to 0
@@ -114,7 +117,7 @@ class Softmax(_RowExponentials):
         powers = self._powers(codes - codes.amax(-1, keepdim=True), x.type) * kept
         fraction, zeros = _normalized(powers.sum(-1, keepdim=True).clamp(min=32767))
         products = powers * interpolate(RECIPROCAL, fraction)
-        return self._saturate(self.rescale()(round_shift(products, 46 - PROBABILITY_BITS - zeros)))
+        return self._saturate(self.rescale()(round_shift(products, PRODUCT_SHIFT - zeros)))
 
 
 _GUARD_BITS = 4

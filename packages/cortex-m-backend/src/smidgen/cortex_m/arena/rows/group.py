@@ -11,7 +11,7 @@ from smidgen.cortex_m.arena.program import WORD, Step
 from smidgen.cortex_m.arena.rows.actions import COPIES, FILLS, Repeat, Verb
 from smidgen.cortex_m.arena.rows.chain import Chain
 from smidgen.cortex_m.kernels import portable
-from smidgen.cortex_m.kernels.kernel import Call, Kernel, Loop
+from smidgen.cortex_m.kernels.kernel import Call, DueTest, Kernel, Loop
 from smidgen.cortex_m.kernels.move import copy_kernel
 from smidgen.cortex_m.kernels.portable.accumulating import fill_kernel
 
@@ -68,8 +68,7 @@ class RowGroup:
                 for item in self.kernel_for(repeat).calls:
                     inner = Loop(1, (item,)) if isinstance(item, Call) else item
                     loops.append(replace(inner, count=inner.count * times))
-        # Each turn asks whether each call is due. An empty loop stands for that test.
-        tests = [Loop(self.turns, ())] * len(loops)
+        tests = [DueTest(self.turns)] * len(loops)
         return replace(self.kernels[stage], calls=(*loops, *tests))
 
     def step(self) -> GroupStep:

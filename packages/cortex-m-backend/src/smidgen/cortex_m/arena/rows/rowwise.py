@@ -88,17 +88,15 @@ class Rowwise:
         assert self.layer is not None
         layer, axis = self.layer, row_axis(self.layer.output)
         assert axis is not None
-        inputs, constants = [*layer.inputs], [*layer.constants]
+        inputs = [*layer.inputs]
         for index, window in enumerate(self.windows):
             if window:
                 shape = with_extent(inputs[index].shape, axis, window.span(band))
-                inputs[index], constants[index] = inputs[index].with_shape(shape), None
+                inputs[index] = inputs[index].with_shape(shape)
         op = layer.op.restricted(axis, band)
         output = op.infer(*inputs)
         assert output.shape == with_extent(layer.output.shape, axis, band)
-        return replace(
-            layer, op=op, inputs=tuple(inputs), output=output, constants=tuple(constants)
-        )
+        return replace(layer, op=op, inputs=tuple(inputs), output=output)
 
 
 def rowwise(step: Step, target: Target) -> Rowwise | None:

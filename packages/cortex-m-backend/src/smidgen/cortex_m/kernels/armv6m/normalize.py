@@ -17,10 +17,9 @@ from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Requantizer, cen
 from smidgen.cortex_m.kernels.armv6m.rows import CODE, INDEX, ROW_END, interpolate, over_row
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Offer, Output
-from smidgen.cortex_m.kernels.rescales import SPREAD_BITS
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
-from smidgen.ir.ops.normalize import RSQRT
+from smidgen.ir.ops.normalize import RSQRT, SPREAD_BITS
 
 OUTPUT, TOTAL, CENTER = R1.named("output"), R4.named("sum"), R5.named("center")
 FACTOR, SHIFT, MULTIPLIER = R4.named("factor"), R5.named("shift"), R6.named("multiplier")

@@ -45,11 +45,10 @@ from smidgen.cortex_m.kernels.kernel import (
     Offer,
     Output,
 )
-from smidgen.cortex_m.kernels.rescales import PRODUCT_SHIFT
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import ops
-from smidgen.ir.ops.softmax import PROBABILITY_BITS, RECIPROCAL
+from smidgen.ir.ops.softmax import PROBABILITY_BITS, PRODUCT_SHIFT, RECIPROCAL
 
 INPUT, OUTPUT, LARGEST, POWERS = R0.named("input"), R1.named("output"), R4, R4.named("powers")
 SHIFT, TOTAL, MULTIPLIER = R5.named("shift"), R6.named("sum"), R7.named("multiplier")

@@ -101,7 +101,7 @@ class Unpacking:
         joining = None
         if layer.output.numel > channels:
             concat = Layer(ops.Concat(len(pixels)), results, layer.output, layer.target)
-            joining = self.copying(replace(concat, constants=(None,) * len(parts)))
+            joining = self.copying(concat)
         for slices in matched([self.kernels_for(part) for part in parts]):
             unpacking = [*filter(None, map(self._unpacking, slices))]
             if len(unpacking) == len(slices):

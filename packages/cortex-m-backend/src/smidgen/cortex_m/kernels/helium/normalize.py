@@ -22,10 +22,9 @@ from smidgen.cortex_m.kernels.helium.rows import (
     interpolate,
 )
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Offer, Output
-from smidgen.cortex_m.kernels.rescales import SPREAD_BITS
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
-from smidgen.ir.ops.normalize import RSQRT, NormalizePlan
+from smidgen.ir.ops.normalize import RSQRT, SPREAD_BITS, NormalizePlan
 
 
 def normalize(layer: Layer, op: ops.Normalize) -> Iterator[Offer]:

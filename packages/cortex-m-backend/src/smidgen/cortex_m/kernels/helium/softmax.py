@@ -34,11 +34,10 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
 )
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
-from smidgen.cortex_m.kernels.rescales import PRODUCT_SHIFT
 from smidgen.cortex_m.kernels.strides import broadcast_axes, elementwise_leads, merged
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import ops
-from smidgen.ir.ops.softmax import PROBABILITY_BITS, RECIPROCAL
+from smidgen.ir.ops.softmax import PROBABILITY_BITS, PRODUCT_SHIFT, RECIPROCAL
 
 
 def softmax(layer: Layer, op: ops.Softmax) -> Iterator[Offer]:

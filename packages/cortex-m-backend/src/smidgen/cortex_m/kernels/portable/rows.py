@@ -24,12 +24,11 @@ from smidgen.cortex_m.kernels.portable.records import (
     walk_plan,
     walk_scratch,
 )
-from smidgen.cortex_m.kernels.rescales import PRODUCT_SHIFT
 from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import TensorType, ops
 from smidgen.ir.ops.normalize import RSQRT
-from smidgen.ir.ops.softmax import LOG_TWO, LOGARITHM, RECIPROCAL
+from smidgen.ir.ops.softmax import LOG_TWO, LOGARITHM, PRODUCT_SHIFT, RECIPROCAL
 
 
 def softmax(layer: Layer, op: ops.Softmax) -> Kernel:
