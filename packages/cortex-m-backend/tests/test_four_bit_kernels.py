@@ -7,8 +7,8 @@ import torch
 
 from smidgen.cortex_m import compile_graph
 from smidgen.cortex_m.cost.flash import flash_use
-from smidgen.cortex_m.kernels.four_bit import unpacking
 from smidgen.cortex_m.kernels.kernel import Layer
+from smidgen.cortex_m.kernels.narrow import unpacking
 from smidgen.cortex_m.selection import Candidates
 from smidgen.cortex_m.targets import PLAIN_C, find_target
 from smidgen.ir import Builder, ops

@@ -8,7 +8,7 @@ from smidgen.arm.ethos_u import copies
 from smidgen.arm.placement import PricedPartitioning
 from smidgen.arm.tosa.lowering import elementwise, folding, interleaving, movement, pooling, resize
 from smidgen.cortex_m.chips import SHIPPED
-from smidgen.cortex_m.kernels import four_bit
+from smidgen.cortex_m.kernels import narrow
 from smidgen.cortex_m.schedule.rams import STACK_RESERVE
 from smidgen.errors import BudgetError
 from smidgen.ir.tolerance import has_floats
@@ -47,8 +47,8 @@ def four_bits_for_small_layers(r):
     """Random layers have too few weights to be stored in four bits, or in slices."""
     slices = r.choice([(1 << 20, 1 << 20), (1 << 20, 64), (256, 64)])
     with (
-        mock.patch.object(four_bit, "FEWEST_NARROW_WEIGHTS", 1),
-        mock.patch.object(four_bit.unpacking, "_SLICE_BYTES", slices),
+        mock.patch.object(narrow, "FEWEST_NARROW_WEIGHTS", 1),
+        mock.patch.object(narrow.unpacking, "_SLICE_BYTES", slices),
     ):
         yield
 

@@ -20,8 +20,8 @@ from smidgen.cortex_m.arena.planner import fetching_input
 from smidgen.cortex_m.arena.rows.rowwise import Rows, rows_of
 from smidgen.cortex_m.build import CortexMBuild
 from smidgen.cortex_m.codegen.sources import listed_steps, write_sources
-from smidgen.cortex_m.kernels.four_bit import has_four_bits
 from smidgen.cortex_m.kernels.kernel import CFunction, Kernel
+from smidgen.cortex_m.kernels.narrow import has_narrow_weights
 from smidgen.cortex_m.kernels.zeros import note_zero_shares
 from smidgen.cortex_m.passes import ConvertToCortexMPass, FuseResidualAddPass
 from smidgen.cortex_m.passes.convert import take_preset
@@ -192,7 +192,7 @@ def _scheduled(
     options: Options,
     rams: Rams | None,
 ) -> tuple[Schedule, Target]:
-    """Four-bit weights go into bytes only if the RAM leaves no room to unpack them."""
+    """Narrow weights go into bytes only if the RAM leaves no room to unpack them."""
 
     def program(target: Target, with_scratch: bool) -> Program:
         ordered = ordered_program(graph, target, with_scratch=with_scratch)
@@ -202,7 +202,7 @@ def _scheduled(
         usual, lean_order = program(target, True), partial(program, target, False)
         return find_schedule(usual, fusions, target, options, rams, lean_order), target
 
-    if not any(has_four_bits(op) for _, op in graph.ops(Op)):
+    if not any(has_narrow_weights(op) for _, op in graph.ops(Op)):
         return schedule_for(target)
     if options.optimize != "ram":
         try:

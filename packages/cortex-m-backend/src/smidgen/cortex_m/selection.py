@@ -14,7 +14,7 @@ from torch.fx import Node
 from smidgen.cortex_m.cost.cycles import work_of
 from smidgen.cortex_m.cost.flash import flash_use
 from smidgen.cortex_m.cost.memory import fetching_of
-from smidgen.cortex_m.kernels import armv6m, dsp, four_bit, fpu, helium, portable, winograd
+from smidgen.cortex_m.kernels import armv6m, dsp, fpu, helium, narrow, portable, winograd
 from smidgen.cortex_m.kernels.constants_in_ram import resident, staged
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import (
@@ -99,16 +99,16 @@ class Candidates:
         self._families = [isa for isa in _TUNED if tuned and isa <= layer.target.isa]
 
     def of_family(self, family: Isa) -> list[Priced]:
-        """Weights that fit four bits are stored so, wherever the family has a kernel for that."""
-        if family is Isa.PORTABLE and not four_bit.has_four_bits(self.layer.op):
+        """Weights that fit a narrow format are stored so, if the family has a kernel for that."""
+        if family is Isa.PORTABLE and not narrow.has_narrow_weights(self.layer.op):
             return [self.portable]
         if family not in self._kernels:
             with blaming(self._origin):
                 offers = _offers(family, self.layer)
             self._reasons += [each.reason for each in offers if isinstance(each, Declined)]
             ordinary, target = _kernels_among(offers), self.layer.target
-            narrow = _in_four_bits(self.layer, family, ordinary)
-            found = [priced(self._housed(kernel), target) for kernel in narrow]
+            narrowed = _with_narrow_weights(self.layer, family, ordinary)
+            found = [priced(self._housed(kernel), target) for kernel in narrowed]
             if target.wide_weights or not found:
                 found += [self.portable] if family is Isa.PORTABLE else self._for_memories(ordinary)
             self._kernels[family] = found
@@ -172,15 +172,17 @@ def _offers(family: Isa, layer: Layer) -> list[Offer]:
     return [offer for candidates in (*shared, _TUNED[family]) for offer in candidates(layer)]
 
 
-def _in_four_bits(layer: Layer, family: Isa, ordinary: list[Kernel]) -> list[Kernel]:
-    if not four_bit.has_four_bits(layer.op):
+def _with_narrow_weights(layer: Layer, family: Isa, ordinary: list[Kernel]) -> list[Kernel]:
+    stored = narrow.stored_format(layer.op)
+    if stored is None:
         return []
-    unpacking = four_bit.Unpacking(
+    unpacking = narrow.Unpacking(
         layer,
+        stored,
         kernels_for=lambda part: _kernels_among(_offers(family, part)),
         copying=lambda copy: Candidates(copy).fastest.kernel,
     )
-    return [*four_bit.direct_kernels(layer, family)] or [*unpacking.kernels(ordinary)]
+    return [*narrow.direct_kernels(layer, stored, family)] or [*unpacking.kernels(ordinary)]
 
 
 def _kernels_among(offers: Iterable[Offer]) -> list[Kernel]:

@@ -22,7 +22,7 @@ class Target:
         thumb2: Whether it has all of Thumb-2 (long multiplies, `ssat`) and unaligned loads.
         fpu: Whether it has an FPU, and with Helium also vectors of floats.
         chip: The memories that it waits for. A bare core has none, and never waits.
-        wide_weights: Four-bit weights may be stored in bytes, which need no scratch to be unpacked
+        wide_weights: Narrow weights may be stored in bytes, which need no scratch to be unpacked
             in. It is set only for a build that is short of RAM.
     """
 

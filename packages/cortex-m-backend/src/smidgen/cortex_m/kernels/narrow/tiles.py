@@ -1,4 +1,4 @@
-"""What the kernels for one row share: tiles of eight channels, of which the last may overlap."""
+"""What the four-bit kernels for one row share: tiles of eight channels. The last may overlap."""
 
 from __future__ import annotations
 
@@ -15,10 +15,6 @@ TILE = 8
 
 OFFSET = 8
 """Added to a code, it gives four unsigned bits, which a mask can take out of a word."""
-
-
-def kernel_name(kind: str) -> str:
-    return f"{kind}, 4-bit"
 
 
 def tile_calls(

@@ -21,14 +21,8 @@ from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.elementwise import clamped
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
-from smidgen.cortex_m.kernels.four_bit.tiles import (
-    OFFSET,
-    TILE,
-    kernel_name,
-    tile_calls,
-    two_to_a_byte,
-)
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
+from smidgen.cortex_m.kernels.narrow.tiles import OFFSET, TILE, tile_calls, two_to_a_byte
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
@@ -69,7 +63,7 @@ def dsp_linear(layer: Layer, channels: Channels) -> Iterator[Kernel]:
 
     calls = tuple(tile_calls(len(channels), width, record, fields, call_for))
     leads = (0,) if len(calls) == 1 else ()
-    kernel = Kernel(kernel_name("dsp linear"), calls, 8 * words, leads, overread=-depth % 4)
+    kernel = Kernel("dsp linear, 4-bit", calls, 8 * words, leads, overread=-depth % 4)
     yield clamped(kernel, layer, channels.limits)
 
 

@@ -46,14 +46,8 @@ from smidgen.cortex_m.kernels.armv6m.rescaling import (
     settings_words,
 )
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.four_bit.tiles import (
-    OFFSET,
-    TILE,
-    kernel_name,
-    tile_calls,
-    two_to_a_byte,
-)
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
+from smidgen.cortex_m.kernels.narrow.tiles import OFFSET, TILE, tile_calls, two_to_a_byte
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
 from smidgen.cortex_m.kernels.weights import Channels
 
@@ -95,7 +89,7 @@ def armv6m_linear(layer: Layer, channels: Channels) -> Iterator[Kernel]:
 
     calls = tuple(tile_calls(len(channels), width, record, fields, call_for))
     leads = (0,) if len(calls) == 1 else ()
-    yield Kernel(kernel_name("armv6m linear"), calls, 4 * spans * (span + 1), leads)
+    yield Kernel("armv6m linear, 4-bit", calls, 4 * spans * (span + 1), leads)
 
 
 def _argument(asm: Assembler, name: str) -> Mem:

@@ -1,4 +1,4 @@
-"""Any kernel, with its weights stored in four bits and unpacked into scratch before it runs.
+"""Any kernel, with its weights stored in a narrow format and unpacked into scratch before it runs.
 
 A layer with many weights is also cut into slices of output channels, each an ordinary layer:
 
@@ -19,13 +19,14 @@ from itertools import accumulate
 
 from smidgen.cortex_m.kernels.constants_in_ram import reading_scratch
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.four_bit.runs import MOST_BYTES
-from smidgen.cortex_m.kernels.four_bit.tiles import TILE, kernel_name
-from smidgen.cortex_m.kernels.four_bit.unpackers import unpacking_call
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Loop, Output, Scratch
+from smidgen.cortex_m.kernels.narrow.runs import MOST_BYTES
+from smidgen.cortex_m.kernels.narrow.tiles import TILE
+from smidgen.cortex_m.kernels.narrow.unpackers import unpacking_call
 from smidgen.cortex_m.kernels.slices import matched, writing_to
 from smidgen.cortex_m.kernels.weights import groups_of
 from smidgen.ir import ops
+from smidgen.ir.weight_formats import WeightFormat
 
 _SLICE_BYTES = 24 * 1024, 6 * 1024
 """The weights of a slice, for speed and for little RAM. Each slice stages the input again."""
@@ -47,6 +48,7 @@ class Unpacking:
     """
 
     layer: Layer
+    stored: WeightFormat
     kernels_for: Callable[[Layer], Sequence[Kernel]]
     copying: Callable[[Layer], Kernel]
 
@@ -60,23 +62,22 @@ class Unpacking:
             if sliced and op.weights.values.numel() > max(_SLICE_BYTES):
                 return  # the whole layer would take too much scratch
         for kernel in filter(None, map(self._unpacking, ordinary)):
-            yield replace(kernel, name=kernel_name(kernel.name))
+            yield replace(kernel, name=f"{kernel.name}, {self.stored.bits}-bit")
 
     def _unpacking(self, kernel: Kernel) -> Kernel | None:
         arguments = (each for call in kernel.flat_calls for each in call.arguments)
         arrays = {x.content: x for x in arguments if isinstance(x, Data) and x.label == "weights"}
         alignment = max([kernel.alignment, *(each.alignment for each in arrays.values())])
-        calls, offsets, end, stored = [], {}, kernel.scratch_bytes, 0
+        calls, offsets, end, in_flash = [], {}, kernel.scratch_bytes, 0
         for content in arrays:
             if len(content) > MOST_BYTES:
                 return None
             offsets[content] = round_up(end, alignment)
             end = offsets[content] + round_up(len(content), 4)
-            calls.append(
-                unpacking_call(bytes(content), Scratch(offsets[content]), self.layer.target.isa)
-            )
-            stored += sum(len(x.content) for x in calls[-1].arguments if isinstance(x, Data))
-        if stored >= _MOST_STORED_SHARE * sum(map(len, arrays)):
+            place, isa = Scratch(offsets[content]), self.layer.target.isa
+            calls.append(unpacking_call(bytes(content), place, self.stored, isa))
+            in_flash += sum(len(x.content) for x in calls[-1].arguments if isinstance(x, Data))
+        if in_flash >= _MOST_STORED_SHARE * sum(map(len, arrays)):
             return None
         return replace(
             kernel,
@@ -105,7 +106,7 @@ class Unpacking:
         for slices in matched([self.kernels_for(part) for part in parts]):
             unpacking = [*filter(None, map(self._unpacking, slices))]
             if len(unpacking) == len(slices):
-                name = kernel_name(f"{slices[0].name}, {size} channels at a time")
+                name = f"{slices[0].name}, {size} channels at a time, {self.stored.bits}-bit"
                 yield _joined(name, unpacking, [each.nbytes for each in results], joining)
 
 

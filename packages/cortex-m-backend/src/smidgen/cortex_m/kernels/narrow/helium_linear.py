@@ -33,13 +33,6 @@ from smidgen.cortex_m.assembler import (
     QReg,
     Routine,
 )
-from smidgen.cortex_m.kernels.four_bit.tiles import (
-    OFFSET,
-    TILE,
-    kernel_name,
-    tile_calls,
-    two_to_a_byte,
-)
 from smidgen.cortex_m.kernels.helium.isa import (
     BYTES,
     VECTOR_BYTES,
@@ -50,6 +43,7 @@ from smidgen.cortex_m.kernels.helium.isa import (
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler
 from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, OUTPUT, SUMS, ZERO_POINT, multiply
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
+from smidgen.cortex_m.kernels.narrow.tiles import OFFSET, TILE, tile_calls, two_to_a_byte
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 
@@ -82,7 +76,7 @@ def helium_linear(layer: Layer, channels: Channels) -> Iterator[Kernel]:
         return Call(_routine(depth, rescaler), arguments, counts={"tiles": tiles}, names=names)
 
     calls = tuple(tile_calls(len(channels), width, record, fields, call_for))
-    yield Kernel(kernel_name("helium linear"), calls, overread=padding)
+    yield Kernel("helium linear, 4-bit", calls, overread=padding)
 
 
 @lru_cache(maxsize=256)
