@@ -97,3 +97,15 @@ def test_helium_pays_a_cycle_for_each_vector_that_is_off_a_word(depth, share):
     assert stalls(make.add(image)) == {0}
     # Four vectors a pixel, loaded and stored. The broadcast input starts afresh each time.
     assert stalls(make.add(image, (1, 1, 1, depth))) == {64 * 4 * 2 * share}
+
+
+def test_the_m7_pays_for_unaligned_loads_but_not_for_stores():
+    def stalls(case):
+        return {call.work.cycles for k in kernels_for(case, "cortex-m7") for call in k.flat_calls}
+
+    # Of pixels with 15 channels, three in four are off a word, and each such load takes 3 more.
+    image, per_word = (1, 8, 8, 15), 3 * 3 / 4
+    assert stalls(make.max_pool(image, 2, 2, 0)) == {16 * 4 * 4 * per_word}
+    assert stalls(make.add(image)) == {0}
+    # The broadcast input starts afresh, on a word, at each pixel.
+    assert stalls(make.add(image, (1, 1, 1, 15))) == {64 * 15 / 4 * per_word}

@@ -15,11 +15,12 @@ def loop_bytes(target: Target) -> int:
     return min(max(flash.code_cache or flash.shared_cache, _LEAST_LOOP_BYTES), _MOST_LOOP_BYTES)
 
 
-def unaligned(accesses: float, step: int, target: Target) -> Work:
-    """What so many accesses to words add if their addresses are any multiples of `step`.
+def unaligned(loads: float, step: int, target: Target, *, stores: float = 0) -> Work:
+    """What so many loads and stores of words add if their addresses are any multiples of `step`.
 
     A routine's code does not tell that.
     """
+    accesses = loads + stores if target.pipeline.unaligned_stores_wait else loads
     off_by_two, odd = target.pipeline.unaligned_load
     extra = 0, odd, off_by_two, odd
     return Work(cycles=accesses * sum(extra[turn * step % 4] for turn in range(4)) / 4)

@@ -45,6 +45,7 @@ class M7(Pipeline):
     follows_critical_path = False
     misprediction = 6  # [LLVM], and [guess] how often
     unaligned_load = 3, 3  # [board]
+    unaligned_stores_wait = False  # [board]
     ranks: ClassVar[Mapping[Kind, int]] = {
         **dict.fromkeys(MULTIPLIES, 1),  # the scarce slot
         **dict.fromkeys(_FIRST_ONLY, 2),

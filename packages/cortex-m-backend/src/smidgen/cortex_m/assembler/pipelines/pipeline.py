@@ -42,6 +42,9 @@ class Pipeline:
     unaligned_load: ClassVar[tuple[int, int]] = 0, 0
     """What the load of a word adds if its address is off by two bytes, and if it is odd."""
 
+    unaligned_stores_wait: ClassVar[bool] = True
+    """Whether a store adds as much, or else nothing."""
+
     ranks: ClassVar[Mapping[Kind, int]] = {}
     """Of instructions that would wait equally long, the scheduler takes the highest rank first."""
 

@@ -96,7 +96,7 @@ def _stalls(copy: Copy, unroll: int, target: Target) -> Work:
     if not _by_unaligned_words(copy, unroll, target):
         return Work()
     words = math.prod(loop.size for loop in copy.loops) * (copy.piece // 4)
-    return unaligned(2 * words, 1, target)
+    return unaligned(words, 1, target, stores=words)
 
 
 def _routine(copy: Copy, unroll: int, target: Target, *, fills: bool = False) -> Routine:

@@ -5,6 +5,7 @@ r0  first input    r1  second input    r3  counter
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -16,7 +17,16 @@ from smidgen.cortex_m.kernels.dsp import lanes
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, words_of
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
-from smidgen.cortex_m.kernels.kernel import OVERFLOW, Call, Input, Kernel, Layer, Offer, Output
+from smidgen.cortex_m.kernels.kernel import (
+    OVERFLOW,
+    Call,
+    Input,
+    Kernel,
+    Layer,
+    Offer,
+    Output,
+    Work,
+)
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.packing import in_each_lane
 from smidgen.cortex_m.kernels.rescales import rounding_addend
@@ -112,14 +122,23 @@ def _kernels(layer: Layer, step: lanes.LaneOp, constants: Sequence[int]) -> Iter
     second = Input(1) if len(layer.inputs) > 1 else 0
     arguments = Input(0), second, Output(), words_of(constants) if constants else 0
     overread = -walk[-1].size * step.width % 4
-    words = layer.output.numel * step.width / 4 * sum(walk[-1].steps)
-    work = unaligned(words * (len(walk) > 1), walk[-1].size * step.width, layer.target)
+    work = _unaligned_loads(layer, walk, step.width)
     for unroll in _UNROLL, 1:
         call = Call(
             _routine(step, walk, len(constants), unroll, layer.target), arguments, work=work
         )
         name = kernel_name(step.name, compact=unroll == 1)
         yield Kernel(name, (call,), leads=elementwise_leads(layer), overread=overread)
+
+
+def _unaligned_loads(layer: Layer, walk: Sequence[Stride], width: int) -> Work:
+    """A row's words all lie as its first does, so only an input's outer steps matter."""
+    *outer, row = walk
+    words, work = layer.output.numel * width / 4, Work()
+    for index, moves in enumerate(row.steps):
+        row_step = width * math.gcd(*(loop.steps[index] for loop in outer))
+        work += unaligned(words * moves, row_step, layer.target)
+    return work
 
 
 @lru_cache(maxsize=256)

@@ -111,8 +111,9 @@ def _pool(
     )
     # A last word that overlaps the one before reads channels that are already written.
     lead = shape.lead() if pixel_bytes % 4 else shape.channelwise_lead()
-    accesses = windows.geometry.pixels * ceil_div(pixel_bytes, 4) * (shape.taps + (not scaling))
-    work = unaligned(accesses + windows.copied_words, pixel_bytes, layer.target)
+    words, copied = windows.geometry.pixels * ceil_div(pixel_bytes, 4), windows.copied_words
+    stores = copied + (0 if scaling else words)  # an average is stored code by code
+    work = unaligned(words * shape.taps + copied, pixel_bytes, layer.target, stores=stores)
     for unroll in (1,) if small else (_UNROLL, 1):
         call = Call(
             _routine(_PoolPlan(windows, scaling, unroll), layer.target), arguments, work=work

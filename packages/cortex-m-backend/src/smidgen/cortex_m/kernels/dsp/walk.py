@@ -41,9 +41,9 @@ class StagedWindows(Windows):
 
     @property
     def copied_words(self) -> float:
-        """The loads and stores of whole words that staging takes for one image."""
+        """The whole words that staging copies for one image."""
         words = ceil_div(self.tap_bytes, 4) if self.tap_bytes > 1 else 0
-        return 2 * self._staged_share * self.geometry.pixels * self.geometry.taps * words
+        return self._staged_share * self.geometry.pixels * self.geometry.taps * words
 
     @property
     def scratch_bytes(self) -> int:

@@ -98,8 +98,9 @@ def _call(plan: WinogradPlan, channels: Channels, groups: int, picks: slice) -> 
     )
     counts = {"blocks": blocks, "groups": plan.groups / blocks}
     # A tile that reaches into the padding is also copied, which loads and stores each word.
-    accesses = len(plan.tiles) * POSITIONS * plan.words // 2 * (1 + 2 * plan.border_share)
-    stalls = unaligned(accesses, shape.depth, plan.target)
+    words = len(plan.tiles) * POSITIONS * plan.words // 2
+    copied = words * plan.border_share
+    stalls = unaligned(words + copied, shape.depth, plan.target, stores=copied)
     return Call(_routine(plan, len(picked)), arguments, counts=counts, work=stalls)
 
 

@@ -173,7 +173,8 @@ def _kernel(
     name = kernel_name(kind, compact=plan.widening.unroll == 1)
     windows = plan.windows
     loads = plan.pixels * shape.rows.kernel * windows.runs_per_row * (windows.run_bytes // 4)
-    work = unaligned(loads + windows.copied_words, windows.tap_bytes, plan.target)
+    copied = windows.copied_words
+    work = unaligned(loads + copied, windows.tap_bytes, plan.target, stores=copied)
     calls = _calls(shape, groups, Call(routine, rest, work=work))
     return Kernel(name, calls, plan.scratch_bytes, leads, overread)
 
