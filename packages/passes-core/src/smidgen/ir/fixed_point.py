@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ class Rescale(NamedTuple):
     shift: int
 
     @classmethod
+    @lru_cache(maxsize=4096)  # the reference asks again at each step of a loop
     def of(cls, scale: float, output: torch.dtype = torch.int16) -> Rescale:
         """The nearest rescale to `scale`, for results that saturate to `output`."""
         if output.itemsize == 1:
@@ -64,7 +66,8 @@ def round_shift(values: Tensor, shift: Tensor | int) -> Tensor:
 
 def saturate(centered: Tensor, quant: Quant, bounds: Pair | None = None) -> Tensor:
     """Add the zero point and clamp to `bounds`, or to the dtype."""
-    return (centered + quant.zero_point).clamp_(*(bounds or quant.limits)).to(quant.dtype)
+    codes = centered + quant.zero_point if quant.zero_point else centered
+    return codes.clamp(*(bounds or quant.limits)).to(quant.dtype)
 
 
 def leading_zeros(values: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ def sample_table(function: Callable[[Tensor], Tensor]) -> Tensor:
 
 def interpolate(table: Tensor, codes: Tensor) -> Tensor:
     """TOSA's int16 TABLE, rounded back to whole codes."""
-    index = (codes.long() + 32768) >> TABLE_FRACTION_BITS
-    fraction = codes.long() & ((1 << TABLE_FRACTION_BITS) - 1)
-    base, following = table.long()[index], table.long()[index + 1]
+    table, places = table.long(), codes.long() + 32768
+    index, fraction = places >> TABLE_FRACTION_BITS, places & ((1 << TABLE_FRACTION_BITS) - 1)
+    base, following = table[index], table[index + 1]
     return base + round_shift((following - base) * fraction, TABLE_FRACTION_BITS)

@@ -104,23 +104,7 @@ class TypedGraph(GraphModule):
         self, buffers: Sequence[Tensor], observe: Callable[[Node, Any], None] | None = None
     ) -> list[Tensor]:
         """Run the reference on input buffers. `observe` sees each node with its `Value`."""
-        pending = {node: len(node.users) for node in self.graph.nodes}
-        feed = dict(zip(self.inputs, buffers, strict=True))
-        values: dict[Node, Any] = {}
-        for node in self.graph.nodes:
-            if node.op == "output":
-                break
-            if node.op == "placeholder":
-                values[node] = Value(feed[node], type_of(node).quant)
-            else:
-                values[node] = node.target(*(values[arg] for arg in node.args))
-            if observe:
-                observe(node, values[node])
-            for used in node.all_input_nodes:
-                pending[used] -= 1
-                if not pending[used]:
-                    del values[used]
-        return [values[node].data.contiguous() for node in self.outputs]
+        return Interpreter(self).run(buffers, observe)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         buffers = self.execute(self.encode(self.signature.flatten_inputs(args, kwargs)))
@@ -142,6 +126,38 @@ class TypedGraph(GraphModule):
 
     def __str__(self) -> str:
         return format_graph(self)
+
+
+class Interpreter:
+    """Runs the reference of a graph as it is now. A loop keeps one for all its steps."""
+
+    def __init__(self, graph: TypedGraph) -> None:
+        self._inputs = [(node, type_of(node).quant) for node in graph.inputs]
+        self._outputs = graph.outputs
+        read_later = set(self._outputs)
+        self._calls: list[tuple[Node, Any, list[Node], set[Node]]] = []
+        for node in reversed(graph.graph.nodes):
+            if node.op == "call_function":
+                sources = operands(node)
+                self._calls.append((node, node.target, sources, set(sources) - read_later))
+                read_later.update(sources)
+        self._calls.reverse()
+
+    def run(
+        self, buffers: Sequence[Tensor], observe: Callable[[Node, Any], None] | None = None
+    ) -> list[Tensor]:
+        values: dict[Node, Any] = {}
+        for (node, quant), buffer in zip(self._inputs, buffers, strict=True):
+            values[node] = Value(buffer, quant)
+            if observe:
+                observe(node, values[node])
+        for node, op, sources, read_last in self._calls:
+            values[node] = op(*[values[source] for source in sources])
+            if observe:
+                observe(node, values[node])
+            for source in read_last:
+                del values[source]
+        return [values[node].data.contiguous() for node in self._outputs]
 
 
 def format_graph(graph: TypedGraph) -> str:

@@ -53,14 +53,14 @@ class Op:
         raise NotImplementedError
 
     def __call__(self, *inputs: Any) -> Any:
-        types = tuple(x.type for x in inputs)
-        if types not in self._result_quants:
-            self._result_quants[types] = self.infer(*types).quant
-        return Value(self.compute(*inputs), self._result_quants[types])
+        quants = tuple([x.quant for x in inputs])
+        if quants not in self._result_quants:
+            self._result_quants[quants] = self.infer(*(x.type for x in inputs)).quant
+        return Value(self.compute(*inputs), self._result_quants[quants])
 
     @cached_property
-    def _result_quants(self) -> dict[tuple[TensorType, ...], Quant | None]:
-        """By the inputs' types. In a loop or a stream, inferring would take most of the time."""
+    def _result_quants(self) -> dict[tuple[Quant | None, ...], Quant | None]:
+        """By those of the inputs. In a loop or a stream, inferring would take most of the time."""
         return {}
 
     def permuted(self, order: Shape) -> Op | None:

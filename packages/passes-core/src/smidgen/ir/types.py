@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -43,7 +44,7 @@ class Quant:
         scale = (high - low) / (limits.max - limits.min)
         return cls(scale, limits.min - round(low / scale), dtype)
 
-    @property
+    @cached_property
     def limits(self) -> Pair:
         """The lowest and the highest code."""
         info = torch.iinfo(self.dtype)
@@ -159,7 +160,10 @@ class Value(NamedTuple):
     @property
     def centered(self) -> Tensor:
         """`code - zero_point` in int64, or the float data."""
-        return self.data.long() - self.quant.zero_point if self.quant else self.data
+        if self.quant is None:
+            return self.data
+        codes = self.data.long()
+        return codes - self.quant.zero_point if self.quant.zero_point else codes
 
 
 def with_extent(per_axis: tuple[T, ...], axis: int, value: T) -> tuple[T, ...]:

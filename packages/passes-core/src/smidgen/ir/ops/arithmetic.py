@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -32,6 +33,12 @@ class AddPlan(NamedTuple):
     shift: int
 
 
+@lru_cache(maxsize=4096)  # the reference asks again at each step of a loop
+def _add_plan(a_factor: float, b_factor: float) -> AddPlan:
+    shift = Rescale.of(max(abs(a_factor), abs(b_factor))).shift
+    return AddPlan(round(a_factor * 2**shift), round(b_factor * 2**shift), shift)
+
+
 @dataclass(frozen=True, eq=False)
 class Add(Rescaling):
     """`a + alpha * b`; subtraction is `alpha=-1`."""
@@ -47,15 +54,13 @@ class Add(Rescaling):
         return output
 
     def plan(self, a: TensorType, b: TensorType) -> AddPlan:
-        factors = a.q.scale / self.q.scale, self.alpha * b.q.scale / self.q.scale
-        shift = Rescale.of(max(map(abs, factors))).shift
-        return AddPlan(round(factors[0] * 2**shift), round(factors[1] * 2**shift), shift)
+        return _add_plan(a.q.scale / self.q.scale, self.alpha * b.q.scale / self.q.scale)
 
     def compute(self, a: Value, b: Value) -> Tensor:
         if self.quant is None:
-            return a.data + self.alpha * b.data
+            return a.data + (b.data if self.alpha == 1 else self.alpha * b.data)
         plan = self.plan(a.type, b.type)
-        total = a.centered * plan.a_multiplier + b.centered * plan.b_multiplier
+        total = torch.add(a.centered * plan.a_multiplier, b.centered, alpha=plan.b_multiplier)
         return self._saturate(round_shift(total, plan.shift))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from smidgen.ir.graph import Builder, TypedGraph, operands, type_of, types_of
+from smidgen.ir.graph import Builder, Interpreter, TypedGraph, operands, type_of, types_of
 from smidgen.ir.op import Op, require
 from smidgen.ir.ops.concat import concat
 from smidgen.ir.ops.slice import narrow
@@ -35,8 +35,9 @@ class Scan(Op):
 
     def __call__(self, sequence: Value, *states: Value) -> tuple[Value, ...]:
         current, history = [state.data for state in states], {}
-        for t in self._times(len(sequence.data)):
-            current = self.body.execute([sequence.data[t : t + 1], *current])
+        body, steps = Interpreter(self.body), sequence.data.split(1)
+        for t in self._times(len(steps)):
+            current = body.run([steps[t], *current])
             history[t] = current[0]
         joined = torch.cat([history[t] for t in sorted(history)])
         finals = (Value(data, state.quant) for data, state in zip(current, states, strict=True))

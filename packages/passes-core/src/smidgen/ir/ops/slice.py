@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 from torch import Tensor
@@ -28,16 +29,17 @@ class Slice(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(len(self.starts) == len(self.sizes) == len(self.steps) == x.rank, "wrong rank")
         require(all(self.sizes), "it selects no elements")
-        for part, extent in zip(self._parts(), x.shape, strict=True):
+        for part, extent in zip(self._parts, x.shape, strict=True):
             require(0 <= part.start < part.stop <= extent and part.step > 0, f"it leaves {x}")
         return x.with_shape(self.sizes)
 
     def compute(self, x: Value) -> Tensor:
-        return x.data[self._parts()]
+        return x.data[self._parts]
 
     def permuted(self, order: Shape) -> Slice:
         return Slice(*(reorder(field, order) for field in (self.starts, self.sizes, self.steps)))
 
+    @cached_property
     def _parts(self) -> tuple[slice, ...]:
         axes = zip(self.starts, self.sizes, self.steps, strict=True)
         return tuple(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import ClassVar
 
 import torch
@@ -87,6 +87,10 @@ class Step:
     function: str
     arguments: tuple[float, ...] = ()
 
+    @cached_property
+    def float32_arguments(self) -> list[float]:
+        return torch.tensor(self.arguments, dtype=torch.float32).tolist()
+
 
 def evaluate(steps: Sequence[Step], x: Tensor) -> Tensor:
     """The steps applied in order to real numbers."""
@@ -98,8 +102,7 @@ def evaluate(steps: Sequence[Step], x: Tensor) -> Tensor:
 def evaluate_float(steps: Sequence[Step], x: Tensor) -> Tensor:
     """The steps on float32 numbers: each has float32 arguments, and rounds its result once."""
     for step in steps:
-        arguments = torch.tensor(step.arguments, dtype=torch.float32).tolist()
-        x = FUNCTIONS[step.function](x.double(), *arguments).float()
+        x = FUNCTIONS[step.function](x.double(), *step.float32_arguments).float()
     return x
 
 
@@ -134,10 +137,18 @@ class Table(Op):
     def compute(self, x: Value) -> Tensor:
         if self.quant is None:
             return evaluate_float(self.steps, x.data)
-        entries = self.entries(x.type)
-        if x.data.dtype == torch.int8:
-            return entries[x.data.long() + 128]
-        return interpolate(entries, x.data).to(torch.int16)
+        assert x.quant is not None
+        if x.quant not in self._results:
+            entries = self.entries(x.type)
+            if x.quant.dtype == torch.int16:
+                entries = interpolate(entries, torch.arange(-32768, 32768)).to(torch.int16)
+            self._results[x.quant] = entries.roll(len(entries) // 2)
+        return self._results[x.quant][x.data.long()]
+
+    @cached_property
+    def _results(self) -> dict[Quant, Tensor]:
+        """By the input's quantization: each code's result. Negative codes index from the end."""
+        return {}
 
 
 @lru_cache(maxsize=1024)

@@ -172,8 +172,9 @@ class Weighted(Rescaling):
     def _finish(self, products: Tensor, x: TensorType) -> Tensor:
         """The output from exact sums of products."""
         if self.quant is None:
-            scales = 1.0 if self.weights.scales is None else self.weights.scales
-            return (products * scales + self.weights.bias).float()
+            if self.weights.scales is not None:
+                products = products * self.weights.scales
+            return (products + self.weights.bias).float()
         if x.dtype != torch.int8:
             accumulators = products.long() + self.weights.bias
             return self._saturate(rescale_channels(accumulators, self.rescales(x)))
