@@ -36,3 +36,34 @@ def add_to(
     asm.move(work, target)
     asm.add_constant(work, work, value, spare)
     asm.move(target, work)
+
+
+class MovingPointer:
+    """Reaches any distance from a pointer, and moves the pointer only when an offset cannot.
+
+    Attributes:
+        position: Where it points by now, in bytes from its start.
+    """
+
+    def __init__(self, asm: Assembler, register: Reg) -> None:
+        self.asm, self.register, self.position = asm, register, 0
+
+    def at(self, offset: int, *, then: int | None = None) -> Mem:
+        """With Thumb-2, the address `offset` bytes from the pointer's start.
+
+        Args:
+            then: Where the pointer should end up, so that this access may take it there.
+        """
+        if not self.reaches(offset):
+            self.move_to(offset)
+        if then is not None and offset == self.position and abs(then - offset) <= MAX_STEP:
+            self.position = then
+            return self.register.post(then - offset)
+        return self.register[offset - self.position]
+
+    def reaches(self, offset: int) -> bool:
+        return -MAX_STEP <= offset - self.position <= MAX_OFFSET
+
+    def move_to(self, offset: int) -> None:
+        self.asm.add_constant(self.register, self.register, offset - self.position)
+        self.position = offset

@@ -21,7 +21,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from smidgen.cortex_m.assembler import LR, Mem, Reg, Thumb2Assembler
-from smidgen.cortex_m.kernels.access import MAX_OFFSET, MAX_STEP
+from smidgen.cortex_m.kernels.access import MAX_OFFSET, MAX_STEP, MovingPointer
 from smidgen.cortex_m.targets import Target
 from smidgen.firmware.cores import Isa
 
@@ -90,7 +90,7 @@ class OuterProducts:
         order = list(self._paired(steps) if self._dual_issue else self._in_bursts(steps))
         loads = [each.address for each in order if isinstance(each, _Load)]
         pointers = {
-            base: _Pointer(self._asm, base, [each for each in loads if each.base == base], move)
+            base: _LoadingPointer(self._asm, base, [at for at in loads if at.base == base], move)
             for base, move in moves.items()
         }
         for each in order:
@@ -100,8 +100,8 @@ class OuterProducts:
             assert isinstance(each.address.base, Reg)
             address = pointers[each.address.base].next_address()
             (self._asm.ldr if self._dsp else self._asm.ldrsh)(each.register, address)
-        for pointer in pointers.values():
-            pointer.finish()
+        for base, move in moves.items():
+            pointers[base].move_to(move)
 
     def _multiply(self, product: _Multiply, start: str | None) -> None:
         sums = self.sums[product.streamed]
@@ -157,34 +157,28 @@ class OuterProducts:
                 ring.rotate(-1)
 
 
-class _Pointer:
+class _LoadingPointer(MovingPointer):
     """Spells a known sequence of loads. Some take the pointer along, to keep the others short."""
 
-    def __init__(self, asm: Thumb2Assembler, base: Reg, loads: Sequence[Mem], move: int) -> None:
-        self._asm, self._base, self._move, self._position = asm, base, move, 0
+    def __init__(self, asm: Thumb2Assembler, base: Reg, loads: Sequence[Mem], end: int) -> None:
+        super().__init__(asm, base)
         self._offsets = deque(each.offset for each in loads if isinstance(each.offset, int))
+        self._end = end
 
     def next_address(self) -> Mem:
         offset = self._offsets.popleft()
         lowest_later = min(self._offsets, default=None)
-        if not -MAX_STEP <= offset - self._position <= MAX_OFFSET:
-            self._move_to(max(min(offset, lowest_later or offset), offset - MAX_OFFSET))
-        distance = offset - self._position
+        if not self.reaches(offset):
+            self.move_to(max(min(offset, lowest_later or offset), offset - MAX_OFFSET))
+        distance = offset - self.position
         if lowest_later is None:
-            worth_moving = offset == self._move
+            worth_moving = offset == self._end
         else:
             worth_moving = distance > _SHORT_OFFSET and lowest_later > offset
         if worth_moving and 0 < distance <= MAX_STEP:
-            self._position = offset
-            return Mem(self._base, distance, "pre")
-        return self._base[distance]
-
-    def finish(self) -> None:
-        self._move_to(self._move)
-
-    def _move_to(self, offset: int) -> None:
-        self._asm.add_constant(self._base, self._base, offset - self._position)
-        self._position = offset
+            self.position = offset
+            return Mem(self.register, distance, "pre")
+        return self.register[distance]
 
 
 def split_steps(steps: int, most: int) -> tuple[int, int, int]:

@@ -11,7 +11,7 @@ The code and the constants then cannot disagree.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -21,6 +21,7 @@ from torch import Tensor
 
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.kernel import Data, Unpacked
+from smidgen.cortex_m.kernels.weights import wrap32
 
 _WORD = 4
 
@@ -108,3 +109,8 @@ class Record:
             return torch.cat([words.pack(torch.tensor(header)), self.pack(**contents())])
 
         return Data(Unpacked(words.nbytes + count * self.nbytes, pack), "weights")
+
+
+def parameter_words(numbers: Iterable[int]) -> Data:
+    """A routine's parameters, as words in flash, modulo `2**32`."""
+    return Data.of(wrap32(torch.tensor([*numbers])), "parameters")

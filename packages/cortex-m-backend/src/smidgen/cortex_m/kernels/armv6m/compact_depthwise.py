@@ -41,7 +41,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     copy_word,
     keep,
     load_code,
-    pack_words,
     read_parameters,
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import (
@@ -59,8 +58,8 @@ from smidgen.cortex_m.kernels.armv6m.rescaling import (
     settings_words,
 )
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
-from smidgen.cortex_m.kernels.packing import Codes, Record, Words
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Output, Scratch
+from smidgen.cortex_m.kernels.packing import Codes, Record, Words, parameter_words
 from smidgen.cortex_m.kernels.weights import Channels
 
 _NEXT_INPUT_BIT = 14
@@ -103,7 +102,7 @@ def compact_depthwise(layer: Layer, channels: Channels) -> Kernel:
         *channels.limits,
     )
     weights = record.data(1, partial(_contents, channels, geometry.depth))
-    parameters = Data(pack_words((*windows.parameters(), *block)), "parameters")
+    parameters = parameter_words((*windows.parameters(), *block))
     counts = {
         "pixels": geometry.pixels,
         "input channels": geometry.depth,

@@ -60,14 +60,13 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     keep,
     load_code,
     low_registers,
-    pack_words,
     read_parameters,
 )
 from smidgen.cortex_m.kernels.armv6m.planes import PlaneLoader, WordPlane
 from smidgen.cortex_m.kernels.counts import ceil_div, largest_divisor
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Call, Data, Kernel, Layer, Loop, Scratch
-from smidgen.cortex_m.kernels.packing import Codes, Record, Words
+from smidgen.cortex_m.kernels.kernel import Call, Kernel, Layer, Loop, Scratch
+from smidgen.cortex_m.kernels.packing import Codes, Record, Words, parameter_words
 from smidgen.cortex_m.kernels.weights import Channels
 
 _UNROLLED_TAPS = 25
@@ -178,7 +177,7 @@ def depthwise(layer: Layer, channels: Channels) -> Iterator[Kernel]:
         arguments = (
             *geometry.images,
             Scratch(),
-            Data(pack_words((*parameters, *steps)), "parameters"),
+            parameter_words((*parameters, *steps)),
             record.data(1, lambda: {"rescales": rescales, "taps": channels.values}),
         )
         call = Call(routine, arguments, counts={"input channels": geometry.depth, **records.counts})

@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import Routine
-from smidgen.cortex_m.kernels.armv6m.access import pack_words
 from smidgen.cortex_m.kernels.armv6m.cursor import CursorWindows
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.geometry import Geometry
@@ -24,6 +23,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Scratch,
     Unpacked,
 )
+from smidgen.cortex_m.kernels.packing import parameter_words
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
@@ -79,7 +79,7 @@ class Problem:
             parts = (each if isinstance(each, bytes) else each.numpy().tobytes() for each in packed)
             return b"".join(part.ljust(group_bytes, b"\0") for part in parts)
 
-        words = Data(pack_words(parameters), "parameters")
+        words = parameter_words(parameters)
         weights = Data(Unpacked(self.groups * group_bytes, pack_groups), "weights")
         calling = partial(Call, routine, counts=counts, worst_counts=worst_counts)
         if self.groups == 1:

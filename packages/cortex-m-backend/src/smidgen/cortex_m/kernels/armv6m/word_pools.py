@@ -39,7 +39,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     add_word,
     assembler_for,
     keep,
-    pack_words,
     read_parameters,
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import (
@@ -51,7 +50,8 @@ from smidgen.cortex_m.kernels.armv6m.cursor import (
 from smidgen.cortex_m.kernels.armv6m.rescaling import Requantizer
 from smidgen.cortex_m.kernels.counts import largest_divisor
 from smidgen.cortex_m.kernels.geometry import Geometry
-from smidgen.cortex_m.kernels.kernel import Argument, Call, Data, Kernel, Layer, Loop, Scratch
+from smidgen.cortex_m.kernels.kernel import Argument, Call, Kernel, Layer, Loop, Scratch
+from smidgen.cortex_m.kernels.packing import parameter_words
 
 _FIRST, _OUTPUT, _TAP = R0.named("first word"), R1.named("output"), R2.named("next tap")
 _WORD, _WHOLE, _ODD = R3.named("word"), R4.named("whole"), R5.named("odd")
@@ -77,14 +77,9 @@ def word_pools(layer: Layer, geometry: Geometry, requantizer: Requantizer) -> It
         run_bytes = run * geometry.depth
     if run > _MOST_TAPS:
         return
-    arguments: tuple[Argument, ...] = (
-        *geometry.images,
-        *(
-            (Scratch(), Data(pack_words(windows.parameters()), "parameters"))
-            if image.padded
-            else ()
-        ),
-    )
+    arguments: tuple[Argument, ...] = geometry.images
+    if image.padded:
+        arguments += Scratch(), parameter_words(windows.parameters())
     routine = _Generator(layer, image, requantizer, run, run_bytes).finish()
     yield Kernel(
         "armv6m average pool, by words",

@@ -14,7 +14,7 @@ import torch
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R3, Reg, Routine
 from smidgen.cortex_m.kernels.dsp import lanes
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, words_of
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import (
@@ -28,7 +28,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Work,
 )
 from smidgen.cortex_m.kernels.loop_nest import loop_nest
-from smidgen.cortex_m.kernels.packing import in_each_lane
+from smidgen.cortex_m.kernels.packing import in_each_lane, parameter_words
 from smidgen.cortex_m.kernels.rescales import rounding_addend
 from smidgen.cortex_m.kernels.strides import Stride, broadcast_walk, elementwise_leads
 from smidgen.cortex_m.kernels.timing import unaligned
@@ -104,7 +104,7 @@ def clamped(kernel: Kernel, layer: Layer, limits: Pair) -> Kernel:
         return kernel
     step, constants = _clamping(output, limits, unsigned=False)
     routine = _routine(step, (Stride(output.numel, (1,)),), len(constants), _UNROLL, layer.target)
-    call = Call(routine, (Output(), 0, Output(), words_of(constants)))
+    call = Call(routine, (Output(), 0, Output(), parameter_words(constants)))
     overread = max(kernel.overread, -output.nbytes % 4)  # to the end of the last word
     return replace(kernel, calls=(*kernel.calls, call), overread=overread)
 
@@ -120,7 +120,7 @@ def _clamping(
 def _kernels(layer: Layer, step: lanes.LaneOp, constants: Sequence[int]) -> Iterator[Kernel]:
     walk = tuple(broadcast_walk(layer))
     second = Input(1) if len(layer.inputs) > 1 else 0
-    arguments = Input(0), second, Output(), words_of(constants) if constants else 0
+    arguments = Input(0), second, Output(), parameter_words(constants) if constants else 0
     overread = -walk[-1].size * step.width % 4
     work = _unaligned_loads(layer, walk, step.width)
     for unroll in _UNROLL, 1:

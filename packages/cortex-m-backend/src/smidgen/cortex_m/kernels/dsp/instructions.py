@@ -10,11 +10,8 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
-from smidgen.cortex_m.kernels.access import MAX_OFFSET, MAX_STEP
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.loop_nest import in_turns
-from smidgen.cortex_m.kernels.weights import wrap32
 from smidgen.cortex_m.targets import Target
 
 
@@ -30,11 +27,6 @@ FREE_REGISTERS = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14)
 def widening_order(count: int) -> Tensor:
     """The order in which `widened` gives so many bytes: of each four, the even ones first."""
     return torch.arange(count).view(-1, 2, 2).mT.flatten()
-
-
-def words_of(numbers: Sequence[int]) -> Data:
-    """A routine's parameters, as 32-bit words in flash."""
-    return Data.of(wrap32(torch.tensor(numbers)), "parameters")
 
 
 class DspAssembler(Thumb2Assembler):
@@ -131,27 +123,3 @@ class DspAssembler(Thumb2Assembler):
                 self.constant(remaining, 0)
                 back_up(step - total % step)
                 self.branch(top)
-
-
-class MovingPointer:
-    """Reaches any distance from a pointer, and moves the pointer only when an offset cannot."""
-
-    def __init__(self, asm: DspAssembler, pointer: Reg) -> None:
-        self._asm, self._pointer, self._position = asm, pointer, 0
-
-    def at(self, offset: int, *, then: int | None = None) -> Mem:
-        """The address `offset` bytes from the pointer's start.
-
-        Args:
-            then: Where the pointer should end up, so that this access may take it there.
-        """
-        if not -MAX_STEP <= offset - self._position <= MAX_OFFSET:
-            self.move_to(offset)
-        if then is not None and offset == self._position and abs(then - offset) <= MAX_STEP:
-            self._position = then
-            return self._pointer.post(then - offset)
-        return self._pointer[offset - self._position]
-
-    def move_to(self, offset: int) -> None:
-        self._asm.add_constant(self._pointer, self._pointer, offset - self._position)
-        self._position = offset

@@ -17,14 +17,9 @@ from functools import lru_cache
 import torch
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R7, Reg, Routine
-from smidgen.cortex_m.kernels.access import add_to
+from smidgen.cortex_m.kernels.access import MovingPointer, add_to
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import (
-    DspAssembler,
-    MovingPointer,
-    registers,
-    words_of,
-)
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import PairRegisters
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
@@ -41,7 +36,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Scratch,
     Work,
 )
-from smidgen.cortex_m.kernels.packing import in_each_lane
+from smidgen.cortex_m.kernels.packing import in_each_lane, parameter_words
 from smidgen.cortex_m.kernels.timing import unaligned
 from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import MatMul
@@ -92,7 +87,7 @@ def matmul(layer: Layer, op: MatMul) -> Iterator[Offer]:
         Input(1, stride=b.nbytes // batch),
         Output(stride=layer.output.nbytes // batch),
         Scratch(),
-        words_of(words),
+        parameter_words(words),
     )
     for unroll in _UNROLL, 1:
         plan = _Product(rows, depth, b.shape[2], scaling, unroll)

@@ -15,13 +15,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R6, R7, R12, Mem, Reg, Routine
+from smidgen.cortex_m.kernels.access import MovingPointer
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import (
-    DspAssembler,
-    MovingPointer,
-    registers,
-    words_of,
-)
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.dsp.small_pools import Halves, small_pool
@@ -38,7 +34,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Offer,
     Scratch,
 )
-from smidgen.cortex_m.kernels.packing import in_each_lane
+from smidgen.cortex_m.kernels.packing import in_each_lane, parameter_words
 from smidgen.cortex_m.kernels.timing import unaligned
 from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import AvgPool2d, MaxPool2d
@@ -85,7 +81,9 @@ def average_pool(layer: Layer, op: AvgPool2d) -> Iterator[Offer]:
     if scaling is None:
         yield OVERFLOW
         return
-    parameters = words_of([start, scaling.multiplier(rescale), scaling.addend(op.q.zero_point)])
+    parameters = parameter_words(
+        [start, scaling.multiplier(rescale), scaling.addend(op.q.zero_point)]
+    )
     yield from _pool(layer, shape, scaling, parameters, x.q.zero_point)
 
 

@@ -54,8 +54,7 @@ from smidgen.cortex_m.kernels.helium.isa import (
     vectors_for,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import LEAST_SHIFT, QUAD
-from smidgen.cortex_m.kernels.helium.tile import repeated
-from smidgen.cortex_m.kernels.kernel import Call, Data, Kernel, Layer, Scratch
+from smidgen.cortex_m.kernels.kernel import Call, Data, Kernel, Layer, Loop, Scratch
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels, groups_of
 from smidgen.ir import ops
@@ -164,7 +163,7 @@ def compact(layer: Layer, op: ops.Conv2d | ops.Linear, channels: Channels) -> It
         Scratch(),
         packed,
     )
-    calls = repeated(geometry.batch, [Call(_routine(), arguments, counts=counts)])
+    calls = (Loop(geometry.batch, (Call(_routine(), arguments, counts=counts),)),)
     lead = geometry.lead(buffered=True)
     yield Kernel("helium compact", calls, shape.window_bytes, (lead,), OVERREAD)
 

@@ -16,7 +16,7 @@ from smidgen.cortex_m.kernels.helium.dense import INPUTS, Dense
 from smidgen.cortex_m.kernels.helium.isa import OVERREAD, WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler, Narrowing
 from smidgen.cortex_m.kernels.helium.sweep_kernels import swept
-from smidgen.cortex_m.kernels.helium.tile import OUTPUT, repeated, staging_calls
+from smidgen.cortex_m.kernels.helium.tile import OUTPUT, staging_calls
 from smidgen.cortex_m.kernels.helium.wide import WideDense
 from smidgen.cortex_m.kernels.helium.windows import WindowCopier, WindowState
 from smidgen.cortex_m.kernels.kernel import (
@@ -148,7 +148,7 @@ def _where_it_lies(
     name = "pointwise" if dense.pixels == 2 else "linear"
     return Kernel(
         f"helium {name}" if geometry.pointwise else "helium convolution without staging",
-        repeated(groups, calls),
+        (Loop(groups, tuple(calls)),),
         leads=(lead if groups == 1 else None,),
         overread=OVERREAD,
     )
@@ -211,9 +211,9 @@ def _windowed(
             for first, steps in tiling.runs()
         ]
 
-    program: tuple[Call | Loop, ...]
+    program: tuple[Loop, ...]
     if groups == 1:
-        program = repeated(geometry.batch, calls(0, image_in, image_out))
+        program = (Loop(geometry.batch, tuple(calls(0, image_in, image_out))),)
         lead = tiling.lead(geometry.first_reads(), pixel_out, buffered=True)
     else:
         program = tuple(

@@ -49,13 +49,14 @@ from smidgen.cortex_m.kernels.helium.isa import (
     HeliumAssembler,
 )
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, ChannelRescaler, Narrowing
-from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, SUMS, repeated
+from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, SUMS
 from smidgen.cortex_m.kernels.kernel import (
     Call,
     Declined,
     Input,
     Kernel,
     Layer,
+    Loop,
     Offer,
     Output,
     Scratch,
@@ -101,7 +102,7 @@ def matmul(layer: Layer, op: ops.MatMul) -> Iterator[Offer]:
             Call(multiply, arguments, counts={"pairs": steps}, names=("zero_point", "pairs"))
         )
     scratch_bytes = _BLOCK_BYTES + dense.packed_bytes
-    yield Kernel("helium matmul", repeated(batch, calls), scratch_bytes, (), OVERREAD)
+    yield Kernel("helium matmul", (Loop(batch, tuple(calls)),), scratch_bytes, (), OVERREAD)
 
 
 @dataclass(frozen=True)

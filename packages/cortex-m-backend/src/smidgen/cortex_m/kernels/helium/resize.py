@@ -32,8 +32,7 @@ from smidgen.cortex_m.assembler import (
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.isa import Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, Narrowing, TensorRescaler
-from smidgen.cortex_m.kernels.helium.tile import repeated
-from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output
+from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Offer, Output
 from smidgen.cortex_m.kernels.tables import resize_taps
 from smidgen.ir import ops
 
@@ -82,7 +81,7 @@ def resize(layer: Layer, op: ops.ResizeBilinear) -> Iterator[Offer]:
         resize_taps(op.rows, height, width * channels * reading.size),
         resize_taps(op.columns, width, channels * reading.size),
     )
-    yield Kernel("helium resize", repeated(batch, [Call(asm.finish(), arguments)]))
+    yield Kernel("helium resize", (Loop(batch, (Call(asm.finish(), arguments),)),))
 
 
 def _start_row(asm: HeliumAssembler, image: Mem, taps: Mem, row: Mem, unit: int) -> None:

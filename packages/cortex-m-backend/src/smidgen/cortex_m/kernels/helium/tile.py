@@ -107,14 +107,9 @@ def multiply(
     asm.lanewise("vmladav.s" if first else "vmladava.s", width, total, x, weights)
 
 
-def repeated(count: int, calls: list[Call]) -> tuple[Call | Loop, ...]:
-    """The calls, in a loop only if they run more than once."""
-    return tuple(calls) if count == 1 else (Loop(count, tuple(calls)),)
-
-
 def staging_calls(
     routine: Routine, geometry: Geometry, weights: Data, channels: Channels, stalls: float
-) -> tuple[Call | Loop, ...]:
+) -> tuple[Loop]:
     """`routine(image, output, weights, scratch, both zero points)` for each image of a batch.
 
     Args:
@@ -123,4 +118,4 @@ def staging_calls(
     zero_points = channels.input_zero_point, channels.zero_point
     arguments = *geometry.images, weights, Scratch(), *zero_points
     call = Call(routine, arguments, names=("input_zero_point", "zero_point"), work=Work(stalls))
-    return repeated(geometry.batch, [call])
+    return (Loop(geometry.batch, (call,)),)

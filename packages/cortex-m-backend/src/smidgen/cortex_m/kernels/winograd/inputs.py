@@ -17,9 +17,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R12, Label, Mem, Reg, Shifted
-from smidgen.cortex_m.kernels.access import set_constant
+from smidgen.cortex_m.kernels.access import MovingPointer, set_constant
 from smidgen.cortex_m.kernels.dsp import staging
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, MovingPointer, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.packing import in_each_lane
 from smidgen.cortex_m.kernels.winograd.plan import (

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R11, R12, SP, Mem, Reg
-from smidgen.cortex_m.kernels.access import set_constant, store_code
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, MovingPointer, registers
+from smidgen.cortex_m.kernels.access import MovingPointer, set_constant, store_code
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.rescales import rounding_addend
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.kernels.winograd.plan import (

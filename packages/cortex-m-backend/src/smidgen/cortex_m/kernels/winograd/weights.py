@@ -15,12 +15,8 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Reg
-from smidgen.cortex_m.kernels.dsp.instructions import (
-    DspAssembler,
-    MovingPointer,
-    registers,
-    widening_order,
-)
+from smidgen.cortex_m.kernels.access import MovingPointer
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.tiling import Tiling

@@ -22,13 +22,9 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R12, Mem, Reg
+from smidgen.cortex_m.kernels.access import MovingPointer
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.dsp.instructions import (
-    DspAssembler,
-    MovingPointer,
-    registers,
-    widening_order,
-)
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.strides import Stride, merged
 

@@ -15,11 +15,11 @@ from functools import cached_property
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, Label, Mem, Reg
 from smidgen.cortex_m.assembler.program import Count
-from smidgen.cortex_m.kernels.access import MAX_OFFSET, add_to
+from smidgen.cortex_m.kernels.access import MAX_OFFSET, MovingPointer, add_to
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.blocked.order import WordOrder
 from smidgen.cortex_m.kernels.dsp.blocked.slab import Slab
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, MovingPointer
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.quads import QuadFrame, Quads
 from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.loop_nest import loop_nest

@@ -14,7 +14,8 @@ from functools import lru_cache
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, Mem, Routine
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, MovingPointer, registers
+from smidgen.cortex_m.kernels.access import MovingPointer
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry

@@ -22,9 +22,9 @@ import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, Mem, Reg, Routine
-from smidgen.cortex_m.kernels.access import MAX_OFFSET
+from smidgen.cortex_m.kernels.access import MAX_OFFSET, MovingPointer
 from smidgen.cortex_m.kernels.counts import ceil_div, largest_divisor
-from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler, MovingPointer
+from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry

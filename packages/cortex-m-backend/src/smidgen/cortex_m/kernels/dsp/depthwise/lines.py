@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from smidgen.cortex_m.assembler import R0, R1, R2, Mem, Reg
-from smidgen.cortex_m.kernels.access import MAX_OFFSET, add_to
+from smidgen.cortex_m.kernels.access import MAX_OFFSET, MovingPointer, add_to
 from smidgen.cortex_m.kernels.dsp.depthwise.plane import Plane
 from smidgen.cortex_m.kernels.dsp.depthwise.sliding import OutputBlock, WindowRow
-from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler, MovingPointer
+from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Axis
 

@@ -14,8 +14,9 @@ from itertools import product
 from statistics import fmean
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R12, Mem
+from smidgen.cortex_m.kernels.access import MovingPointer
 from smidgen.cortex_m.kernels.counts import round_up
-from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler, MovingPointer
+from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.tiling import Tiling
 

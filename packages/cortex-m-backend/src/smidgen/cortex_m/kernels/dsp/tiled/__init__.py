@@ -15,7 +15,7 @@ from functools import lru_cache
 from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, set_constant
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, words_of
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.lanes import Add
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing
@@ -36,6 +36,7 @@ from smidgen.cortex_m.kernels.kernel import (
     Output,
     Scratch,
 )
+from smidgen.cortex_m.kernels.packing import parameter_words
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.timing import loop_bytes, unaligned
 from smidgen.cortex_m.kernels.weights import Channels
@@ -164,7 +165,7 @@ def _kernel(
     overread = plan.windows.overread
     if residual:
         added = Input(1, stride=shape.output_image_bytes)
-        rest += padding if shape.padded else 0, added, words_of(residual.constants)
+        rest += padding if shape.padded else 0, added, parameter_words(residual.constants)
         leads, overread = (*leads, 0), max(overread, -shape.output_pixel_bytes % 4)
     elif shape.padded:
         rest += (padding,)
