@@ -208,6 +208,11 @@ class Geometry:
         return self.rows.kernel * self.columns.kernel
 
     @property
+    def window_text(self) -> str:
+        """Such as `3x3`, for a routine's name or summary."""
+        return f"{self.rows.kernel}x{self.columns.kernel}"
+
+    @property
     def pixels(self) -> int:
         """The output's pixels, over the whole batch."""
         return self.batch * self.rows.size * self.columns.size

@@ -64,8 +64,7 @@ class _Generator:
         self.asm = asm = assembler_for(
             layer.target,
             "average_pool" if requantizer else "max_pool",
-            f"A pool of {geometry.rows.kernel}x{geometry.columns.kernel}. "
-            "Arguments: input, output.",
+            f"A pool of {geometry.window_text}. Arguments: input, output.",
         )
         self.geometry, self.requantizer = geometry, requantizer
         self.zero_point, self.lowest = layer.inputs[0].q.zero_point, layer.inputs[0].q.limits[0]

@@ -60,23 +60,23 @@ _MAX_DEPTHWISE_MULTIPLIER = 8
 
 
 def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
-    shape, groups = Geometry.of_layer(layer), groups_of(op)
+    geometry, groups = Geometry.of_layer(layer), groups_of(op)
     channels = fold_channels(op, layer.inputs[0])
-    if 1 < groups == shape.depth and shape.channels <= _MAX_DEPTHWISE_MULTIPLIER * groups:
-        return depthwise(shape, channels, layer.target)
-    if groups == 1 and (row := shape.as_one_row()):
+    if 1 < groups == geometry.depth and geometry.channels <= _MAX_DEPTHWISE_MULTIPLIER * groups:
+        return depthwise(geometry, channels, layer.target)
+    if groups == 1 and (row := geometry.as_one_row()):
         return _one_row(row, channels, layer.target)
-    blocked = [*blocked_convolution(shape, channels, layer.target)] if groups == 1 else []
+    blocked = [*blocked_convolution(geometry, channels, layer.target)] if groups == 1 else []
     least = min((kernel.scratch_bytes for kernel in blocked), default=math.inf)
-    tiled = tiled_convolution(shape, channels, groups, layer.target, faster_with=least)
+    tiled = tiled_convolution(geometry, channels, groups, layer.target, faster_with=least)
     return chain(blocked, tiled)
 
 
-def _one_row(shape: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
+def _one_row(geometry: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
     """Where scratch is free, it is faster to widen the row once."""
-    fast = [*dot(shape, channels, target), *vector(shape, channels, target)]
-    yield from fast or islice(tiled_convolution(shape, channels, 1, target), 1)
-    yield from linear(shape, channels, target)
+    fast = [*dot(geometry, channels, target), *vector(geometry, channels, target)]
+    yield from fast or islice(tiled_convolution(geometry, channels, 1, target), 1)
+    yield from linear(geometry, channels, target)
 
 
 def _residual_convolution(layer: Layer, op: ResidualConv) -> Iterator[Offer]:
@@ -85,9 +85,9 @@ def _residual_convolution(layer: Layer, op: ResidualConv) -> Iterator[Offer]:
     if conv.groups > 1 or conv.limits != conv.q.limits or convolved.dtype != layer.output.dtype:
         return
     if found := elementwise.adding(op.plan(x, residual), convolved.q, residual.q, op.add.q):
-        shape = Geometry.of(conv.window, x, convolved)
+        geometry = Geometry.of(conv.window, x, convolved)
         yield from tiled_convolution(
-            shape, fold_channels(conv, x), 1, layer.target, Residual(*found)
+            geometry, fold_channels(conv, x), 1, layer.target, Residual(*found)
         )
 
 

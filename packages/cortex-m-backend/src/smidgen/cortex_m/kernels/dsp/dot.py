@@ -36,17 +36,17 @@ _LOW, _HIGH = registers("sum", 11, 12)
 _UNROLL = 18
 
 
-def dot(shape: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]:
+def dot(geometry: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]:
     """The kernel for one row of int8. A weight of -128 cannot be negated."""
-    scaling = Scaling.of_channels(channels, shape.output_width)
-    plain = len(channels) == shape.input_width == 1 and int(channels.values.min()) > -128
+    scaling = Scaling.of_channels(channels, geometry.output_width)
+    plain = len(channels) == geometry.input_width == 1 and int(channels.values.min()) > -128
     if scaling is None or not plain:
         return
-    words = ceil_div(shape.depth, 4)
+    words = ceil_div(geometry.depth, 4)
     record = Record(start=Words(2), weights=Codes(4 * words), rescale=Words(2))
 
     def contents() -> dict[str, Tensor]:
-        weights = torch.nn.functional.pad(channels.values.flatten(), (0, -shape.depth % 4))
+        weights = torch.nn.functional.pad(channels.values.flatten(), (0, -geometry.depth % 4))
         even, odd = weights.long().view(-1, 2).T
         start = 256 * channels.bias - (255 * odd - 256 * 127 * even).sum()
         rescale = scaling.multiplier(channels.rescales[0]), scaling.addend(channels.zero_point)
@@ -57,7 +57,7 @@ def dot(shape: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]
         }
 
     call = Call(_routine(words, scaling, target), (Input(), record.data(1, contents), Output()))
-    yield Kernel(kernel_name("dot product"), (call,), leads=(0,), overread=-shape.depth % 4)
+    yield Kernel(kernel_name("dot product"), (call,), leads=(0,), overread=-geometry.depth % 4)
 
 
 @lru_cache(maxsize=256)

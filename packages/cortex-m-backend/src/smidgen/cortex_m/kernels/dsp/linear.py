@@ -45,21 +45,21 @@ class _Linear:
     unroll: int
 
 
-def linear(shape: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
-    pairing = Pairing.of(channels, shape.output_width)
+def linear(geometry: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
+    pairing = Pairing.of(channels, geometry.output_width)
     if pairing is None or pairing.wide:
         yield OVERFLOW
         return
-    words, width = ceil_div(shape.input_pixel_bytes, 4), shape.input_width
+    words, width = ceil_div(geometry.input_pixel_bytes, 4), geometry.input_width
     pairs = len(_SUMS) if len(channels) >= 2 * len(_SUMS) else 1
     order = widening_order(4 * words) if width == 1 else torch.arange(2 * words)
-    order = order.where(order < shape.depth, -1)
+    order = order.where(order < geometry.depth, -1)
     weights = pairing.packed(channels, order, pairs)
     for unroll in _UNROLL, 1:
         routine = _routine(_Linear(words, width, len(channels), pairs, pairing, unroll), target)
         call = Call(routine, (Input(), Output(), weights))
         name = kernel_name("linear", compact=unroll == 1)
-        yield Kernel(name, (call,), overread=-shape.input_pixel_bytes % 4)
+        yield Kernel(name, (call,), overread=-geometry.input_pixel_bytes % 4)
 
 
 @lru_cache(maxsize=256)

@@ -17,18 +17,18 @@ def kernel_name(kind: str, *, compact: bool = False) -> str:
 
 
 def in_slices(
-    kernel: Kernel, shape: Geometry, size: int, call_for: Callable[[slice], Call]
+    kernel: Kernel, geometry: Geometry, size: int, call_for: Callable[[slice], Call]
 ) -> Kernel:
     """A kernel of one call for each image, in slices of `size` channels. The last may overlap.
 
     Args:
         call_for: The call for some channels. Its third argument is their weights.
     """
-    starts, slices = Tiling(shape.channels, size).starts().tolist(), []
+    starts, slices = Tiling(geometry.channels, size).starts().tolist(), []
     for first in starts:
         call = call_for(slice(first, first + size))
         weights = call.arguments[2]
         assert isinstance(weights, Data)
-        calls = (Loop(shape.batch, (call,)),)
+        calls = (Loop(geometry.batch, (call,)),)
         slices.append(replace(kernel, calls=calls, block_bytes=len(weights.content)))
-    return joined(slices, size, [first * shape.output_width for first in starts])
+    return joined(slices, size, [first * geometry.output_width for first in starts])

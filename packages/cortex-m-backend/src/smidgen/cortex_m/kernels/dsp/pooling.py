@@ -72,53 +72,53 @@ def max_pool(layer: Layer, op: MaxPool2d) -> Iterator[Offer]:
 
 def average_pool(layer: Layer, op: AvgPool2d) -> Iterator[Offer]:
     x = layer.inputs[0]
-    shape, rescale = Geometry.of_layer(layer), op.rescale(x)
-    start = -shape.taps * x.q.zero_point
-    if halves := Halves.of(shape, start, rescale, op.q.zero_point):
-        yield from _pool(layer, shape, halves, 0, x.q.zero_point)
+    geometry, rescale = Geometry.of_layer(layer), op.rescale(x)
+    start = -geometry.taps * x.q.zero_point
+    if halves := Halves.of(geometry, start, rescale, op.q.zero_point):
+        yield from _pool(layer, geometry, halves, 0, x.q.zero_point)
         return
-    scaling = Scaling.of([rescale], shape.taps * x.q.span, shape.output_width)
+    scaling = Scaling.of([rescale], geometry.taps * x.q.span, geometry.output_width)
     if scaling is None:
         yield OVERFLOW
         return
     parameters = parameter_words(
         [start, scaling.multiplier(rescale), scaling.addend(op.q.zero_point)]
     )
-    yield from _pool(layer, shape, scaling, parameters, x.q.zero_point)
+    yield from _pool(layer, geometry, scaling, parameters, x.q.zero_point)
 
 
 def _pool(
     layer: Layer,
-    shape: Geometry,
+    geometry: Geometry,
     scaling: Scaling | Halves | None,
     parameters: Argument,
     fill: int,
 ) -> Iterator[Offer]:
-    small = [] if isinstance(scaling, Scaling) else [*small_pool(shape, scaling, layer.target)]
+    small = [] if isinstance(scaling, Scaling) else [*small_pool(geometry, scaling, layer.target)]
     yield from small
-    pixel_bytes = shape.input_pixel_bytes
-    windows = StagedWindows(replace(shape, batch=1), pixel_bytes)
+    pixel_bytes = geometry.input_pixel_bytes
+    windows = StagedWindows(replace(geometry, batch=1), pixel_bytes)
     if pixel_bytes < 4 or not windows.contiguous:
         yield Declined("it is dilated, or its pixels have fewer than four bytes")
         return
     arguments = (
-        *shape.images,
+        *geometry.images,
         parameters,
-        Scratch() if shape.padded else 0,
-        *([windows.rectangle.padding(fill, shape.input_width)] if shape.padded else []),
+        Scratch() if geometry.padded else 0,
+        *([windows.rectangle.padding(fill, geometry.input_width)] if geometry.padded else []),
     )
     # A last word that overlaps the one before reads channels that are already written.
-    lead = shape.lead() if pixel_bytes % 4 else shape.channelwise_lead()
+    lead = geometry.lead() if pixel_bytes % 4 else geometry.channelwise_lead()
     words, copied = windows.geometry.pixels * ceil_div(pixel_bytes, 4), windows.copied_words
     stores = copied + (0 if scaling else words)  # an average is stored code by code
-    work = unaligned(words * shape.taps + copied, pixel_bytes, layer.target, stores=stores)
+    work = unaligned(words * geometry.taps + copied, pixel_bytes, layer.target, stores=stores)
     for unroll in (1,) if small else (_UNROLL, 1):
         call = Call(
             _routine(_PoolPlan(windows, scaling, unroll), layer.target), arguments, work=work
         )
         yield Kernel(
             kernel_name("average pool" if scaling else "max pool", compact=unroll == 1),
-            (Loop(shape.batch, (call,)),),
+            (Loop(geometry.batch, (call,)),),
             windows.scratch_bytes,
             (lead,),
             windows.overread,
@@ -128,29 +128,29 @@ def _pool(
 @lru_cache(maxsize=256)
 def _routine(plan: _PoolPlan, target: Target) -> Routine:
     """`(input, output, parameters, scratch[, padding])`, for one image."""
-    shape = plan.windows.geometry
+    geometry = plan.windows.geometry
     asm = DspAssembler(
         "average_pool" if plan.scaling else "max_pool",
-        f"{shape.rows.kernel}x{shape.columns.kernel} pool of {shape.depth} channels",
+        f"{geometry.window_text} pool of {geometry.depth} channels",
         target,
     )
     walk, parameters = WindowWalk(asm, plan.windows), asm.local()
 
     def back_up(channels: int) -> None:
         asm.add_constant(SOURCE, SOURCE, -channels * plan.width)
-        asm.add_constant(_OUTPUT, _OUTPUT, -channels * shape.output_width)
+        asm.add_constant(_OUTPUT, _OUTPUT, -channels * geometry.output_width)
 
     asm.mov(_OUTPUT, R1)
     if isinstance(plan.scaling, Scaling):
         asm.str_(R2, parameters)
     walk.start(R0, R3)
-    with asm.loop(asm.local(), shape.pixels, spare=R1):
+    with asm.loop(asm.local(), geometry.pixels, spare=R1):
         asm.comment("find the window")
         walk.locate()
         if isinstance(plan.scaling, Halves):
             asm.constant(_MULTIPLIER, plan.scaling.multiplier)
             asm.constant(_ADDEND, plan.scaling.addend)
-        with asm.covering(_CHANNELS_LEFT, shape.depth, len(plan.sums), back_up):
+        with asm.covering(_CHANNELS_LEFT, geometry.depth, len(plan.sums), back_up):
             if isinstance(plan.scaling, Halves):
                 _average_in_halves(asm, plan, plan.scaling)
             elif plan.scaling:
@@ -193,8 +193,8 @@ def _average_in_halves(asm: DspAssembler, plan: _PoolPlan, halves: Halves) -> No
 
 def _reduce_window(asm: DspAssembler, plan: _PoolPlan) -> None:
     """Fold one word of each of a window's pixels into `_SUMS`."""
-    shape = plan.windows.geometry
-    taps, pixel = shape.columns.kernel, shape.input_pixel_bytes
+    geometry = plan.windows.geometry
+    taps, pixel = geometry.columns.kernel, geometry.input_pixel_bytes
     looped = taps // plan.unroll * plan.unroll if taps > plan.unroll else 0
 
     free = [_WORD] if plan.scaling else [_WORD, *_SUMS[2:]]
@@ -223,9 +223,9 @@ def _reduce_window(asm: DspAssembler, plan: _PoolPlan) -> None:
                 with asm.loop(_TAPS_LEFT, looped // plan.unroll):
                     reduce_taps(plan.unroll, plan.unroll)
             reduce_taps(taps - looped, -looped)
-            if shape.rows.kernel > 1:
+            if geometry.rows.kernel > 1:
                 asm.add(_ROW, _ROW, ROW_STEP)
 
     asm.comment("fold a word of each tap")
     asm.mov(_ROW, SOURCE)
-    asm.repeat(shape.rows.kernel, max(1, plan.unroll // taps), _ROWS_LEFT, reduce_rows)
+    asm.repeat(geometry.rows.kernel, max(1, plan.unroll // taps), _ROWS_LEFT, reduce_rows)

@@ -47,9 +47,9 @@ class Halves(NamedTuple):
     shift: int
 
     @classmethod
-    def of(cls, shape: Geometry, start: int, rescale: Rescale, zero_point: int) -> Halves | None:
+    def of(cls, geometry: Geometry, start: int, rescale: Rescale, zero_point: int) -> Halves | None:
         shift = max(rescale.shift - 16, 1)
-        if shape.input_width > 1 or shape.taps > _MOST_TAPS_IN_HALVES:
+        if geometry.input_width > 1 or geometry.taps > _MOST_TAPS_IN_HALVES:
             return None
         if shift > _LONGEST_HALVES_SHIFT:
             return None
@@ -72,20 +72,20 @@ class Halves(NamedTuple):
 class _SmallPool:
     """Without `halves` it is a max pool."""
 
-    shape: Geometry
+    geometry: Geometry
     halves: Halves | None
 
     @property
     def loops(self) -> list[Stride]:
         """Over the output's words, with steps through the input."""
-        words = Stride(self.shape.input_pixel_bytes // 4, (4,))
-        return merged([*self.shape.pixel_loops, words]) or [words]
+        words = Stride(self.geometry.input_pixel_bytes // 4, (4,))
+        return merged([*self.geometry.pixel_loops, words]) or [words]
 
     @property
     def turn(self) -> tuple[list[Stride], list[int], int]:
         """The loops around the innermost, the words of a step of that, and its steps in a turn."""
         *outer, inner = loops = self.loops
-        most = _LOADS_IN_A_TURN // self.shape.taps
+        most = _LOADS_IN_A_TURN // self.geometry.taps
         if not outer or inner.size > most:
             return loops, [0], most
         return outer, [index * inner.steps[0] for index in range(inner.size)], most // inner.size
@@ -94,34 +94,34 @@ class _SmallPool:
     def reachable(self) -> bool:
         loops, words, steps = self.turn
         last_word = (steps - 1) * loops[-1].steps[0] + words[-1]
-        return last_word + self.shape.tap_offsets[-1] <= MAX_OFFSET
+        return last_word + self.geometry.tap_offsets[-1] <= MAX_OFFSET
 
     @property
     def only_shifts(self) -> bool:
         """Whether the mean of a power of two of codes is a code of the output already."""
-        halves, taps = self.halves, self.shape.taps
-        if halves is None or self.shape.output_width > 1 or taps & (taps - 1):
+        halves, taps = self.halves, self.geometry.taps
+        if halves is None or self.geometry.output_width > 1 or taps & (taps - 1):
             return False
         zero_point = halves.addend >> halves.shift
         same_scale = halves.multiplier * taps == 1 << (16 + halves.shift)
         return same_scale and halves.start == -taps * zero_point
 
 
-def small_pool(shape: Geometry, halves: Halves | None, target: Target) -> Iterator[Kernel]:
+def small_pool(geometry: Geometry, halves: Halves | None, target: Target) -> Iterator[Kernel]:
     """The kernel for a maximum, or with `halves` for an average, if the layer suits it."""
-    if shape.padded or not 1 < shape.taps <= _MOST_TAPS or shape.input_pixel_bytes % 4:
+    if geometry.padded or not 1 < geometry.taps <= _MOST_TAPS or geometry.input_pixel_bytes % 4:
         return
-    if (pool := _SmallPool(shape, halves)).reachable:
+    if (pool := _SmallPool(geometry, halves)).reachable:
         name = kernel_name(f"small {'average' if halves else 'max'} pool")
         call = Call(_routine(pool, target), (Input(), Output()))
-        yield Kernel(name, (call,), leads=(shape.channelwise_lead(),))
+        yield Kernel(name, (call,), leads=(geometry.channelwise_lead(),))
 
 
 @lru_cache(maxsize=256)
 def _routine(pool: _SmallPool, target: Target) -> Routine:
     """`(input, output)`."""
-    shape, halves = pool.shape, pool.halves
-    summary = f"{shape.rows.kernel}x{shape.columns.kernel} pool of {shape.depth} channels"
+    geometry, halves = pool.geometry, pool.halves
+    summary = f"{geometry.window_text} pool of {geometry.depth} channels"
     asm = DspAssembler("average_pool" if halves else "max_pool", summary, target)
     (*outer, (size, (step,))), words, unroll = pool.turn
 
@@ -129,11 +129,11 @@ def _routine(pool: _SmallPool, target: Target) -> Routine:
         with asm.scheduled(_POOL):
             for index, word in product(range(count), words):
                 first = index * step + word
-                taps = (asm.fetch(_INPUT[first + tap], "inputs") for tap in shape.tap_offsets)
+                taps = (asm.fetch(_INPUT[first + tap], "inputs") for tap in geometry.tap_offsets)
                 if halves:
                     _average(asm, pool, halves, taps)
                 else:
-                    _maximum(asm, taps, shape.input_width)
+                    _maximum(asm, taps, geometry.input_width)
             asm.add_constant(_INPUT, _INPUT, count * step)
 
     def innermost() -> list[int]:
@@ -141,7 +141,7 @@ def _routine(pool: _SmallPool, target: Target) -> Routine:
         return [size * step]
 
     if pool.only_shifts:
-        asm.constant(_START, in_each_lane(shape.taps // 2, 2))
+        asm.constant(_START, in_each_lane(geometry.taps // 2, 2))
         asm.constant(_LOW_BYTES, in_each_lane(0xFF, 2))
     elif halves:
         asm.constant(_START, in_each_lane(halves.start, 2))
@@ -168,9 +168,9 @@ def _average(asm: DspAssembler, pool: _SmallPool, halves: Halves, taps: Iterator
         for odd, total in enumerate(sums):
             asm.sxtab16(total, total if index else _START, word.ror(8 * odd))
     if not pool.only_shifts:
-        halves.store(asm, sums, (_MULTIPLIER, _ADDEND), _OUTPUT, pool.shape.output_width)
+        halves.store(asm, sums, (_MULTIPLIER, _ADDEND), _OUTPUT, pool.geometry.output_width)
         return
     for total in sums:
-        asm.and_(total, _LOW_BYTES, total.lsr(pool.shape.taps.bit_length() - 1))
+        asm.and_(total, _LOW_BYTES, total.lsr(pool.geometry.taps.bit_length() - 1))
     asm.add(sums[0], sums[0], sums[1].lsl(8))
     asm.str_(sums[0], _OUTPUT.post(4))

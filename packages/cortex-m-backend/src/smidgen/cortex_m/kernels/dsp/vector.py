@@ -52,11 +52,11 @@ _WORDS_IN_A_PART = 64
 """So many words of inputs keep any sum within 24 bits, even with weights of up to 255."""
 
 
-def vector(shape: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]:
+def vector(geometry: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]:
     """The kernel for a layer whose one window is its whole input of int8."""
-    words = ceil_div(shape.input_image_bytes, 4)
-    quads = Quads.of(channels, 2 * words, shape.output_width)
-    if quads is None or shape.input_width > 1 or len(channels) < _LEAST_CHANNELS:
+    words = ceil_div(geometry.input_image_bytes, 4)
+    quads = Quads.of(channels, 2 * words, geometry.output_width)
+    if quads is None or geometry.input_width > 1 or len(channels) < _LEAST_CHANNELS:
         return
     parts = 0
     if not quads.chained:
@@ -70,7 +70,7 @@ def vector(shape: Geometry, channels: Channels, target: Target) -> Iterator[Kern
     def contents() -> dict[str, Tensor]:
         picks = groups.members().view(-1, QUAD)
         order = widening_order(4 * words)
-        order = order.where(order < shape.input_image_bytes, -1)
+        order = order.where(order < geometry.input_image_bytes, -1)
         fields = quads.fields(channels, picks, order, unsigned_first=True)
         weights = fields["weights"]
         return fields | {"weights": weights.unflatten(0, (-1, len(_SUMS))).transpose(1, 2)}
@@ -80,7 +80,7 @@ def vector(shape: Geometry, channels: Channels, target: Target) -> Iterator[Kern
     routine = _routine(quads, len(channels), parts, target)
     call = Call(routine, (Input(), weights, Scratch(), Output()))
     name = kernel_name(f"vector, in {parts} parts" if parts else "vector")
-    overread = 4 * words - shape.input_image_bytes
+    overread = 4 * words - geometry.input_image_bytes
     yield Kernel(name, (call,), 8 * words, leads=(0,), overread=overread)
 
 

@@ -24,9 +24,9 @@ class StagedWindows(Windows):
 
     @property
     def rectangle(self) -> staging.Rectangle:
-        shape = self.geometry
-        rows = staging.Side(shape.rows.kernel, self.rows.tap_step, self.rows.extent)
-        columns = staging.Side(shape.columns.kernel, self.columns.tap_step, self.columns.extent)
+        geometry = self.geometry
+        rows = staging.Side(geometry.rows.kernel, self.rows.tap_step, self.rows.extent)
+        columns = staging.Side(geometry.columns.kernel, self.columns.tap_step, self.columns.extent)
         return staging.Rectangle(rows, columns, self.tap_bytes, self.aligned)
 
     @property
@@ -58,12 +58,12 @@ class WindowWalk:
     """Emits the steps of a walk. Its position is in registers, unless it is suspended."""
 
     def __init__(self, asm: DspAssembler, windows: StagedWindows) -> None:
-        shape = windows.geometry
+        geometry = windows.geometry
         self._asm, self._windows = asm, windows
         self._corner = staging.Corner(asm)
-        self._scratch = asm.local() if shape.padded else None
-        self._columns = _COLUMN, shape.columns, windows.columns
-        self._rows = _ROW, shape.rows, windows.rows
+        self._scratch = asm.local() if geometry.padded else None
+        self._columns = _COLUMN, geometry.columns, windows.columns
+        self._rows = _ROW, geometry.rows, windows.rows
 
     def start(self, image: Reg, scratch: Reg) -> None:
         """Stand at the first window."""

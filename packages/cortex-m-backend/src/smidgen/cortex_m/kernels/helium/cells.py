@@ -119,7 +119,7 @@ def _routine(code: _Cells) -> Routine:
     asm = HeliumAssembler(
         "depthwise",
         "(image, output, weights, scratch, input zero point, output zero point): "
-        f"{geometry.rows.kernel}x{geometry.columns.kernel} windows on {geometry.depth} channels.",
+        f"{geometry.window_text} windows on {geometry.depth} channels.",
     )
     weights, offsets, end = asm.local(), asm.local(16), asm.local()
     asm.str_(R2, weights)

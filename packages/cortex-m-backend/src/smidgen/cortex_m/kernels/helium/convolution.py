@@ -267,7 +267,7 @@ def _column_routine(dense: Dense | WideDense, columns: Columns) -> Routine:
     asm = HeliumAssembler(
         "convolution",
         "(image, output, weights, scratch, input zero point, output zero point): "
-        f"{geometry.rows.kernel}x{geometry.columns.kernel} windows of {dense.depth} values to "
+        f"{geometry.window_text} windows of {dense.depth} values to "
         f"{dense.channels} channels, row by row.",
     )
     packed, pairs_left = asm.local(), asm.local()

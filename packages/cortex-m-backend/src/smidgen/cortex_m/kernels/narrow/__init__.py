@@ -60,7 +60,8 @@ def direct_kernels(layer: Layer, stored: WeightFormat, family: Isa) -> Iterator[
     op, x = layer.op, layer.inputs[0]
     if (stored, family) not in _DIRECT or not isinstance(op, ops.Conv2d | ops.Linear):
         return
-    shape = Geometry.of_layer(layer)
-    is_one_row = shape.as_one_row() and op.weights.values[0].numel() == x.numel
-    if is_one_row and x.dtype == torch.int8 and layer.gives_signed_codes and shape.channels >= TILE:
+    geometry = Geometry.of_layer(layer)
+    is_one_row = geometry.as_one_row() and op.weights.values[0].numel() == x.numel
+    in_codes = x.dtype == torch.int8 and layer.gives_signed_codes
+    if is_one_row and in_codes and geometry.channels >= TILE:
         yield from _DIRECT[stored, family](layer, fold_channels(op, x))

@@ -62,35 +62,35 @@ def candidates(layer: Layer) -> Iterator[Kernel]:
     if not (isinstance(op, ops.Conv2d) and target.thumb2 and target.isa <= Isa.DSP):
         return
     (x,) = layer.inputs
-    shape = Geometry.of_layer(layer)
-    if not layer.gives_signed_codes or op.groups > 1 or not WinogradPlan.suits(shape, target):
+    geometry = Geometry.of_layer(layer)
+    if not layer.gives_signed_codes or op.groups > 1 or not WinogradPlan.suits(geometry, target):
         return
     channels = fold_channels(op, x)
-    rescaling = outputs.rescaling_of(channels, shape.output_width)
+    rescaling = outputs.rescaling_of(channels, geometry.output_width)
     if rescaling is None:
         return
-    plan = WinogradPlan(replace(shape, batch=1), rescaling, target)
+    plan = WinogradPlan(replace(geometry, batch=1), rescaling, target)
     cached = cached_channels(channels, PAIR, target)
     for blocks in dict.fromkeys(ceil_div(plan.groups, most) for most in _BLOCK_GROUPS):
         groups = ceil_div(plan.groups, blocks)
         call_for = partial(_call, plan, channels, groups)
         kernel = Kernel(
             f"Winograd in blocks of {groups * plan.group}",
-            (Loop(shape.batch, (call_for(slice(None)),)),),
+            (Loop(geometry.batch, (call_for(slice(None)),)),),
             plan.scratch_bytes(groups),
-            (plan.lead(shape.batch, groups),),
-            overread=-shape.depth % 4,
+            (plan.lead(geometry.batch, groups),),
+            overread=-geometry.depth % 4,
         )
         yield kernel
         if cached and blocks > 1:
-            yield in_slices(kernel, shape, cached, call_for)
+            yield in_slices(kernel, geometry, cached, call_for)
 
 
 def _call(plan: WinogradPlan, channels: Channels, groups: int, picks: slice) -> Call:
     """The call that computes these channels of an image, in blocks of so many groups."""
-    shape, picked, blocks = plan.shape, channels.pick(picks), ceil_div(plan.groups, groups)
+    geometry, picked, blocks = plan.geometry, channels.pick(picks), ceil_div(plan.groups, groups)
     arguments = (
-        *shape.images,
+        *geometry.images,
         weights.packed(plan, picked),
         Scratch(),
         inputs.border(plan).padding(channels.input_zero_point) if plan.has_borders else 0,
@@ -100,17 +100,17 @@ def _call(plan: WinogradPlan, channels: Channels, groups: int, picks: slice) -> 
     # A tile that reaches into the padding is also copied, which loads and stores each word.
     words = len(plan.tiles) * POSITIONS * plan.words // 2
     copied = words * plan.border_share
-    stalls = unaligned(words + copied, shape.depth, plan.target, stores=copied)
+    stalls = unaligned(words + copied, geometry.depth, plan.target, stores=copied)
     return Call(_routine(plan, len(picked)), arguments, counts=counts, work=stalls)
 
 
 @lru_cache(maxsize=64)
 def _routine(plan: WinogradPlan, channels: int) -> Routine:
     """`(input, output, weights, scratch, padding, groups in a block)`, for one image."""
-    shape = plan.shape
+    geometry = plan.geometry
     summary = (
-        f"3x3 convolution of {shape.depth} channels to {shape.rows.size}x{shape.columns.size}x"
-        f"{channels} outputs, by Winograd's F(4x4, 3x3)"
+        f"3x3 convolution of {geometry.depth} channels to {geometry.rows.size}x"
+        f"{geometry.columns.size}x{channels} outputs, by Winograd's F(4x4, 3x3)"
     )
     asm = DspAssembler("winograd", summary, plan.target)
     frame = Frame(asm)
@@ -150,7 +150,7 @@ def _all_channels(
     channels_left, saved = R1.named("channels left"), asm.local()
 
     def advance(channels: int) -> None:
-        add_to(asm, frame.channel, channels * plan.shape.output_width, R0)
+        add_to(asm, frame.channel, channels * plan.geometry.output_width, R0)
 
     set_constant(asm, frame.channel, 0, R0)
     with asm.covering(channels_left, count, PAIR, lambda channels: advance(-channels)):

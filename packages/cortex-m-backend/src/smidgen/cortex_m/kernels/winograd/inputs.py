@@ -45,10 +45,10 @@ _HALFWAY_BYTES = WINDOW * _ROW_BYTES
 
 def border(plan: WinogradPlan) -> staging.Rectangle:
     """The copy of a tile's inputs with their padding."""
-    shape = plan.shape
-    rows = staging.Side(WINDOW, shape.input_row_bytes, shape.input_image_bytes)
-    columns = staging.Side(WINDOW, shape.depth, shape.input_row_bytes)
-    return staging.Rectangle(rows, columns, shape.depth, shape.depth % 4 == 0)
+    geometry = plan.geometry
+    rows = staging.Side(WINDOW, geometry.input_row_bytes, geometry.input_image_bytes)
+    columns = staging.Side(WINDOW, geometry.depth, geometry.input_row_bytes)
+    return staging.Rectangle(rows, columns, geometry.depth, geometry.depth % 4 == 0)
 
 
 class TileWalk:
@@ -81,12 +81,13 @@ class TileWalk:
 
     def _locate(self) -> None:
         """Note the tile's output in its slot, and find its inputs and their place in the group."""
-        asm, plan, shape = self._asm, self._plan, self._plan.shape
+        asm, plan, geometry = self._asm, self._plan, self._plan.geometry
         row, column, address, spare = R2.named("row"), R3.named("column"), R4, R5
         asm.comment("find the tile's outputs and inputs")
         asm.ldrd(row, column, self._row)
         asm.ldr(address, self._output)
-        for position, step in (row, shape.output_row_bytes), (column, shape.output_pixel_bytes):
+        down, across = geometry.output_row_bytes, geometry.output_pixel_bytes
+        for position, step in (row, down), (column, across):
             asm.constant(spare, step)
             asm.mla(address, position, spare, address)
         asm.ldr(_TARGET, self._slot)
@@ -94,7 +95,10 @@ class TileWalk:
         asm.str_(_TARGET, self._slot)
         asm.add_constant(_TARGET, _TARGET, plan.address_bytes - 4)
         asm.str_(_TARGET, self._target)
-        axes = (row, shape.rows, shape.input_row_bytes), (column, shape.columns, shape.depth)
+        axes = (
+            (row, geometry.rows, geometry.input_row_bytes),
+            (column, geometry.columns, geometry.depth),
+        )
         for position, axis, step in axes:
             asm.add_constant(position, position, -axis.before)
             asm.constant(spare, step)
@@ -104,7 +108,7 @@ class TileWalk:
         asm.ldr(_SOURCE, self._corner.image)
         asm.add(_SOURCE, _SOURCE, row)
         asm.add(_SOURCE, _SOURCE, column)
-        asm.constant(spare, shape.input_row_bytes)
+        asm.constant(spare, geometry.input_row_bytes)
         asm.place(located)
         asm.str_(_SOURCE, self._source)
         asm.str_(spare, self._row_step)
@@ -114,7 +118,7 @@ class TileWalk:
                 self._scratch_at(staging.TARGET, _HALFWAY_BYTES)
                 border(plan).emit(asm, self._corner, plan.padding_share)
                 self._scratch_at(_SOURCE, _HALFWAY_BYTES)
-                asm.constant(spare, WINDOW * shape.depth)
+                asm.constant(spare, WINDOW * geometry.depth)
                 asm.branch(located)
 
     def _branch_if_outside(self, target: Label, axes: Sequence[tuple[Reg, Axis, int]]) -> None:
@@ -133,7 +137,7 @@ class TileWalk:
 
     def _advance(self) -> None:
         """The last tile of a row, and the last row, overlap the one before. The last tile stays."""
-        asm, shape = self._asm, self._plan.shape
+        asm, geometry = self._asm, self._plan.geometry
         row, column, last = R2.named("row"), R3.named("column"), R4
         done, tiles = asm.label("advanced"), self._plan.tiles
 
@@ -149,10 +153,10 @@ class TileWalk:
         asm.comment("on to the next tile")
         asm.ldrd(row, column, self._row)
         next_row = asm.label("next_row")
-        step_unless_last(column, shape.columns, next_row, row_ends / len(tiles))
+        step_unless_last(column, geometry.columns, next_row, row_ends / len(tiles))
         asm.branch(done)
         asm.place(next_row)
-        step_unless_last(row, shape.rows, done, tiles.count(tiles[-1]) / row_ends)
+        step_unless_last(row, geometry.rows, done, tiles.count(tiles[-1]) / row_ends)
         asm.movs(column, 0)
         asm.place(done)
         asm.strd(row, column, self._row)
@@ -171,7 +175,7 @@ class TileWalk:
             def codes(column: int, odd: int) -> Reg:
                 # Registers are short, so the two words that are used once are loaded twice.
                 if column not in words or column in (0, WINDOW - 1):
-                    words[column] = asm.fetch(_SOURCE[column * plan.shape.depth], "codes")
+                    words[column] = asm.fetch(_SOURCE[column * plan.geometry.depth], "codes")
                     if not plan.dsp:
                         asm.eor(words[column], words[column], in_each_lane(0x80, 1))
                 value, word = asm.value("inputs"), words[column].ror(8 * odd)

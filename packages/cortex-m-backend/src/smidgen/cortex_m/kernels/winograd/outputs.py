@@ -145,17 +145,17 @@ class Finisher:
 
     def _along_rows(self) -> None:
         """Stores one channel of a tile, and moves all pointers on to the next channel."""
-        asm, plan, shape = self._asm, self._plan, self._plan.shape
+        asm, plan, geometry = self._asm, self._plan, self._plan.geometry
         with asm.scheduled([*_POOL, R11, LR], constants=[_RECORD]):
             output = MovingPointer(asm, _OUTPUT)
             multiplier, bias = asm.fetch(_RECORD[0], "multiplier"), asm.fetch(_RECORD[4], "bias")
             addend = asm.fetch(self._header, "addend")
-            for row in range(min(TILE, shape.rows.size)):
+            for row in range(min(TILE, geometry.rows.size)):
                 results = self._transform(
                     self._halfway + 4 * (WINDOW * row + column) for column in range(WINDOW)
                 )
                 divisor = asm.fetch(self._divisors[_TWOS[row]], "inverse")
-                for column, value in enumerate(results[: shape.columns.size]):
+                for column, value in enumerate(results[: geometry.columns.size]):
                     if column and _TWOS[column] < _TWOS[column - 1]:
                         asm.add(doubled := asm.value("inverse"), divisor, divisor)
                         divisor = doubled
@@ -164,9 +164,9 @@ class Finisher:
                         own_bias = asm.fetch(_RECORD[8 + 4 * _LIFTED.index((row, column))], "bias")
                     asm.mla(value, value, divisor, own_bias)
                     self._rescale(value, multiplier, addend)
-                    offset = row * shape.output_row_bytes + column * shape.output_pixel_bytes
-                    store_code(asm, value, output.at(offset), shape.output_width)
-            output.move_to(shape.output_width)
+                    offset = row * geometry.output_row_bytes + column * geometry.output_pixel_bytes
+                    store_code(asm, value, output.at(offset), geometry.output_width)
+            output.move_to(geometry.output_width)
             asm.add_constant(_RECORD, _RECORD, RECORD_BYTES)
             asm.add_constant(_SUMS, _SUMS, 4 - POSITIONS * plan.position_bytes)
 
@@ -177,7 +177,7 @@ class Finisher:
         else:
             asm.emit("smull", asm.value("low word"), value, value, multiplier)
             asm.add(value, value, addend)
-        asm.ssat(value, 8 * plan.shape.output_width, value.asr(plan.rescaling.shift))
+        asm.ssat(value, 8 * plan.geometry.output_width, value.asr(plan.rescaling.shift))
         if plan.rescaling.clamped:  # without a branch, so that the code stays straight
             for offset, keep in (4, asm.bic), (8, asm.and_):
                 bound = asm.fetch(self._header + offset, "bound")

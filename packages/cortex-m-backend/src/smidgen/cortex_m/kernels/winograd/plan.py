@@ -63,22 +63,22 @@ class OutputRescaling:
 
 @dataclass(frozen=True)
 class WinogradPlan:
-    """All that the routine depends on. `shape` is that of one image."""
+    """All that the routine depends on. `geometry` is that of one image."""
 
-    shape: Geometry
+    geometry: Geometry
     rescaling: OutputRescaling
     target: Target
 
     @staticmethod
-    def suits(shape: Geometry, target: Target) -> bool:
-        axes = shape.rows, shape.columns
+    def suits(geometry: Geometry, target: Target) -> bool:
+        axes = geometry.rows, geometry.columns
         return (
             all((axis.kernel, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in axes)
-            and shape.input_width == 1
-            and _LEAST_DEPTH[target.isa] <= shape.depth <= MAX_OFFSET // (WINDOW - 1)
-            and shape.channels >= _LEAST_CHANNELS
+            and geometry.input_width == 1
+            and _LEAST_DEPTH[target.isa] <= geometry.depth <= MAX_OFFSET // (WINDOW - 1)
+            and geometry.channels >= _LEAST_CHANNELS
             and min(axis.size for axis in axes) > 1
-            and shape.rows.size * shape.columns.size >= _LEAST_PIXELS
+            and geometry.rows.size * geometry.columns.size >= _LEAST_PIXELS
         )
 
     @property
@@ -88,11 +88,11 @@ class WinogradPlan:
     @property
     def words(self) -> int:
         """Of one transformed pixel. Channels are transformed four at a time."""
-        return round_up(self.shape.depth, 4) // 2
+        return round_up(self.geometry.depth, 4) // 2
 
     @cached_property
     def _corners(self) -> list[tuple[int, int]]:
-        axes = self.shape.rows, self.shape.columns
+        axes = self.geometry.rows, self.geometry.columns
         rows, columns = (Tiling(axis.size, TILE).starts().tolist() for axis in axes)
         return list(product(rows, columns))
 
@@ -113,7 +113,7 @@ class WinogradPlan:
 
     def _taps_inside(self, tile: tuple[int, int]) -> int:
         row, column = tile
-        return self.shape.rows.inside(row, WINDOW) * self.shape.columns.inside(column, WINDOW)
+        return self.geometry.rows.inside(row, WINDOW) * self.geometry.columns.inside(column, WINDOW)
 
     @cached_property
     def border_share(self) -> float:
@@ -159,16 +159,16 @@ class WinogradPlan:
 
     def lead(self, batch: int, groups: int) -> int:
         """A block reads all of its inputs before it writes."""
-        shape = self.shape
+        geometry = self.geometry
         rows, columns = torch.tensor(self.tiles).T
-        reads = shape.rows.first_reads()[rows] * shape.input_row_bytes
-        reads += shape.columns.first_reads()[columns] * shape.input_pixel_bytes
-        ends = (rows + min(TILE, shape.rows.size) - 1) * shape.output_row_bytes
-        ends += (columns + min(TILE, shape.columns.size)) * shape.output_pixel_bytes
+        reads = geometry.rows.first_reads()[rows] * geometry.input_row_bytes
+        reads += geometry.columns.first_reads()[columns] * geometry.input_pixel_bytes
+        ends = (rows + min(TILE, geometry.rows.size) - 1) * geometry.output_row_bytes
+        ends += (columns + min(TILE, geometry.columns.size)) * geometry.output_pixel_bytes
         size = groups * self.group
         first_reads = torch.stack([block.min() for block in reads.split(size)])
         written = torch.stack([block.max() for block in ends.split(size)])
-        return replace(shape, batch=batch).lead_by_image(first_reads, written, buffered=True)
+        return replace(geometry, batch=batch).lead_by_image(first_reads, written, buffered=True)
 
 
 class Frame:

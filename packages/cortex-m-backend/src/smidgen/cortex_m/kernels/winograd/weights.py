@@ -38,7 +38,7 @@ def packed(plan: WinogradPlan, channels: Channels) -> Data:
     )
 
     def contents() -> dict[str, Tensor]:
-        values = torch.nn.functional.pad(channels.values, (0, depth - plan.shape.depth))
+        values = torch.nn.functional.pad(channels.values, (0, depth - plan.geometry.depth))
         # The even channels of four share a word, and so do the odd ones.
         values = values[..., widening_order(depth)]
         picks = pairs.members()

@@ -52,12 +52,12 @@ _LONG_WINDOW_BYTES, _PART_BYTES = 3072, 1536
 Carrying a tile's sums over from such a part takes about 2 % of its time."""
 
 
-def blocked_convolution(shape: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]:
+def blocked_convolution(geometry: Geometry, channels: Channels, target: Target) -> Iterator[Kernel]:
     """The kernels for a layer of one group, from the largest block to the smallest."""
-    shape = shape.flattened(row_pixels=1).row_as_column()
-    image = replace(shape, batch=1)
+    geometry = geometry.flattened(row_pixels=1).row_as_column()
+    image = replace(geometry, batch=1)
     slab = Slab(image)
-    quads = Quads.of(channels, slab.steps, shape.output_width)
+    quads = Quads.of(channels, slab.steps, geometry.output_width)
     if quads is None or image.pixels < _LEAST_PIXELS:
         return
     tiles = Tiles.of(slab, quads, target)
@@ -70,7 +70,7 @@ def blocked_convolution(shape: Geometry, channels: Channels, target: Target) -> 
         slab_bytes = slab.nbytes(tallest)
         if slab_bytes > _LARGEST_SLAB:
             continue
-        pixels = len(blocks[0]) * shape.columns.size
+        pixels = len(blocks[0]) * geometry.columns.size
         forms = [tiles.for_blocks_of(pixels)]
         if quads.widened_bytes >= max(_LONG_WINDOW_BYTES, slab_bytes // 2):
             forms.append(forms[0].in_parts(_PART_BYTES))
@@ -78,25 +78,25 @@ def blocked_convolution(shape: Geometry, channels: Channels, target: Target) -> 
             call_for = partial(_call, form, channels, rows)
             parts = f", in {form.quads.parts} parts" if form.quads.parts > 1 else ""
             kernel = Kernel(
-                kernel_name(f"{_kind(shape)} in blocks of {pixels}{parts}"),
-                (Loop(shape.batch, (call_for(slice(None)),)),),
+                kernel_name(f"{_kind(geometry)} in blocks of {pixels}{parts}"),
+                (Loop(geometry.batch, (call_for(slice(None)),)),),
                 form.quads.widened_bytes + slab_bytes + form.partial_sum_bytes(tallest),
-                (_lead(shape, blocks),),
+                (_lead(geometry, blocks),),
             )
             yield kernel
             if cached and len(blocks) > 1:
-                yield in_slices(kernel, shape, cached, call_for)
+                yield in_slices(kernel, geometry, cached, call_for)
 
 
-def _kind(shape: Geometry) -> str:
-    return "convolution" if shape.taps > 1 else "pointwise"
+def _kind(geometry: Geometry) -> str:
+    return "convolution" if geometry.taps > 1 else "pointwise"
 
 
 def _call(tiles: Tiles, channels: Channels, rows: int, picks: slice) -> Call:
     """The call that computes these channels of an image, in blocks of so many rows."""
     slab, blocks, picked = tiles.slab, _blocks(tiles, rows), channels.pick(picks)
     arguments: tuple[Argument, ...] = (
-        *slab.shape.images,
+        *slab.geometry.images,
         tiles.quads.packed(picked, tiles.order.arranged(slab.order)),
         Scratch(),
         rows,
@@ -109,34 +109,34 @@ def _call(tiles: Tiles, channels: Channels, rows: int, picks: slice) -> Call:
 
 def _block_rows(tiles: Tiles, pixels: int) -> int:
     """The rows of blocks that are as equal as can be."""
-    shape = tiles.slab.shape
-    most = max(tiles.rows, pixels // shape.columns.size)
-    return round_up(even_size(shape.rows.size, most), tiles.rows)
+    geometry = tiles.slab.geometry
+    most = max(tiles.rows, pixels // geometry.columns.size)
+    return round_up(even_size(geometry.rows.size, most), tiles.rows)
 
 
 def _blocks(tiles: Tiles, rows: int) -> list[range]:
     """Each block's output rows. What is too low for a tile joins the last block."""
-    height = tiles.slab.shape.rows.size
+    height = tiles.slab.geometry.rows.size
     starts = range(0, height - tiles.rows + 1, rows)
     return [range(*ends) for ends in zip(starts, [*starts[1:], height], strict=True)]
 
 
-def _lead(shape: Geometry, blocks: list[range]) -> int:
+def _lead(geometry: Geometry, blocks: list[range]) -> int:
     """A block reads all of its inputs before it writes."""
     starts, stops = torch.tensor([(block.start, block.stop) for block in blocks]).T
-    reads = shape.rows.first_reads()[starts] * shape.input_row_bytes
-    return shape.lead_by_image(reads, stops * shape.output_row_bytes, buffered=True)
+    reads = geometry.rows.first_reads()[starts] * geometry.input_row_bytes
+    return geometry.lead_by_image(reads, stops * geometry.output_row_bytes, buffered=True)
 
 
 @lru_cache(maxsize=256)
 def _routine(tiles: Tiles, channels: int) -> Routine:
     """`(input, output, weights, scratch, rows of a block[, partial sums])`, for one image."""
-    shape, quads = tiles.slab.shape, tiles.quads
+    geometry, quads = tiles.slab.geometry, tiles.quads
     summary = (
-        f"{shape.pixels} windows of {shape.rows.kernel}x{shape.columns.kernel}x{shape.depth} "
+        f"{geometry.pixels} windows of {geometry.window_text}x{geometry.depth} "
         f"inputs to {channels} outputs each, in blocks"
     )
-    asm = DspAssembler(_kind(shape), summary, tiles.target)
+    asm = DspAssembler(_kind(geometry), summary, tiles.target)
     frame = QuadFrame(asm)
     slab = SlabWriter(asm, tiles.slab, frame.padding)
     writer = QuadTileWriter(asm, tiles, frame, slab.start)
@@ -156,7 +156,7 @@ def _routine(tiles: Tiles, channels: int) -> Routine:
     first, rows = R0.named("first row"), R1.named("rows")
     asm.ldr(first, bottom)
     asm.ldr(rows, asm.argument(_ROWS_ARGUMENT))
-    asm.constant(R2, shape.rows.size)
+    asm.constant(R2, geometry.rows.size)
     asm.subs(R2, R2, first)
     asm.add(R3, rows, tiles.rows)
     asm.cmp(R2, R3)
@@ -168,25 +168,25 @@ def _routine(tiles: Tiles, channels: int) -> Routine:
 
     asm.ldr(R2, output)
     asm.ldr(R4, top)
-    asm.constant(R5, shape.output_row_bytes)
+    asm.constant(R5, geometry.output_row_bytes)
     asm.mla(R2, R4, R5, R2)
     asm.str_(R2, writer.first_output)
     asm.ldr(R3, first_weights)
     asm.str_(R3, frame.packed)
     _all_channels(asm, tiles, channels, writer)
     asm.ldr(R4, bottom)
-    asm.compare(R4, shape.rows.size, R5)
+    asm.compare(R4, geometry.rows.size, R5)
     asm.branch(block, "ne", turns="blocks")
     return asm.finish()
 
 
 def _all_channels(asm: DspAssembler, tiles: Tiles, count: int, writer: QuadTileWriter) -> None:
     """Compute a block whose inputs are widened. The last quad may overlap the one before."""
-    shape, channels_left, saved = tiles.slab.shape, R1.named("channels left"), asm.local()
+    geometry, channels_left, saved = tiles.slab.geometry, R1.named("channels left"), asm.local()
     size = tiles.quads.used
 
     def advance(channels: int) -> None:
-        add_to(asm, writer.first_output, channels * shape.output_width, R0)
+        add_to(asm, writer.first_output, channels * geometry.output_width, R0)
 
     with asm.covering(channels_left, count, size, lambda channels: advance(-channels)):
         asm.str_(channels_left, saved)

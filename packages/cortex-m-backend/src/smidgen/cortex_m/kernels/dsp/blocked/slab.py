@@ -40,12 +40,12 @@ _LOADS_IN_A_TURN = 8
 class Slab:
     """The layout of the slab, for one image. Offsets count inputs, unless they say bytes."""
 
-    shape: Geometry
+    geometry: Geometry
 
     @cached_property
     def rows(self) -> Axis:
         """The windows' path over the slab's rows. Rows that no window reads are left out."""
-        rows = self.shape.rows
+        rows = self.geometry.rows
         if rows.kernel > 1:
             return rows
         before = ceil_div(rows.before, rows.stride)
@@ -54,24 +54,24 @@ class Slab:
 
     def input_row(self, row: int) -> int:
         """The input's row for a position of `rows`."""
-        rows = self.shape.rows
+        rows = self.geometry.rows
         return row if rows.kernel > 1 else rows.position(row + self.rows.before)
 
     @property
     def inside(self) -> int:
         """The inputs of a row that are not padding."""
-        return self.shape.columns.covered_inside * self.shape.depth
+        return self.geometry.columns.covered_inside * self.geometry.depth
 
     @property
     def pitch(self) -> int:
         """From one row to the next. In an image of one column, a window runs on across them."""
-        inputs = self.shape.columns.covered * self.shape.depth
-        return inputs if self.shape.columns.size == 1 < self.rows.kernel else round_up(inputs, 2)
+        inputs = self.geometry.columns.covered * self.geometry.depth
+        return inputs if self.geometry.columns.size == 1 < self.rows.kernel else round_up(inputs, 2)
 
     @cached_property
     def _window(self) -> list[Stride]:
         """The loops over a window's inputs. The last is a run of neighbours."""
-        rows, columns, depth = self.rows, self.shape.columns, self.shape.depth
+        rows, columns, depth = self.rows, self.geometry.columns, self.geometry.depth
         taps = [
             Stride(rows.kernel, (rows.dilation * self.pitch,)),
             Stride(columns.kernel, (columns.dilation * depth,)),
@@ -81,18 +81,18 @@ class Slab:
 
     @property
     def _column_step(self) -> int:
-        return self.shape.columns.stride * self.shape.depth
+        return self.geometry.columns.stride * self.geometry.depth
 
     @cached_property
     def doubled(self) -> bool:
         starts = [loop.steps[0] for loop in self._window[:-1]]
         starts += [self.rows.stride * self.pitch] * (self.rows.size > 1)
-        starts += [self._column_step] * (self.shape.columns.size > 1)
+        starts += [self._column_step] * (self.geometry.columns.size > 1)
         return any(step % 2 for step in starts)
 
     @property
     def by_words(self) -> bool:
-        return self.shape.input_pixel_bytes % 4 == 0
+        return self.geometry.input_pixel_bytes % 4 == 0
 
     @property
     def unit(self) -> int:
@@ -120,13 +120,13 @@ class Slab:
     def steps(self) -> int:
         """The words of a window."""
         run = self._window[-1].size
-        return self.shape.taps * self.shape.depth // run * ceil_div(run, 2)
+        return self.geometry.taps * self.geometry.depth // run * ceil_div(run, 2)
 
     @cached_property
     def order(self) -> Tensor:
         """For each halfword of a window's words, the index of its weight, or -1 for none."""
-        weights, run = torch.arange(self.shape.taps * self.shape.depth), self._window[-1].size
-        if self.by_words and self.shape.input_width == 1:
+        weights, run = torch.arange(self.geometry.taps * self.geometry.depth), self._window[-1].size
+        if self.by_words and self.geometry.input_width == 1:
             return widening_order(len(weights))
         return torch.nn.functional.pad(weights.view(-1, run), (0, run % 2), value=-1).flatten()
 
@@ -142,7 +142,7 @@ class Slab:
             span = self.rows.span(len(block))
             inside.append(self.rows.inside(block.start, span))
             outermost = block in (blocks[0], blocks[-1])
-            if inside[-1] < span or (outermost and self.shape.columns.padded):
+            if inside[-1] < span or (outermost and self.geometry.columns.padded):
                 filled.append(self.nbytes(len(block)) // (4 * len(_FILLED)))
         return {
             "unpadded blocks": 1 - len(filled) / len(blocks),
@@ -186,16 +186,17 @@ class SlabWriter:
         else:
             first_inside = top
             asm.mov(_ROWS_LEFT, span)
-        if rows.padded or slab.shape.columns.padded:
+        if rows.padded or slab.geometry.columns.padded:
             self._fill_if_needed(first, count, span)
         if not slab.inside:
             return
         asm.ldrd(_SOURCE, _TARGET, self.image)
-        input_step = (slab.input_row(1) - slab.input_row(0)) * slab.shape.input_row_bytes
+        input_step = (slab.input_row(1) - slab.input_row(0)) * slab.geometry.input_row_bytes
         asm.constant(spare, input_step)
         asm.mla(_SOURCE, first_inside, spare, _SOURCE)
-        asm.add_constant(_SOURCE, _SOURCE, slab.input_row(0) * slab.shape.input_row_bytes)
-        asm.add_constant(_TARGET, _TARGET, slab.shape.columns.before * slab.shape.depth * slab.unit)
+        asm.add_constant(_SOURCE, _SOURCE, slab.input_row(0) * slab.geometry.input_row_bytes)
+        padding = slab.geometry.columns.before * slab.geometry.depth
+        asm.add_constant(_TARGET, _TARGET, padding * slab.unit)
         done = asm.label("widened")
         if rows.padded:
             asm.subs(top, first_inside, top)
@@ -212,11 +213,11 @@ class SlabWriter:
         """Padding beside the rows stays from the first block on, but the last may be taller."""
         asm, slab, pointer, left = self._asm, self._slab, R5.named("slab"), R6.named("bytes left")
         asm.subs(left, span, _ROWS_LEFT)
-        if slab.shape.columns.padded:
+        if slab.geometry.columns.padded:
             asm.cmp(first, 0)
             asm.when("eq", "mov", left, 1)
             asm.adds(count, first, count)
-            asm.compare(count, slab.shape.rows.size, pointer)
+            asm.compare(count, slab.geometry.rows.size, pointer)
             asm.when("eq", "mov", left, 1)
             asm.cmp(left, 0)
         with asm.skip_if("eq", taken="unpadded blocks"):
@@ -232,7 +233,7 @@ class SlabWriter:
             asm.branch(top, "gt", turns="fill turns")
 
     def _widen_row(self, input_step: int, slab_step: int) -> None:
-        asm, slab, width = self._asm, self._slab, self._slab.shape.input_width
+        asm, slab, width = self._asm, self._slab, self._slab.geometry.input_width
         size = _LOADS_IN_A_TURN * (4 // width if slab.by_words else 1)
         turns, rest = divmod(slab.inside, size)
         if turns < 2:
@@ -245,7 +246,7 @@ class SlabWriter:
 
     def _widen(self, count: int, input_step: int, slab_step: int) -> None:
         """Widen so many inputs, and move the two pointers. The last access can do that."""
-        asm, slab, width = self._asm, self._slab, self._slab.shape.input_width
+        asm, slab, width = self._asm, self._slab, self._slab.geometry.input_width
         source, target = MovingPointer(asm, _SOURCE), MovingPointer(asm, _TARGET)
         with asm.scheduled(_POOL):
             for index in reversed(range(0, count, 4 // width if slab.by_words else 1)):

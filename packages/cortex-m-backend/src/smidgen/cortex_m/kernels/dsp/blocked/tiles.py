@@ -87,7 +87,7 @@ class Tiles:
 
     def partial_sum_bytes(self, rows: int) -> int:
         """What a block of so many rows keeps from one part of the windows to the next."""
-        tiles = ceil_div(rows, self.rows) * ceil_div(self.slab.shape.columns.size, self.columns)
+        tiles = ceil_div(rows, self.rows) * ceil_div(self.slab.geometry.columns.size, self.columns)
         return tiles * 4 * HELD * self.quads.width if self.quads.parts > 1 else 0
 
     @property
@@ -107,7 +107,7 @@ class Tiles:
 
     @property
     def _along(self) -> Axis:
-        return self.slab.shape.rows if self.rows > 1 else self.slab.shape.columns
+        return self.slab.geometry.rows if self.rows > 1 else self.slab.geometry.columns
 
     @property
     def _step_cycles(self) -> float:
@@ -135,7 +135,7 @@ class QuadTileWriter:
 
     def __init__(self, asm: DspAssembler, tiles: Tiles, frame: QuadFrame, slab_start: Mem) -> None:
         self._asm, self._tiles, self._frame, self._slab_start = asm, tiles, frame, slab_start
-        self._slab, self._shape, self._quads = tiles.slab, tiles.slab.shape, tiles.quads
+        self._slab, self._geometry, self._quads = tiles.slab, tiles.slab.geometry, tiles.quads
         self._products = OuterProducts(asm, tiles.target, tiles.quads.width)
         self.first_output, self._last_row, self._last_column = (asm.local() for _ in range(3))
         if tiles.quads.parts > 1:
@@ -143,8 +143,8 @@ class QuadTileWriter:
         self._looped = tiles.quads.steps > self._tiles.unroll
         free = None if self._looped else self._products.counter
         self._output: Reg | Mem = free.named("output") if free else asm.local()
-        self._row_steps = self._slab.row_step, self._shape.output_row_bytes
-        self._column_steps = self._slab.column_step, self._shape.output_pixel_bytes
+        self._row_steps = self._slab.row_step, self._geometry.output_row_bytes
+        self._column_steps = self._slab.column_step, self._geometry.output_pixel_bytes
         self._apart = self._row_steps if tiles.rows > 1 else self._column_steps
 
     def start_block(self, rows: Reg) -> None:
@@ -178,7 +178,7 @@ class QuadTileWriter:
         move_windows(-size * step)
 
     def _multiply_block(self) -> None:
-        asm, tiles, width = self._asm, self._tiles, self._shape.columns.size
+        asm, tiles, width = self._asm, self._tiles, self._geometry.columns.size
         asm.comment("multiply them by two pixels at a time")
         asm.ldr(_INPUTS, self._slab_start)
         asm.ldr(_WEIGHTS, self._frame.widened)
@@ -196,11 +196,11 @@ class QuadTileWriter:
             asm.ldr(R2, self._last_row)
             asm.cmp(_INPUTS, R2)
         asm.branch(top, "ls", taken="more rows")
-        if self._shape.rows.size % tiles.rows:
+        if self._geometry.rows.size % tiles.rows:
             self._back_up_if_odd(top, self._last_row, self._row_steps, "no odd row")
 
     def _along_row(self) -> None:
-        asm, width, columns = self._asm, self._shape.columns.size, self._tiles.columns
+        asm, width, columns = self._asm, self._geometry.columns.size, self._tiles.columns
         asm.add_constant(R2, _INPUTS, (width - columns) * self._slab.column_step)
         asm.str_(R2, self._last_column)
         top = asm.place("columns")

@@ -21,14 +21,14 @@ from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
 
-def depthwise(shape: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
-    scaling = Scaling.of_channels(channels, shape.output_width)
+def depthwise(geometry: Geometry, channels: Channels, target: Target) -> Iterator[Offer]:
+    scaling = Scaling.of_channels(channels, geometry.output_width)
     if scaling is None:
         yield OVERFLOW
         return
-    without_scratch = [*direct(shape, channels, scaling, target)]
+    without_scratch = [*direct(geometry, channels, scaling, target)]
     yield from without_scratch
     # On an image of one row, the direct form cannot overlap its input.
-    low_bands = not without_scratch or shape.column_as_row().rows.single
-    yield from by_words(shape.row_as_column(), channels, scaling, target)
-    yield from planar(shape.row_as_column(), channels, scaling, target, low_bands=low_bands)
+    low_bands = not without_scratch or geometry.column_as_row().rows.single
+    yield from by_words(geometry.row_as_column(), channels, scaling, target)
+    yield from planar(geometry.row_as_column(), channels, scaling, target, low_bands=low_bands)

@@ -37,13 +37,13 @@ _MOST_PIXELS = 8
 
 
 def by_words(
-    shape: Geometry, channels: Channels, scaling: Scaling, target: Target
+    geometry: Geometry, channels: Channels, scaling: Scaling, target: Target
 ) -> Iterator[Kernel]:
     """The kernels for an int8 layer without padding, if it has few pixels."""
-    plain = shape.input_width == 1 and shape.channels == shape.depth >= _LANES and not shape.padded
-    if not plain or shape.rows.size * shape.columns.size > _MOST_PIXELS:
+    plain = geometry.input_width == 1 and geometry.channels == geometry.depth >= _LANES
+    if not plain or geometry.padded or geometry.rows.size * geometry.columns.size > _MOST_PIXELS:
         return
-    words = Tiling(shape.depth, _LANES)
+    words = Tiling(geometry.depth, _LANES)
 
     def contents() -> dict[str, Tensor]:
         picks = words.members()
@@ -53,22 +53,22 @@ def by_words(
             "multipliers": scaling.multipliers(channels)[picks],
         }
 
-    taps = Codes(_LANES * shape.taps)
+    taps = Codes(_LANES * geometry.taps)
     record = Record(biases=Words(_LANES), taps=taps, multipliers=Words(_LANES))
     weights = record.data(words.tiles, contents, [scaling.addend(channels.zero_point)])
-    work = unaligned(shape.pixels * words.tiles * shape.taps, shape.depth, target)
+    work = unaligned(geometry.pixels * words.tiles * geometry.taps, geometry.depth, target)
     for unroll in _UNROLL, 1:
-        routine = _routine(shape, scaling, unroll, target)
+        routine = _routine(geometry, scaling, unroll, target)
         call = Call(routine, (Input(), Output(), weights), work=work)
         name = kernel_name("depthwise by words", compact=unroll == 1)
-        yield Kernel(name, (call,), leads=(shape.lead(),))
+        yield Kernel(name, (call,), leads=(geometry.lead(),))
 
 
 @lru_cache(maxsize=256)
-def _routine(shape: Geometry, scaling: Scaling, unroll: int, target: Target) -> Routine:
+def _routine(geometry: Geometry, scaling: Scaling, unroll: int, target: Target) -> Routine:
     """`(input, output, weights)`."""
-    window = f"{shape.rows.kernel}x{shape.columns.kernel}"
-    summary = f"{window} depthwise convolution of {shape.depth} channels, four at a time"
+    window = geometry.window_text
+    summary = f"{window} depthwise convolution of {geometry.depth} channels, four at a time"
     asm = DspAssembler("depthwise", summary, target)
     addend, first_weights, saved = asm.local(), asm.local(), asm.local()
     channels_left = LR.named("channels left")
@@ -79,24 +79,24 @@ def _routine(shape: Geometry, scaling: Scaling, unroll: int, target: Target) -> 
 
     def pixel() -> list[int]:
         asm.ldr(_WEIGHTS, first_weights)
-        with asm.covering(channels_left, shape.depth, _LANES, back_up):
+        with asm.covering(channels_left, geometry.depth, _LANES, back_up):
             asm.str_(channels_left, saved)
-            moved = _multiply_window(asm, shape, unroll)
+            moved = _multiply_window(asm, geometry, unroll)
             _store(asm, scaling, addend)
             asm.add_constant(_INPUT, _INPUT, _LANES - moved)
             asm.ldr(channels_left, saved)
-        return [shape.depth]
+        return [geometry.depth]
 
     asm.read(_WEIGHTS, _POOL[:1])
     asm.str_(_POOL[0], addend)
     asm.str_(_WEIGHTS, first_weights)
-    loop_nest(asm, merged(shape.pixel_loops), [_INPUT], pixel, spare=_POOL[0])
+    loop_nest(asm, merged(geometry.pixel_loops), [_INPUT], pixel, spare=_POOL[0])
     return asm.finish()
 
 
-def _multiply_window(asm: DspAssembler, shape: Geometry, unroll: int) -> int:
+def _multiply_window(asm: DspAssembler, geometry: Geometry, unroll: int) -> int:
     """Sum one word of channels, and return how far that moves the input."""
-    *outer, (taps, (step,)) = merged(shape.tap_loops) or shape.tap_loops[-1:]
+    *outer, (taps, (step,)) = merged(geometry.tap_loops) or geometry.tap_loops[-1:]
 
     def multiply(count: int) -> None:
         source = MovingPointer(asm, _INPUT)

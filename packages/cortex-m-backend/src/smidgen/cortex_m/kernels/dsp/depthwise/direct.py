@@ -53,37 +53,37 @@ _POINTWISE_ROW = 256
 
 @dataclass(frozen=True)
 class _Direct:
-    """All that the routine depends on. Only the columns of `shape` may have padding."""
+    """All that the routine depends on. Only the columns of `geometry` may have padding."""
 
-    shape: Geometry
+    geometry: Geometry
     scaling: Scaling
     target: Target
 
     @property
     def indexed(self) -> bool:
         """Whether rows lie beyond a load's offset, so that a register holds their distance."""
-        rows, columns = self.shape.rows, self.shape.columns
+        rows, columns = self.geometry.rows, self.geometry.columns
         block = min(self._most_outputs * columns.stride + columns.reach, columns.extent)
-        last_row = (rows.reach - 1) * self.shape.input_row_bytes
-        farthest = last_row + block * self.shape.input_pixel_bytes
+        last_row = (rows.reach - 1) * self.geometry.input_row_bytes
+        farthest = last_row + block * self.geometry.input_pixel_bytes
         return 1 < rows.kernel <= _MOST_INDEXED_ROWS and farthest > MAX_OFFSET
 
     @property
     def _most_outputs(self) -> int:
         """That are written out."""
-        columns = self.shape.columns
-        loads = self.shape.rows.kernel * min(columns.stride, columns.kernel)
+        columns = self.geometry.columns
+        loads = self.geometry.rows.kernel * min(columns.stride, columns.kernel)
         instructions = (loop_bytes(self.target) - _CHANNEL_BYTES) // 4
-        return instructions // (self.shape.taps + loads + _RESCALE_INSTRUCTIONS)
+        return instructions // (self.geometry.taps + loads + _RESCALE_INSTRUCTIONS)
 
     @property
     def weight_registers(self) -> int:
-        return ceil_div(self.shape.taps, 2)
+        return ceil_div(self.geometry.taps, 2)
 
     @property
     def spare_registers(self) -> int:
         """An output that is finished leaves its register to one that starts in the same column."""
-        columns = self.shape.columns
+        columns = self.geometry.columns
         stride = columns.stride if columns.dilation == 1 else 1
         sums = max(1, ceil_div(columns.kernel - 1, stride))
         pinned = self.weight_registers + _RESCALE_REGISTERS + self.indexed
@@ -100,25 +100,25 @@ class _Direct:
 
         Packing two rows into a word pays if three windows use it.
         """
-        rows = self.shape.rows.kernel
-        size = 2 if self.shape.columns.kernel > 2 * self.shape.columns.stride else 1
+        rows = self.geometry.rows.kernel
+        size = 2 if self.geometry.columns.kernel > 2 * self.geometry.columns.stride else 1
         return [range(max(0, stop - size), stop) for stop in range(rows, 0, -size)]
 
     @cached_property
     def taps(self) -> list[tuple[int, int]]:
         """The row and column of each halfword of the weights' registers. Pairs come first."""
-        places = product(self.row_groups, range(self.shape.columns.kernel))
+        places = product(self.row_groups, range(self.geometry.columns.kernel))
         return [(row, column) for rows, column in places for row in rows]
 
     @property
     def record(self) -> Record:
         """Of a channel."""
-        weights = Codes(4 * ceil_div(self.shape.taps, 4))
+        weights = Codes(4 * ceil_div(self.geometry.taps, 4))
         return Record(bias=Words(1), multiplier=Words(1), weights=weights)
 
     def split(self) -> tuple[int, int, int] | None:
         """The outputs before a loop, those of a turn, and the turns. No turn has any padding."""
-        columns, most = self.shape.columns, self._most_outputs
+        columns, most = self.geometry.columns, self._most_outputs
         if columns.size <= most:
             return columns.size, 0, 0
         head = ceil_div(columns.before, columns.stride)
@@ -130,15 +130,15 @@ class _Direct:
 
 
 def direct(
-    shape: Geometry, channels: Channels, scaling: Scaling, target: Target
+    geometry: Geometry, channels: Channels, scaling: Scaling, target: Target
 ) -> Iterator[Kernel]:
     """The kernel, if a channel's weights and sums fit the registers."""
-    shape = shape.flattened(_pointwise_row(shape.pixels))
-    rows, columns = shape.rows, shape.columns
+    geometry = geometry.flattened(_pointwise_row(geometry.pixels))
+    rows, columns = geometry.rows, geometry.columns
     unpadded = replace(rows, extent=rows.reach, size=1, before=0)
-    plan = _Direct(replace(shape, batch=1, rows=unpadded), scaling, target)
+    plan = _Direct(replace(geometry, batch=1, rows=unpadded), scaling, target)
     movable = not rows.padded or (rows.dilation == 1 and rows.extent >= rows.kernel)
-    plain = shape.channels == shape.depth and columns.size >= _LEAST_OUTPUTS
+    plain = geometry.channels == geometry.depth and columns.size >= _LEAST_OUTPUTS
     if not (plain and movable and plan.spare_registers >= 0 and plan.split()):
         return
     tops = [min(max(rows.position(row), 0), rows.extent - rows.reach) for row in range(rows.size)]
@@ -147,8 +147,8 @@ def direct(
     for moved, alike in kinds:
         first, *others = alike
         arguments = (
-            Input(0, tops[first] * shape.input_row_bytes, shape.input_image_bytes),
-            Output(first * shape.output_row_bytes, shape.output_image_bytes),
+            Input(0, tops[first] * geometry.input_row_bytes, geometry.input_image_bytes),
+            Output(first * geometry.output_row_bytes, geometry.output_image_bytes),
             _packed_weights(plan, channels, moved),
             1 + len(others),
         )
@@ -157,9 +157,9 @@ def direct(
         return
     yield Kernel(
         kernel_name("direct depthwise"),
-        (Loop(shape.batch, tuple(Call(_routine(plan), a, counts=c) for a, c in calls)),),
-        leads=(_lead(shape, tops),),
-        in_place=shape.pointwise and shape.input_width == shape.output_width,
+        (Loop(geometry.batch, tuple(Call(_routine(plan), a, counts=c) for a, c in calls)),),
+        leads=(_lead(geometry, tops),),
+        in_place=geometry.pointwise and geometry.input_width == geometry.output_width,
     )
 
 
@@ -169,18 +169,18 @@ def _pointwise_row(pixels: int) -> int:
     return longest if longest**2 >= _POINTWISE_ROW else pixels
 
 
-def _lead(shape: Geometry, tops: Sequence[int]) -> int:
+def _lead(geometry: Geometry, tops: Sequence[int]) -> int:
     """Within a row of outputs, reads and writes come in any order."""
-    reads = torch.tensor(tops) * shape.input_row_bytes
-    written = torch.arange(1, len(tops) + 1) * shape.output_row_bytes
-    return shape.lead_by_image(reads, written, buffered=False)
+    reads = torch.tensor(tops) * geometry.input_row_bytes
+    written = torch.arange(1, len(tops) + 1) * geometry.output_row_bytes
+    return geometry.lead_by_image(reads, written, buffered=False)
 
 
 def _packed_weights(plan: _Direct, channels: Channels, moved: int) -> Data:
     """For windows that were moved down by so many rows."""
 
     def contents() -> dict[str, Tensor]:
-        height = plan.shape.rows.kernel
+        height = plan.geometry.rows.kernel
         values = channels.values.reshape(len(channels), height, -1)
         sources = torch.arange(height) + moved
         kept = values[:, sources % height] * ((sources >= 0) & (sources < height))[:, None]
@@ -207,12 +207,12 @@ class _Writer:
     """Shares out the registers, and emits the loops over rows, channels and blocks."""
 
     def __init__(self, plan: _Direct) -> None:
-        shape = plan.shape
+        geometry = plan.geometry
         summary = (
-            f"{shape.rows.kernel}x{shape.columns.kernel} depthwise convolution of {shape.depth} "
-            f"channels, in rows of {shape.columns.size} outputs"
+            f"{geometry.window_text} depthwise convolution of {geometry.depth} "
+            f"channels, in rows of {geometry.columns.size} outputs"
         )
-        self._plan, self._shape = plan, shape
+        self._plan, self._geometry = plan, geometry
         self._asm = asm = DspAssembler("depthwise", summary, plan.target)
         free = list(FREE_REGISTERS)
         self._weights = [free.pop().named("weights") for _ in range(plan.weight_registers)]
@@ -224,18 +224,18 @@ class _Writer:
         self._pool, self._padding = free, asm.local()
 
     def routine(self) -> Routine:
-        asm, shape = self._asm, self._shape
+        asm, geometry = self._asm, self._geometry
         first_record, record, end, rows_left = (asm.local() for _ in range(4))
         asm.str_(R3, rows_left)
         asm.ldr(self._addend, R2.post(4))
         asm.ldr(R3, R2.post(4))
         asm.str_(R3, self._padding)
         asm.str_(R2, first_record)
-        asm.add_constant(R3, R2, shape.depth * self._plan.record.nbytes)
+        asm.add_constant(R3, R2, geometry.depth * self._plan.record.nbytes)
         asm.str_(R3, end)
-        asm.add_constant(_INPUT, _INPUT, -shape.columns.before * shape.input_pixel_bytes)
+        asm.add_constant(_INPUT, _INPUT, -geometry.columns.before * geometry.input_pixel_bytes)
         if self._row_step:
-            asm.constant(self._row_step, shape.rows.dilation * shape.input_row_bytes)
+            asm.constant(self._row_step, geometry.rows.dilation * geometry.input_row_bytes)
         with asm.loop(rows_left, spare=R2, turns="rows"):
             asm.ldr(R2, first_record)
             top = asm.place("channels")
@@ -245,10 +245,11 @@ class _Writer:
             asm.ldr(R2, record)
             asm.ldr(R3, end)
             asm.cmp(R2, R3)
-            asm.branch(top, "ne", turns=shape.depth)
-            row_step = shape.rows.stride * shape.input_row_bytes
-            asm.add_constant(_INPUT, _INPUT, row_step - shape.input_pixel_bytes)
-            asm.add_constant(_OUTPUT, _OUTPUT, shape.output_row_bytes - shape.output_pixel_bytes)
+            asm.branch(top, "ne", turns=geometry.depth)
+            row_step = geometry.rows.stride * geometry.input_row_bytes
+            asm.add_constant(_INPUT, _INPUT, row_step - geometry.input_pixel_bytes)
+            rest_of_row = geometry.output_row_bytes - geometry.output_pixel_bytes
+            asm.add_constant(_OUTPUT, _OUTPUT, rest_of_row)
         return asm.finish()
 
     def _load_channel(self) -> None:
@@ -268,7 +269,7 @@ class _Writer:
 
     def _row(self) -> None:
         """One channel of a row of outputs. Both pointers end up at the next channel."""
-        shape, split = self._shape, self._plan.split()
+        geometry, split = self._geometry, self._plan.split()
         assert split is not None
         head, size, turns = split
         done = head + size * turns if turns else 0
@@ -276,11 +277,11 @@ class _Writer:
             self._block(range(head), head)
             with self._asm.loop(self._counter, turns, spare=R2):
                 self._block(range(head, head + size), size)
-        self._block(range(done, shape.columns.size), -done, channels=1)
+        self._block(range(done, geometry.columns.size), -done, channels=1)
 
     def _block(self, outputs: range, step: int, channels: int = 0) -> None:
         """Compute these outputs, and move on by `step` outputs and so many channels."""
-        asm, shape, columns = self._asm, self._shape, self._shape.columns
+        asm, geometry, columns = self._asm, self._geometry, self._geometry.columns
         source, target = MovingPointer(asm, _INPUT), MovingPointer(asm, _OUTPUT)
         users: dict[int, list[tuple[int, int]]] = {}
         for output, tap in product(outputs, range(columns.kernel)):
@@ -288,9 +289,9 @@ class _Writer:
         order = sorted(users, key=lambda column: (column % columns.dilation, column))
         inside = [column for column in order if 0 <= column < columns.extent]
         first = columns.position(outputs.start)
-        offsets = deque((column - first) * shape.input_pixel_bytes for column in inside)
+        offsets = deque((column - first) * geometry.input_pixel_bytes for column in inside)
         offsets.append(
-            step * columns.stride * shape.input_pixel_bytes + channels * shape.input_width
+            step * columns.stride * geometry.input_pixel_bytes + channels * geometry.input_width
         )
         sums: dict[int, Reg] = {}
         with asm.scheduled(self._pool):
@@ -304,30 +305,30 @@ class _Writer:
                     for rows, word in zip(self._plan.row_groups, words, strict=True):
                         self._multiply(sums, output, word, rows, tap)
                     if tap == columns.kernel - 1:
-                        address = target.at((output - outputs.start) * shape.output_pixel_bytes)
+                        address = target.at((output - outputs.start) * geometry.output_pixel_bytes)
                         self._plan.scaling.apply(asm, sums[output], self._multiplier, self._addend)
                         self._plan.scaling.store(asm, sums[output], address)
             source.move_to(offsets[0])
-            target.move_to(step * shape.output_pixel_bytes + channels * shape.output_width)
+            target.move_to(step * geometry.output_pixel_bytes + channels * geometry.output_width)
 
     def _column(self, source: MovingPointer, offset: int, next_offset: int) -> Iterator[Mem]:
         """The address of each row of the window, from the last up."""
-        shape = self._shape
+        geometry = self._geometry
         if self._row_step:
             source.move_to(offset)
-            for row in range(shape.rows.kernel - 1, 0, -1):
+            for row in range(geometry.rows.kernel - 1, 0, -1):
                 yield _INPUT[self._row_step.lsl(row - 1)]
             yield source.at(offset, then=next_offset)
             return
-        for row in reversed(range(shape.rows.kernel)):
-            yield source.at(offset + row * shape.rows.dilation * shape.input_row_bytes)
+        for row in reversed(range(geometry.rows.kernel)):
+            yield source.at(offset + row * geometry.rows.dilation * geometry.input_row_bytes)
 
     def _load(self, addresses: Iterator[Mem], rows: int) -> Reg:
         """A word with the next one or two inputs. The later one goes into the low halfword."""
         asm, codes = self._asm, []
         for address in islice(addresses, rows):
             codes.append(asm.value("inputs"))
-            asm.load_code(codes[-1], address, self._shape.input_width)
+            asm.load_code(codes[-1], address, self._geometry.input_width)
         if rows > 1:
             asm.pkhbt(codes[1], codes[1], codes[0].lsl(16))
         return codes[-1]

@@ -40,11 +40,11 @@ class Lines:
 
     @property
     def along(self) -> Axis:
-        return self.plane.shape.rows if self.plane.upright else self.plane.shape.columns
+        return self.plane.geometry.rows if self.plane.upright else self.plane.geometry.columns
 
     @property
     def across(self) -> Axis:
-        return self.plane.shape.columns if self.plane.upright else self.plane.shape.rows
+        return self.plane.geometry.columns if self.plane.upright else self.plane.geometry.rows
 
     @property
     def length(self) -> int:
@@ -150,8 +150,8 @@ class LineWriter:
         self, asm: DspAssembler, lines: Lines, frame: ChannelFrame, scaling: Scaling
     ) -> None:
         self._asm, self._lines, self._frame, self._scaling = asm, lines, frame, scaling
-        shape, (block, turns) = lines.plane.shape, lines.blocks[0]
-        steps = shape.output_pixel_bytes, shape.output_row_bytes
+        geometry, (block, turns) = lines.plane.geometry, lines.blocks[0]
+        steps = geometry.output_pixel_bytes, geometry.output_row_bytes
         self._output_step, self._line_step = steps[::-1] if lines.plane.upright else steps
         free = list(FREE_REGISTERS)
         self._sums = [free.pop().named("sum") for _ in range(block.outputs)]

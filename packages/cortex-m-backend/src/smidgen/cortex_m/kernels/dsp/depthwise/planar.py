@@ -80,29 +80,29 @@ class _Depthwise:
 
 
 def planar(
-    shape: Geometry, channels: Channels, scaling: Scaling, target: Target, *, low_bands: bool
+    geometry: Geometry, channels: Channels, scaling: Scaling, target: Target, *, low_bands: bool
 ) -> Iterator[Offer]:
     """`low_bands` asks also for those that only save RAM."""
-    options = _lines_by_band(replace(shape, batch=1), target)
+    options = _lines_by_band(replace(geometry, batch=1), target)
     if not options:
         yield Declined("its window is too wide")
         return
     for lines in options if low_bands else options[:1]:
-        yield _kernel(shape, channels, _fastest(lines, scaling, target))
+        yield _kernel(geometry, channels, _fastest(lines, scaling, target))
     smallest = replace(options[0], longest=_SHORTEST_BLOCK)
-    yield _kernel(shape, channels, _Depthwise(smallest, scaling, target, copied=1))
+    yield _kernel(geometry, channels, _Depthwise(smallest, scaling, target, copied=1))
 
 
-def _lines_by_band(shape: Geometry, target: Target) -> list[Lines]:
+def _lines_by_band(geometry: Geometry, target: Target) -> list[Lines]:
     """The tallest band that is sensible, and then shorter ones as long as they need less RAM."""
-    rows, width = shape.rows, shape.columns.size
+    rows, width = geometry.rows, geometry.columns.size
     shared = ceil_div(max(rows.reach - rows.stride, 0), rows.stride)  # with the next band
     tall = max(3 * shared, ceil_div(_TALL_BAND_PIXELS, width))
     short = max(min(shared, 2), ceil_div(_SHORT_BAND_PIXELS, width))
     least = 1 if width > 1 else _LONGEST_BLOCK
     options: list[Lines] = []
     for most in rows.size, tall, short, least:
-        lines = _best_direction(shape, _band_up_to(most, rows.size, shared))
+        lines = _best_direction(geometry, _band_up_to(most, rows.size, shared))
         if lines is None or (most > least and _too_large(lines.plane, target)):
             continue
         if not options or _ram(lines.plane) < _ram(options[-1].plane):
@@ -117,43 +117,46 @@ def _band_up_to(most: int, rows: int, shared: int) -> int:
     return min(heights, key=lambda band: ceil_div(rows, band) * (band + starting))
 
 
-def _best_direction(shape: Geometry, band: int) -> Lines | None:
-    both = (Lines(Plane(shape, band, upright), _LONGEST_BLOCK) for upright in (False, True))
+def _best_direction(geometry: Geometry, band: int) -> Lines | None:
+    both = (Lines(Plane(geometry, band, upright), _LONGEST_BLOCK) for upright in (False, True))
     usable = [lines for lines in both if lines.reachable and lines.blocks]
     return min(usable, key=lambda lines: lines.rough_cost, default=None)
 
 
 def _too_large(plane: Plane, target: Target) -> bool:
     """A channel touches a line of each pixel. Where RAM has a cache, those should stay in it."""
-    pixels = max(plane.rows_inside) * plane.shape.columns.covered_inside
+    pixels = max(plane.rows_inside) * plane.geometry.columns.covered_inside
     return plane.nbytes > _LARGEST_PLANE or any(
-        pixels * min(plane.shape.input_pixel_bytes, ram.line_bytes) > ram.data_cache
+        pixels * min(plane.geometry.input_pixel_bytes, ram.line_bytes) > ram.data_cache
         for ram in target.typical_chip.ram
         if ram.data_cache
     )
 
 
 def _ram(plane: Plane) -> int:
-    return plane.nbytes + (0 if _runs_in_place(plane.shape, plane) else _lead(plane.shape, plane))
+    geometry = plane.geometry
+    return plane.nbytes + (0 if _runs_in_place(geometry, plane) else _lead(geometry, plane))
 
 
-def _runs_in_place(shape: Geometry, plane: Plane) -> bool:
+def _runs_in_place(geometry: Geometry, plane: Plane) -> bool:
     """Whether each channel overwrites only itself, once it has been copied whole."""
-    same_pixels = shape.output_pixel_bytes == shape.input_pixel_bytes
-    spares_next_image = shape.batch == 1 or shape.output_image_bytes <= shape.input_image_bytes
-    same_channels = shape.channels == shape.depth and same_pixels
+    same_pixels = geometry.output_pixel_bytes == geometry.input_pixel_bytes
+    shrinks = geometry.output_image_bytes <= geometry.input_image_bytes
+    spares_next_image = geometry.batch == 1 or shrinks
+    same_channels = geometry.channels == geometry.depth and same_pixels
     return plane.bands.tiles == 1 and same_channels and spares_next_image
 
 
-def _lead(shape: Geometry, plane: Plane) -> int:
-    return plane.bands.lead(shape.first_reads_by_row(), shape.output_row_bytes, buffered=False)
+def _lead(geometry: Geometry, plane: Plane) -> int:
+    reads = geometry.first_reads_by_row()
+    return plane.bands.lead(reads, geometry.output_row_bytes, buffered=False)
 
 
 def _fastest(lines: Lines, scaling: Scaling, target: Target) -> _Depthwise:
     """With as much written out as the cache allows: first the window's rows, then copies."""
-    room, shape = loop_bytes(target), lines.plane.shape
-    long_channel = lines.length * lines.count * shape.taps >= _MANY_PRODUCTS
-    weights = _WEIGHT_BYTES * max(lines.row.taps, min(shape.taps, _UNROLLED_TAPS))
+    room, geometry = loop_bytes(target), lines.plane.geometry
+    long_channel = lines.length * lines.count * geometry.taps >= _MANY_PRODUCTS
+    weights = _WEIGHT_BYTES * max(lines.row.taps, min(geometry.taps, _UNROLLED_TAPS))
     for form, copied in product(_forms(lines), _COPIED):
         others = 0 if long_channel else _CHANNEL_BYTES + weights + _COPY_BYTES * copied
         if form.code_bytes + others <= room:
@@ -172,14 +175,14 @@ def _forms(lines: Lines) -> list[Lines]:
     return [*sorted(usable, key=lambda form: form.rough_cost), smallest]
 
 
-def _kernel(shape: Geometry, channels: Channels, plan: _Depthwise) -> Kernel:
+def _kernel(geometry: Geometry, channels: Channels, plan: _Depthwise) -> Kernel:
     """With a channel multiplier, each call computes one output channel of every input channel."""
-    plane, multiplier = plan.lines.plane, shape.channels // shape.depth
+    plane, multiplier = plan.lines.plane, geometry.channels // geometry.depth
     calls = []
     for index in range(multiplier):
         arguments = (
-            Input(stride=shape.input_image_bytes),
-            Output(index * shape.output_width, shape.output_image_bytes),
+            Input(stride=geometry.input_image_bytes),
+            Output(index * geometry.output_width, geometry.output_image_bytes),
             _packed_weights(channels, slice(index, None, multiplier), plan),
             Scratch(),
         )
@@ -187,25 +190,25 @@ def _kernel(shape: Geometry, channels: Channels, plan: _Depthwise) -> Kernel:
     bands = "" if plane.bands.tiles == 1 else f" in bands of {plane.band}"
     return Kernel(
         kernel_name(f"depthwise{bands}", compact=plan.compact),
-        (Loop(shape.batch, tuple(calls)),),
+        (Loop(geometry.batch, tuple(calls)),),
         plan.lines.weight_bytes + plane.nbytes,
-        (_lead(shape, plane) if multiplier == 1 else None,),
-        in_place=_runs_in_place(shape, plane),
+        (_lead(geometry, plane) if multiplier == 1 else None,),
+        in_place=_runs_in_place(geometry, plane),
     )
 
 
 def _packed_weights(channels: Channels, picks: slice, plan: _Depthwise) -> Data:
     """The addend and the padding, then each channel's bias, multiplier and weights, row by row."""
-    scaling, shape, picked = plan.scaling, plan.lines.plane.shape, channels.pick(picks)
+    scaling, geometry, picked = plan.scaling, plan.lines.plane.geometry, channels.pick(picks)
 
     def contents() -> dict[str, Tensor]:
-        windows = picked.values.reshape(-1, shape.rows.kernel, shape.columns.kernel)
+        windows = picked.values.reshape(-1, geometry.rows.kernel, geometry.columns.kernel)
         taps = windows.mT if plan.lines.plane.upright else windows
         return {"bias": picked.bias, "multiplier": scaling.multipliers(picked), "taps": taps}
 
-    record = Record(bias=Words(1), multiplier=Words(1), taps=Codes(shape.taps))
+    record = Record(bias=Words(1), multiplier=Words(1), taps=Codes(geometry.taps))
     header = scaling.addend(picked.zero_point), in_each_lane(picked.input_zero_point, 2)
-    return record.data(shape.depth, contents, header)
+    return record.data(geometry.depth, contents, header)
 
 
 @lru_cache(maxsize=256)
@@ -218,11 +221,11 @@ class _Writer:
     """Emits the loops over bands and channels."""
 
     def __init__(self, plan: _Depthwise) -> None:
-        lines, shape = plan.lines, plan.lines.plane.shape
-        self._plan, self._plane, self._shape = plan, lines.plane, shape
+        lines, geometry = plan.lines, plan.lines.plane.geometry
+        self._plan, self._plane, self._geometry = plan, lines.plane, geometry
         summary = (
-            f"{shape.rows.kernel}x{shape.columns.kernel} depthwise convolution of {shape.depth} "
-            f"channels, in bands of {lines.plane.band}x{shape.columns.size} pixels"
+            f"{geometry.window_text} depthwise convolution of {geometry.depth} "
+            f"channels, in bands of {lines.plane.band}x{geometry.columns.size} pixels"
         )
         self._asm = asm = DspAssembler("depthwise", summary, plan.target)
         self._frame = ChannelFrame(asm)
@@ -232,55 +235,55 @@ class _Writer:
         )
 
     def routine(self) -> Routine:
-        asm, shape, plane, copier = self._asm, self._shape, self._plane, self._copier
+        asm, geometry, plane, copier = self._asm, self._geometry, self._plane, self._copier
         asm.read(R2, [R4, R5])
         asm.str_(R4, self._frame.addend)
         asm.str_(R5, copier.padding)
         asm.strd(R0, R3, copier.image)
         asm.strd(R1, R2, self._output)
-        if shape.padded and not plane.clipped_by_band:
+        if geometry.padded and not plane.clipped_by_band:
             copier.fill()
         if plane.bands.tiles == 1:
             self._band()
             return asm.finish()
 
         def advance(rows: int, written: int = 0) -> None:
-            add_to(asm, self._top, rows * shape.rows.stride, R0)
-            add_to(asm, self._output, rows * shape.output_row_bytes - written, R0)
+            add_to(asm, self._top, rows * geometry.rows.stride, R0)
+            add_to(asm, self._output, rows * geometry.output_row_bytes - written, R0)
 
         counter, saved = R1.named("rows left"), asm.local()
-        set_constant(asm, self._top, shape.rows.position(0), R0)
-        with asm.covering(counter, shape.rows.size, plane.band, lambda rows: advance(-rows)):
+        set_constant(asm, self._top, geometry.rows.position(0), R0)
+        with asm.covering(counter, geometry.rows.size, plane.band, lambda rows: advance(-rows)):
             asm.str_(counter, saved)
             self._band()
-            advance(plane.band, shape.output_pixel_bytes)
+            advance(plane.band, geometry.output_pixel_bytes)
             asm.ldr(counter, saved)
         return asm.finish()
 
     def _band(self) -> None:
         """Compute all channels of a band, which moves the output on by one pixel."""
-        asm, shape, copier = self._asm, self._shape, self._copier
+        asm, geometry, copier = self._asm, self._geometry, self._copier
         if self._plane.clipped_by_band:
             copier.fill()
         copier.locate(self._top)
         asm.ldr(R0, self._first_weights)
         asm.str_(R0, self._weights)
-        with asm.loop(asm.local(), shape.depth, spare=R0):
+        with asm.loop(asm.local(), geometry.depth, spare=R0):
             self._widen_weights()
             asm.ldr(SOURCE, copier.source)
-            asm.adds(R2, SOURCE, shape.input_width)
+            asm.adds(R2, SOURCE, geometry.input_width)
             asm.str_(R2, copier.source)
             copier.copy_channel()
             asm.comment("slide the window over the plane")
             asm.ldr(WEIGHTS, copier.scratch)
             asm.ldr(R2, self._output)
             asm.add_constant(PLANE, WEIGHTS, self._plan.lines.weight_bytes)
-            asm.add_constant(R3, R2, shape.output_pixel_bytes // shape.depth)
+            asm.add_constant(R3, R2, geometry.output_pixel_bytes // geometry.depth)
             asm.str_(R3, self._output)
             LineWriter(asm, self._plan.lines, self._frame, self._plan.scaling).emit()
 
     def _widen_weights(self) -> None:
-        asm, lines, taps = self._asm, self._plan.lines, self._shape.taps
+        asm, lines, taps = self._asm, self._plan.lines, self._geometry.taps
         packed, row = R0.named("weights"), lines.row
         asm.comment("widen the channel's weights")
         asm.ldr(packed, self._weights)

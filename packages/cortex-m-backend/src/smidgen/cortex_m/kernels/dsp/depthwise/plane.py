@@ -30,21 +30,21 @@ _FILLED_WORDS = 4
 class Plane:
     """The plane of `band` output rows of one image."""
 
-    shape: Geometry
+    geometry: Geometry
     band: int
     upright: bool
 
     @property
     def bands(self) -> Tiling:
-        return Tiling(self.shape.rows.size, self.band)
+        return Tiling(self.geometry.rows.size, self.band)
 
     @property
     def rows(self) -> int:
-        return self.shape.rows.span(self.band)
+        return self.geometry.rows.span(self.band)
 
     @property
     def columns(self) -> int:
-        return self.shape.columns.covered
+        return self.geometry.columns.covered
 
     @property
     def line_bytes(self) -> int:
@@ -61,12 +61,12 @@ class Plane:
     @cached_property
     def rows_inside(self) -> list[int]:
         """For each band."""
-        return [self.shape.rows.inside(top, self.rows) for top in self.bands.starts().tolist()]
+        return [self.geometry.rows.inside(top, self.rows) for top in self.bands.starts().tolist()]
 
     @property
     def clipped_by_band(self) -> bool:
         """Whether bands differ in their rows of padding."""
-        return self.shape.rows.padded and self.bands.tiles > 1
+        return self.geometry.rows.padded and self.bands.tiles > 1
 
 
 class PlaneWriter:
@@ -103,24 +103,25 @@ class PlaneWriter:
 
     def locate(self, top: Mem) -> None:
         """Find what a band copies, and where to. With several, `top` has its first input row."""
-        asm, plane, shape = self._asm, self._plane, self._plane.shape
+        asm, plane, geometry = self._asm, self._plane, self._plane.geometry
         row, first, spare = R2.named("row"), R3.named("first row inside"), R4
         asm.comment("find the band's rows")
         asm.ldr(SOURCE, self.image)
         asm.ldr(_TARGET, self.scratch)
-        above = shape.rows.before if plane.bands.tiles == 1 else 0
-        asm.add_constant(_TARGET, _TARGET, self._start + plane.offset(above, shape.columns.before))
+        above = geometry.rows.before if plane.bands.tiles == 1 else 0
+        first_inside = self._start + plane.offset(above, geometry.columns.before)
+        asm.add_constant(_TARGET, _TARGET, first_inside)
         if plane.bands.tiles > 1:
             asm.ldr(row, top)
             asm.bic(first, row, row.asr(31))
-            asm.constant(spare, shape.input_row_bytes)
+            asm.constant(spare, geometry.input_row_bytes)
             asm.mla(SOURCE, first, spare, SOURCE)
         if plane.clipped_by_band:
             asm.subs(spare, first, row)
             asm.constant(R12, plane.offset(1, 0))
             asm.mla(_TARGET, spare, R12, _TARGET)
             asm.add_constant(row, row, plane.rows)
-            asm.constant(spare, shape.rows.extent)
+            asm.constant(spare, geometry.rows.extent)
             asm.cmp(row, spare)
             asm.when("gt", "mov", row, spare)
             asm.subs(row, row, first)
@@ -130,11 +131,11 @@ class PlaneWriter:
     def copy_channel(self) -> None:
         """Copy the pixels inside, from `SOURCE`."""
         asm, plane = self._asm, self._plane
-        if not plane.shape.columns.covered_inside or not any(plane.rows_inside):
+        if not plane.geometry.columns.covered_inside or not any(plane.rows_inside):
             return
         asm.comment("copy the channel into the plane")
         asm.ldr(_TARGET, self._target)
-        at_once = max(1, self._unroll // plane.shape.columns.covered_inside)
+        at_once = max(1, self._unroll // plane.geometry.columns.covered_inside)
         if not plane.clipped_by_band:
             asm.repeat(plane.rows_inside[0], at_once, _ROWS_LEFT, self._copy_rows)
             return
@@ -161,8 +162,8 @@ class PlaneWriter:
 
     def _copy_rows(self, rows: int) -> None:
         """Several rows only if they are short."""
-        asm, plane, pixel_bytes = self._asm, self._plane, self._plane.shape.input_pixel_bytes
-        columns = plane.shape.columns.covered_inside
+        asm, plane, pixel_bytes = self._asm, self._plane, self._plane.geometry.input_pixel_bytes
+        columns = plane.geometry.columns.covered_inside
         sizes = range(self._unroll, self._unroll // 2, -1)
         size = min(sizes, key=lambda size: size + columns % size)  # the least to write out
         turns = columns // size if columns > self._unroll else 0
@@ -171,17 +172,17 @@ class PlaneWriter:
                 self._copy(1, size, size * pixel_bytes, plane.offset(0, size))
         done = turns * size
         rest = columns - done
-        row_bytes = plane.shape.input_row_bytes
+        row_bytes = plane.geometry.input_row_bytes
         self._copy(rows, rest, rows * row_bytes - done * pixel_bytes, plane.offset(rows, -done))
 
     def _copy(self, rows: int, columns: int, source_step: int, target_step: int) -> None:
-        asm, plane, shape = self._asm, self._plane, self._plane.shape
+        asm, plane, geometry = self._asm, self._plane, self._plane.geometry
         source, target = MovingPointer(asm, SOURCE), MovingPointer(asm, _TARGET)
         with asm.scheduled(_POOL):
             for row, column in product(range(rows), range(columns)):
                 code = asm.value("inputs")
-                offset = row * shape.input_row_bytes + column * shape.input_pixel_bytes
-                asm.load_code(code, source.at(offset), shape.input_width)
+                offset = row * geometry.input_row_bytes + column * geometry.input_pixel_bytes
+                asm.load_code(code, source.at(offset), geometry.input_width)
                 asm.strh(code, target.at(plane.offset(row, column)))
             source.move_to(source_step)
             target.move_to(target_step)

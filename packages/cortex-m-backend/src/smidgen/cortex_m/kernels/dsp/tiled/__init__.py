@@ -88,12 +88,12 @@ class _Convolution:
 
     @property
     def abreast(self) -> bool:
-        shape = self.windows.geometry
-        return shape.pointwise and self.tile.pixels * shape.input_pixel_bytes <= MAX_OFFSET
+        geometry = self.windows.geometry
+        return geometry.pointwise and self.tile.pixels * geometry.input_pixel_bytes <= MAX_OFFSET
 
 
 def tiled_convolution(
-    shape: Geometry,
+    geometry: Geometry,
     channels: Channels,
     groups: int,
     target: Target,
@@ -106,38 +106,39 @@ def tiled_convolution(
     Args:
         faster_with: The least scratch with which another kernel is faster than these.
     """
-    pairing = Pairing.of(channels, shape.output_width)
+    pairing = Pairing.of(channels, geometry.output_width)
     if pairing is None:
         yield OVERFLOW
         return
-    shape = shape.flattened()
-    windows = StagedWindows(replace(shape, batch=1), shape.input_pixel_bytes // groups)
+    geometry = geometry.flattened()
+    windows = StagedWindows(replace(geometry, batch=1), geometry.input_pixel_bytes // groups)
+    image_pixels = windows.geometry.pixels
 
     def plan(pixels: int, pairs: int, *, compact: bool = False) -> _Convolution:
-        pixels = min(pixels, windows.geometry.pixels)
+        pixels = min(pixels, image_pixels)
         widening = WidenedWindows.of(windows, pixels, 1 if compact else _WIDENED_WORDS)
-        sizes = widening.words, len(channels) // groups, shape.output_pixel_bytes
+        sizes = widening.words, len(channels) // groups, geometry.output_pixel_bytes
         tile = Tile(pixels, pairs, *sizes, pairing, _COMPACT_STEPS)
-        others = _OTHER_BYTES + _PADDING_BYTES * shape.padded + _ADDITION_BYTES * bool(residual)
+        others = _OTHER_BYTES + _PADDING_BYTES * geometry.padded + _ADDITION_BYTES * bool(residual)
         steps = max(_LEAST_FAST_STEPS, (loop_bytes(target) - others) // tile.step_bytes)
         tile = tile.with_steps(_COMPACT_STEPS if compact else steps)
         return _Convolution(windows, widening, tile, target, residual.step if residual else None)
 
-    words, per_group = ceil_div(windows.nbytes, 2 * shape.input_width), len(channels) // groups
-    negligible = _NEGLIGIBLE_SCRATCH * (shape.input_image_bytes + shape.output_image_bytes)
+    words, per_group = ceil_div(windows.nbytes, 2 * geometry.input_width), len(channels) // groups
+    negligible = _NEGLIGIBLE_SCRATCH * (geometry.input_image_bytes + geometry.output_image_bytes)
     if pairing.wide:  # four sums fill the registers
-        plans = [plan(2, 1) if windows.geometry.pixels > 1 or per_group < 4 else plan(1, 2)]
+        plans = [plan(2, 1) if image_pixels > 1 or per_group < 4 else plan(1, 2)]
     elif faster_with <= negligible:
         plans = [plan(2, 1, compact=True)]
     else:
-        plans = [plan(*_fast_tile(windows.geometry.pixels, per_group))]
+        plans = [plan(*_fast_tile(image_pixels, per_group))]
         if words >= _LARGE_WINDOW_WORDS and plans[0].scratch_bytes > negligible / 2:
-            if pairing.mixed and per_group >= 4 and windows.geometry.pixels > 2 and shape.taps > 1:
+            if pairing.mixed and per_group >= 4 and image_pixels > 2 and geometry.taps > 1:
                 plans.append(plan(2, 2))
             plans.append(plan(1, _pairs_for_one_pixel(per_group)))
         plans.append(plan(2, 1, compact=True))
     for each in dict.fromkeys(plans):
-        yield _kernel(shape, channels, groups, each, residual)
+        yield _kernel(geometry, channels, groups, each, residual)
 
 
 def _fast_tile(pixels: int, channels: int) -> tuple[int, int]:
@@ -155,43 +156,48 @@ def _pairs_for_one_pixel(channels: int) -> int:
 
 
 def _kernel(
-    shape: Geometry, channels: Channels, groups: int, plan: _Convolution, residual: Residual | None
+    geometry: Geometry,
+    channels: Channels,
+    groups: int,
+    plan: _Convolution,
+    residual: Residual | None,
 ) -> Kernel:
     weights = plan.tile.pairing.packed(channels, plan.widening.order(), plan.tile.pairs, groups)
     rest: tuple[Argument, ...] = weights, Scratch()
-    padding = plan.windows.rectangle.padding(channels.input_zero_point, shape.input_width)
-    lead = plan.tiling.lead(shape.first_reads(), shape.output_pixel_bytes, buffered=True)
+    padding = plan.windows.rectangle.padding(channels.input_zero_point, geometry.input_width)
+    lead = plan.tiling.lead(geometry.first_reads(), geometry.output_pixel_bytes, buffered=True)
     leads: tuple[int, ...] = (lead,) if groups == 1 else ()
     overread = plan.windows.overread
     if residual:
-        added = Input(1, stride=shape.output_image_bytes)
-        rest += padding if shape.padded else 0, added, parameter_words(residual.constants)
-        leads, overread = (*leads, 0), max(overread, -shape.output_pixel_bytes % 4)
-    elif shape.padded:
+        added = Input(1, stride=geometry.output_image_bytes)
+        rest += padding if geometry.padded else 0, added, parameter_words(residual.constants)
+        leads, overread = (*leads, 0), max(overread, -geometry.output_pixel_bytes % 4)
+    elif geometry.padded:
         rest += (padding,)
     routine = _routine(plan)
     kind = f"{routine.name} {plan.tile.name}{' + add' if residual else ''}"
     name = kernel_name(kind, compact=plan.widening.unroll == 1)
     windows = plan.windows
-    loads = plan.pixels * shape.rows.kernel * windows.runs_per_row * (windows.run_bytes // 4)
+    loads = plan.pixels * geometry.rows.kernel * windows.runs_per_row * (windows.run_bytes // 4)
     copied = windows.copied_words
     work = unaligned(loads + copied, windows.tap_bytes, plan.target, stores=copied)
-    calls = _calls(shape, groups, Call(routine, rest, work=work))
+    calls = _calls(geometry, groups, Call(routine, rest, work=work))
     return Kernel(name, calls, plan.scratch_bytes, leads, overread)
 
 
-def _calls(shape: Geometry, groups: int, call: Call) -> tuple[Loop, ...]:
+def _calls(geometry: Geometry, groups: int, call: Call) -> tuple[Loop, ...]:
     """The call for each group of each image, with the input and the output as first arguments."""
 
     def on(source: Input, output: Output) -> Call:
         return replace(call, arguments=(source, output, *call.arguments))
 
     if groups == 1:
-        return (Loop(shape.batch, (on(*shape.images),)),)
-    image, result = shape.input_image_bytes, shape.output_image_bytes
-    steps = shape.input_pixel_bytes // groups, shape.output_pixel_bytes // groups
+        return (Loop(geometry.batch, (on(*geometry.images),)),)
+    image, result = geometry.input_image_bytes, geometry.output_image_bytes
+    steps = geometry.input_pixel_bytes // groups, geometry.output_pixel_bytes // groups
     calls = (
-        on(Input(0, n * image, steps[0]), Output(n * result, steps[1])) for n in range(shape.batch)
+        on(Input(0, n * image, steps[0]), Output(n * result, steps[1]))
+        for n in range(geometry.batch)
     )
     return (Loop(groups, tuple(calls)),)
 
@@ -202,17 +208,17 @@ def _routine(plan: _Convolution) -> Routine:
 
     The weights start with the addends.
     """
-    shape, tile = plan.windows.geometry, plan.tile
+    geometry, tile = plan.windows.geometry, plan.tile
     asm = DspAssembler(
-        "convolution" if shape.taps > 1 else "pointwise" if plan.pixels > 1 else "linear",
-        f"{plan.pixels} windows of {shape.rows.kernel}x{shape.columns.kernel}x{shape.depth} inputs "
-        f"to {shape.channels} outputs each, in {tile.name} tiles",
+        "convolution" if geometry.taps > 1 else "pointwise" if plan.pixels > 1 else "linear",
+        f"{plan.pixels} windows of {geometry.window_text}x{geometry.depth} inputs "
+        f"to {geometry.channels} outputs each, in {tile.name} tiles",
         plan.target,
     )
     frame = TileFrame(asm)
     output, weights, counted, tiles_left = (asm.local() for _ in range(4))
     source = _Abreast(asm, plan) if plan.abreast else _Windowed(asm, plan)
-    adder = plan.addition and TileAdder(asm, plan.addition, shape.channels)
+    adder = plan.addition and TileAdder(asm, plan.addition, geometry.channels)
 
     asm.read(R2, [R4, R5])
     asm.strd(R4, R5, frame.addends)
@@ -233,7 +239,7 @@ def _routine(plan: _Convolution) -> Routine:
         asm.ldr(tiles.WEIGHTS, weights)
         asm.ldr(R2, adder.tile if adder else output)
         if not adder:
-            _advance(asm, plan, output, R2, counted, shape.output_pixel_bytes)
+            _advance(asm, plan, output, R2, counted, geometry.output_pixel_bytes)
         tile.emit(asm, frame)
         if adder:
             adder.add(output, counted, plan.pixels / plan.tiling.tiles)

@@ -51,10 +51,16 @@ class WidenedWindows:
 
     @classmethod
     def of(cls, windows: Windows, pixels: int, unroll: int) -> WidenedWindows:
-        shape = windows.geometry
-        runs, length = windows.runs_per_row, windows.run_bytes // shape.input_width
+        geometry = windows.geometry
+        runs, length = windows.runs_per_row, windows.run_bytes // geometry.input_width
         return cls(
-            shape.rows.kernel, runs, length, shape.input_width, windows.aligned, pixels, unroll
+            geometry.rows.kernel,
+            runs,
+            length,
+            geometry.input_width,
+            windows.aligned,
+            pixels,
+            unroll,
         )
 
     @property
