@@ -36,15 +36,7 @@ from smidgen.errors import BudgetError
 from smidgen.firmware import Interface
 from smidgen.firmware.cores import Isa
 from smidgen.firmware.interface import Bank, StateBlock
-from smidgen.ir import (
-    Op,
-    TypedGraph,
-    UnsupportedError,
-    ops,
-    origin_of,
-    remove_unused,
-    type_of,
-)
+from smidgen.ir import Op, TypedGraph, UnsupportedError, ops, origin_of, remove_unused, type_of
 from smidgen.ir.ops.scan import turns_of
 from smidgen.passes import FindDelayLinesPass, PassManager
 from smidgen.passes.base import rewrite_typed

@@ -19,12 +19,7 @@ from smidgen.cortex_m.cost.memory import Footprint, ram_waits
 from smidgen.cortex_m.cost.stack import estimate_stack
 from smidgen.cortex_m.schedule import Schedule
 from smidgen.cortex_m.schedule.rams import Rams
-from smidgen.cortex_m.schedule.totals import (
-    footprints,
-    resident_bytes,
-    total_flash,
-    work_of_plan,
-)
+from smidgen.cortex_m.schedule.totals import footprints, resident_bytes, total_flash, work_of_plan
 from smidgen.cortex_m.schedule.waits import Where, flash_waits
 from smidgen.cortex_m.schedule.worst_case import depends_on_data, worst_case_excess
 from smidgen.cortex_m.selection import candidates_of

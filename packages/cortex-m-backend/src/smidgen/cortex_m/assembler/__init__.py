@@ -1,7 +1,7 @@
 """A small typed assembler for the kernels that are generated per shape.
 
 ```python
-source, target, count, byte = R0.named("source"), R1.named("target"), R2.named("count"), R3
+source, target, count, byte = Reg(0, "source"), Reg(1, "target"), Reg(2, "count"), R3
 asm = Assembler("copy")
 with asm.loop(count, 10):
     asm.ldrb(byte, source[0])
@@ -59,6 +59,7 @@ from smidgen.cortex_m.assembler.operands import (
     Reg,
     Shifted,
     SReg,
+    registers,
 )
 from smidgen.cortex_m.assembler.program import Count, Opcode
 from smidgen.cortex_m.assembler.routine import Routine
@@ -69,5 +70,5 @@ __all__ = [
     "LR", "PC", "Q0", "Q1", "Q2", "Q3", "Q4", "Q5", "Q6", "Q7",
     "R0", "R1", "R2", "R3", "R4", "R5", "R6", "R7", "R8", "R9", "R10", "R11", "R12", "SP",
     "Assembler", "AssemblerError", "Condition", "Count", "Label", "Mem", "Opcode", "Operand",
-    "QReg", "Reg", "Routine", "SReg", "Shifted", "Thumb2Assembler",
+    "QReg", "Reg", "Routine", "SReg", "Shifted", "Thumb2Assembler", "registers",
 ]  # fmt: skip

@@ -8,14 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from smidgen.cortex_m.assembler.errors import AssemblerError
-from smidgen.cortex_m.assembler.opcodes import (
-    LISTS,
-    LOADS,
-    SCALAR,
-    VECTOR,
-    Declaration,
-    Kind,
-)
+from smidgen.cortex_m.assembler.opcodes import LISTS, LOADS, SCALAR, VECTOR, Declaration, Kind
 from smidgen.cortex_m.assembler.operands import (
     PC,
     SP,

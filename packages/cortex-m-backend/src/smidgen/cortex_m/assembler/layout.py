@@ -7,13 +7,7 @@ from itertools import accumulate, groupby
 
 from smidgen.cortex_m.assembler.errors import AssemblerError
 from smidgen.cortex_m.assembler.operands import OPPOSITE, Label, Pooled
-from smidgen.cortex_m.assembler.program import (
-    Branch,
-    Comment,
-    Instruction,
-    Line,
-    LiteralPool,
-)
+from smidgen.cortex_m.assembler.program import Branch, Comment, Instruction, Line, LiteralPool
 
 _POOL_REACH = 1000
 """A 16-bit load reaches 1,020 bytes forward; the rest is for the branch over the pool."""

@@ -243,3 +243,8 @@ def overlaid(key: int) -> int:
     """The key of the vector that an S register is a quarter of, and any other key as it is."""
     is_single = _FIRST_SINGLE <= key < _FIRST_VECTOR
     return _FIRST_VECTOR + (key - _FIRST_SINGLE) // 4 if is_single else key
+
+
+def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
+    """Several core registers with one role; 14 is lr."""
+    return tuple(Reg(number, role) for number in numbers)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
+from smidgen.cortex_m.assembler import R3, R4, R5, R6, R7, Assembler, Reg, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Output
 
@@ -36,7 +36,7 @@ def copy_kernel(nbytes: int) -> Kernel:
 
 @cache
 def _copy_routine() -> Routine:
-    source, target, left = R0.named("source"), R1.named("target"), R2.named("bytes left")
+    source, target, left = Reg(0, "source"), Reg(1, "target"), Reg(2, "bytes left")
     asm = Assembler("copy", "Copies words, from the first to the last.")
     for name, registers, unroll in (("blocks", _BLOCK, _UNROLL), ("words", (R3,), 1)):
         nbytes, test = 4 * len(registers) * unroll, asm.label(f"{name}_left")
@@ -54,8 +54,8 @@ def _copy_routine() -> Routine:
 
 @cache
 def _routine() -> Routine:
-    source, target, left = R0.named("source"), R1.named("target"), R2.named("bytes left")
-    word = R3.named("word")
+    source, target, left = Reg(0, "source"), Reg(1, "target"), Reg(2, "bytes left")
+    word = Reg(3, "word")
     asm = Assembler("move", "Moves words, from whichever end keeps the source intact.")
     blocks, words, downwards, done = map(asm.label, ("blocks", "words", "downwards", "done"))
     asm.cmp(target, source)

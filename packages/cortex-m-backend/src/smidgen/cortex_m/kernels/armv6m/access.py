@@ -10,7 +10,6 @@ import numpy as np
 from smidgen.cortex_m.assembler import (
     LR,
     R0,
-    R4,
     R8,
     R9,
     R10,
@@ -21,6 +20,7 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
     Thumb2Assembler,
+    registers,
 )
 from smidgen.cortex_m.targets import Target
 
@@ -34,10 +34,6 @@ HIGH = (R8, R9, R10, R11, R12, LR)
 def assembler_for(target: Target, name: str, summary: str) -> Assembler:
     """With Thumb-2, constants are built by instructions, so the code can be execute-only."""
     return (Thumb2Assembler if target.thumb2 else Assembler)(name, summary, target.pipeline)
-
-
-def low_registers(count: int, role: str, first: Reg = R0) -> list[Reg]:
-    return [Reg(first.number + index, role) for index in range(count)]
 
 
 def load_code(asm: Assembler, target: Reg, address: Mem, width: int) -> None:
@@ -84,7 +80,7 @@ def read_parameters(asm: Assembler, kind: type[Any], source: Reg) -> Any:
 
     Returns the block with each word's place in the frame as its value. Changes r0 and r4 to r7.
     """
-    count, carriers = len(kind._fields), low_registers(4, "", R4)
+    count, carriers = len(kind._fields), registers("", 4, 5, 6, 7)
     start = asm.local(4 * count)
     address_of(asm, R0, start)
     for done in range(0, count, len(carriers)):

@@ -32,9 +32,6 @@ from smidgen.cortex_m.assembler import (
     R2,
     R3,
     R4,
-    R5,
-    R6,
-    R7,
     Assembler,
     Label,
     Mem,
@@ -56,9 +53,9 @@ from smidgen.cortex_m.kernels.weights import Channels
 
 MOST_CHANNELS = 8
 
-VALUE, WEIGHTS = R0.named("input"), (R1.named("weights"), R2.named("weights"))
-RECORDS = R7.named("records")
-_PRODUCT, _ZERO_POINT, _OUTPUT = R3.named("product"), R5.named("zero point"), R6.named("output")
+VALUE, WEIGHTS = Reg(0, "input"), (Reg(1, "weights"), Reg(2, "weights"))
+RECORDS = Reg(7, "records")
+_PRODUCT, _ZERO_POINT, _OUTPUT = Reg(3, "product"), Reg(5, "zero point"), Reg(6, "output")
 
 _SUM_BITS = 24
 _SIGN_BIT = -128

@@ -11,24 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Assembler,
-    Reg,
-    Thumb2Assembler,
-)
+from smidgen.cortex_m.assembler import R0, R1, R3, R5, Assembler, Reg, Thumb2Assembler
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for
 from smidgen.cortex_m.kernels.kernel import (
     Call,
@@ -45,11 +28,11 @@ from smidgen.ir import ops
 from smidgen.ir.camera import WEIGHT_BITS
 from smidgen.ir.ops.camera import COLOR_BITS
 
-SOURCE, MASK, SCHEDULE = R0.named("pixels"), R1.named("mask"), R2.named("schedule")
-PIXEL, WEIGHT, SPARE = R3.named("pixel"), R4.named("weight"), R5
-OUTER, MIDDLE = R6.named("outer"), R7.named("middle")
-ROW, TARGET, END = R8.named("row"), R9.named("output"), R10.named("end of the output")
-FIRST, LAST = R11.named("start of the schedule"), R12.named("end of the schedule")
+SOURCE, MASK, SCHEDULE = Reg(0, "pixels"), Reg(1, "mask"), Reg(2, "schedule")
+PIXEL, WEIGHT, SPARE = Reg(3, "pixel"), Reg(4, "weight"), R5
+OUTER, MIDDLE = Reg(6, "outer"), Reg(7, "middle")
+ROW, TARGET, END = Reg(8, "row"), Reg(9, "output"), Reg(10, "end of the output")
+FIRST, LAST = Reg(11, "start of the schedule"), Reg(12, "end of the schedule")
 
 _LONGEST_REACH = 31
 """The bytes of the frame that one pixel may read, which is what `ldrb` reaches on Armv6-M."""

@@ -19,22 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    Assembler,
-    Routine,
-    Thumb2Assembler,
-)
+from smidgen.cortex_m.assembler import LR, R2, R7, Assembler, Reg, Routine, Thumb2Assembler
 from smidgen.cortex_m.kernels.access import set_constant, store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, load_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import Saturation, centered_limits
@@ -45,10 +30,10 @@ from smidgen.cortex_m.kernels.rescales import rounding_addend
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
-_INPUT, _OUTPUT, _OFFSET = R0.named("input"), R1.named("output"), R2.named("offset")
-_CODE, _SLOPE, _ADDEND = R3.named("code"), R4.named("slope"), R5.named("addend")
-_SHIFT, _SPARE, _CONSTANTS = R6.named("shift"), R7, R8.named("constants")
-_SLOPE_BELOW, _STEP = R9.named("slope below zero"), LR.named("step")
+_INPUT, _OUTPUT, _OFFSET = Reg(0, "input"), Reg(1, "output"), Reg(2, "offset")
+_CODE, _SLOPE, _ADDEND = Reg(3, "code"), Reg(4, "slope"), Reg(5, "addend")
+_SHIFT, _SPARE, _CONSTANTS = Reg(6, "shift"), R7, Reg(8, "constants")
+_SLOPE_BELOW, _STEP = Reg(9, "slope below zero"), LR.named("step")
 
 _UNROLL = 4
 

@@ -17,23 +17,7 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    Assembler,
-    Mem,
-    Routine,
-)
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.access import (
     Word,
@@ -64,10 +48,10 @@ from smidgen.cortex_m.kernels.weights import Channels
 
 _NEXT_INPUT_BIT = 14
 
-WEIGHTS, TOTAL, INDEX = R2.named("weights"), R3.named("total"), R4.named("index")
-CODE, WEIGHT, TAP = R5.named("input"), R6.named("weight"), R7.named("tap size")
-WEIGHTS_END, CHANNEL = R8.named("weights' end"), R9.named("channel's input")
-LOW, HIGH = R10.named("lowest code"), R11.named("highest code")
+WEIGHTS, TOTAL, INDEX = Reg(2, "weights"), Reg(3, "total"), Reg(4, "index")
+CODE, WEIGHT, TAP = Reg(5, "input"), Reg(6, "weight"), Reg(7, "tap size")
+WEIGHTS_END, CHANNEL = Reg(8, "weights' end"), Reg(9, "channel's input")
+LOW, HIGH = Reg(10, "lowest code"), Reg(11, "highest code")
 
 
 class CompactParameters(NamedTuple, Generic[Word]):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Mem, Reg, Routine
+from smidgen.cortex_m.assembler import R0, R1, R3, R5, R6, R7, Assembler, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output, Work
 from smidgen.cortex_m.kernels.strided_copies import (
@@ -28,8 +28,8 @@ from smidgen.cortex_m.targets import Target
 from smidgen.firmware.cores import Isa
 from smidgen.ir import ops
 
-_UNIT, _SPARE = R2.named("data"), R3
-_COUNTERS = R4.named("turns"), R5.named("outer turns")
+_UNIT, _SPARE = Reg(2, "data"), R3
+_COUNTERS = Reg(4, "turns"), Reg(5, "outer turns")
 _CARRIERS = _UNIT, _SPARE, R5, R7
 """Words that move together. Four leave one register for a counter, and none for strides."""
 
@@ -171,12 +171,10 @@ class _Copier:
                 asm.movs(word, R1)
             asm.movs(R1, R0)
         self.source = (
-            None
-            if fills
-            else _Pointer(asm, R0.named("source"), R6.named("source stride"), strides[0])
+            None if fills else _Pointer(asm, Reg(0, "source"), Reg(6, "source stride"), strides[0])
         )
         self.destination = _Pointer(
-            asm, R1.named("destination"), R7.named("destination stride"), strides[1]
+            asm, Reg(1, "destination"), Reg(7, "destination stride"), strides[1]
         )
 
     def copy(self, loops: Sequence[Stride], start: Sequence[int]) -> None:

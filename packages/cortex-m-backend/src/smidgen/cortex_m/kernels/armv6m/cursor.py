@@ -33,7 +33,7 @@ from smidgen.cortex_m.kernels.packing import in_each_lane
 from smidgen.cortex_m.kernels.strides import Stride, merged
 from smidgen.cortex_m.kernels.windows import Windows, WindowStarts
 
-WINDOW, RUN_STRIDE = R0.named("window"), R1.named("run stride")
+WINDOW, RUN_STRIDE = Reg(0, "window"), Reg(1, "run stride")
 """What `WindowCursor.advance` returns."""
 
 

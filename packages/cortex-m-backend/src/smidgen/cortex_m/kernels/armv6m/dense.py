@@ -10,19 +10,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Generic, NamedTuple
 
-from smidgen.cortex_m.assembler import (
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    Assembler,
-    Mem,
-    Routine,
-    Thumb2Assembler,
-)
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, Assembler, Mem, Reg, Routine, Thumb2Assembler
 from smidgen.cortex_m.kernels.armv6m.access import Word, address_of, keep, read_parameters
 from smidgen.cortex_m.kernels.armv6m.blocks import (
     RECORDS,
@@ -36,7 +24,7 @@ from smidgen.cortex_m.kernels.armv6m.ladders import Ladder
 
 SUMMING = Ladder("summing", rung_bytes=6)
 
-_INDEX, _VECTOR_END, _ZERO = R4.named("index"), R5.named("vector's end"), R6.named("zero")
+_INDEX, _VECTOR_END, _ZERO = Reg(4, "index"), Reg(5, "vector's end"), Reg(6, "zero")
 
 
 class VectorParameters(NamedTuple, Generic[Word]):

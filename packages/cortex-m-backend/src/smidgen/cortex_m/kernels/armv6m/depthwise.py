@@ -37,18 +37,14 @@ from smidgen.cortex_m.assembler import (
     R3,
     R4,
     R5,
-    R6,
     R7,
     R8,
-    R9,
-    R10,
-    R11,
-    R12,
     Assembler,
     Mem,
     Reg,
     Routine,
     Thumb2Assembler,
+    registers,
 )
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, add_to, set_constant
 from smidgen.cortex_m.kernels.armv6m import thresholds
@@ -59,7 +55,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     copy_word,
     keep,
     load_code,
-    low_registers,
     read_parameters,
 )
 from smidgen.cortex_m.kernels.armv6m.planes import PlaneLoader, WordPlane
@@ -79,12 +74,12 @@ _OUTPUT_INSTRUCTIONS, _TILE_INSTRUCTIONS = 8, 16
 _LONGEST_ROW = 96
 """The pixels in a row of a 1x1 layer, of which a band then holds a few."""
 
-WEIGHT, WINDOW = R6.named("weight"), R7.named("window")
+WEIGHT, WINDOW = Reg(6, "weight"), Reg(7, "window")
 _THUMB2_UNROLLED_TAPS, _THUMB2_ROW_TAPS, _THUMB2_TAPS = 12, 16, 81
 """The most taps of a window whose rows do not loop, of a row, and of a window that slides."""
 
-_THUMB2_INPUTS = tuple(register.named("inputs") for register in (R4, R5, R10, R11, R12, LR))
-_SUMS = tuple(register.named("sums") for register in (R10, R11, R12, LR, R8, R9))
+_THUMB2_INPUTS = registers("inputs", 4, 5, 10, 11, 12, 14)
+_SUMS = registers("sums", 10, 11, 12, 14, 8, 9)
 
 
 class DepthwiseParameters(NamedTuple, Generic[Word]):
@@ -215,7 +210,7 @@ class _Generator:
             "Arguments: input, output, scratch, parameters, records and weights.",
         )
         self.shape, self.plane = shape, shape.plane
-        self.words, self.sums = low_registers(shape.tile, "products"), _SUMS[: shape.tile]
+        self.words, self.sums = registers("products", *range(shape.tile)), _SUMS[: shape.tile]
 
         self.input, self.output, self.scratch = keep(asm, R0, R1, R2)
         self.parameters: DepthwiseParameters[Mem] = read_parameters(asm, DepthwiseParameters, R3)
@@ -374,7 +369,7 @@ class _Generator:
             asm.add_constant(WINDOW, WINDOW, down)
 
         if shape.loops_over_rows:
-            next_weights = R9.named("next weights")
+            next_weights = Reg(9, "next weights")
             address_of(asm, next_weights, self.wide_weights)
             with asm.loop(LR.named("rows of taps"), rows.kernel):
                 row_of_taps(next_weights[0])
@@ -407,7 +402,7 @@ class _Generator:
         asm.add_constant(WINDOW, WINDOW, -4 * position)
 
     def _loop_over_taps(self) -> None:
-        asm, weights, steps, end = self.asm, R4.named("weights"), R5.named("steps"), R8
+        asm, weights, steps, end = self.asm, Reg(4, "weights"), Reg(5, "steps"), R8
         copy_word(asm, end, self.steps_end, steps)
         asm.ldr(steps, self.steps)
         asm.ldr(weights, self.weights)

@@ -20,7 +20,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Reg, Routine, Thumb2Assembler
+from smidgen.cortex_m.assembler import (
+    R0,
+    R1,
+    R2,
+    R3,
+    R4,
+    R5,
+    Reg,
+    Routine,
+    Thumb2Assembler,
+    registers,
+)
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, add_to, set_constant
 from smidgen.cortex_m.kernels.armv6m.access import HIGH, add_word, keep
 from smidgen.cortex_m.kernels.armv6m.split_rescale import SplitRescale
@@ -30,9 +41,9 @@ from smidgen.cortex_m.kernels.kernel import Call, Kernel, Layer, Loop, Scratch
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
 from smidgen.cortex_m.kernels.weights import Channels
 
-_WEIGHTS = [register.named("weight") for register in (R0, R1, R2)]
-_INPUTS = [register.named("input") for register in (R3, R4, R5)]
-_PACKED, _SOURCE = R6.named("packed weights"), R7.named("first input")
+_WEIGHTS = registers("weight", 0, 1, 2)
+_INPUTS = registers("input", 3, 4, 5)
+_PACKED, _SOURCE = Reg(6, "packed weights"), Reg(7, "first input")
 _SUMS = [register.named("sum") for register in HIGH]
 
 _MOST_TAPS = 16

@@ -13,10 +13,6 @@ from collections.abc import Iterator
 from smidgen.cortex_m.assembler import (
     LR,
     R0,
-    R1,
-    R2,
-    R3,
-    R4,
     R5,
     R6,
     R7,
@@ -24,6 +20,7 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
     Thumb2Assembler,
+    registers,
 )
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, keep, load_code
@@ -37,8 +34,8 @@ from smidgen.cortex_m.kernels.armv6m.rescaling import (
 )
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Loop, Output
 
-_INPUT, _OUTPUT, _WEIGHTS = R0.named("input"), R1.named("output"), R2.named("weights")
-_SUM, _SETTINGS, _INDEX = R3.named("sum"), R4.named("settings"), R7.named("index")
+_INPUT, _OUTPUT, _WEIGHTS = Reg(0, "input"), Reg(1, "output"), Reg(2, "weights")
+_SUM, _SETTINGS, _INDEX = Reg(3, "sum"), Reg(4, "settings"), Reg(7, "index")
 _LOOP_END = LR.named("loop's end")
 
 _MOST_CHANNELS = 3
@@ -96,13 +93,13 @@ def _sum_turns(asm: Assembler, turns: int) -> None:
     """Add the products of whole turns, and move both pointers past them."""
     count = turns * _UNROLL
     if isinstance(asm, Thumb2Assembler):
-        codes = [Reg(number, "inputs") for number in range(5, 5 + _BURST)]
-        weights = [Reg(number, "weights") for number in range(9, 9 + _BURST)]
+        codes = registers("inputs", *range(5, 5 + _BURST))
+        weights = registers("weights", *range(9, 9 + _BURST))
         asm.add_constant(_LOOP_END, _INPUT, count)
         top = asm.place("products")
         for first in range(0, _UNROLL, _BURST):
-            for registers, pointer in (codes, _INPUT), (weights, _WEIGHTS):
-                for tap, register in enumerate(registers, first):
+            for targets, pointer in (codes, _INPUT), (weights, _WEIGHTS):
+                for tap, register in enumerate(targets, first):
                     asm.ldrsb(register, pointer[tap])
             for code, weight in zip(codes, weights, strict=True):
                 asm.mla(_SUM, code, weight, _SUM)

@@ -13,7 +13,7 @@ from itertools import product
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler
+from smidgen.cortex_m.assembler import R0, R1, R2, Assembler, Reg
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, load_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Requantizer, centered_limits
@@ -23,7 +23,7 @@ from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strides import broadcast_walk, elementwise_leads
 from smidgen.ir import Rescale, ops
 
-A, B, INDEX = R4.named("first code"), R5.named("second code"), R3.named("index")
+A, B, INDEX = Reg(4, "first code"), Reg(5, "second code"), Reg(3, "index")
 
 _Stage = Callable[[Assembler], None]
 
@@ -41,7 +41,7 @@ def add(layer: Layer, op: ops.Add) -> Iterator[Offer]:
         op.limits,
         offset=-sum(x.q.zero_point * multiplier for x, multiplier in terms),
     )
-    factors = R6.named("first multiplier"), R7.named("second multiplier")
+    factors = Reg(6, "first multiplier"), Reg(7, "second multiplier")
 
     def prepare(asm: Assembler) -> None:
         for register, multiplier in zip(factors, multipliers, strict=True):
@@ -69,7 +69,7 @@ def multiply(layer: Layer, op: ops.Mul | ops.Requantize) -> Iterator[Offer]:
         yield TOO_FINE
         return
     name = "multiply" if isinstance(op, ops.Mul) else "requantize"
-    multiplier = R6.named("multiplier")
+    multiplier = Reg(6, "multiplier")
 
     def prepare(asm: Assembler) -> None:
         requantizer.prepare(asm, multiplier, A)

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Assembler, Routine
+from smidgen.cortex_m.assembler import R4, R5, R6, R7, Assembler, Reg, Routine, registers
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output
 from smidgen.cortex_m.kernels.tables import byte_table, centered_table
@@ -16,7 +16,7 @@ from smidgen.cortex_m.targets import Target
 from smidgen.ir import ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 
-SOURCE, TARGET, COUNT = R0.named("input"), R1.named("output"), R2.named("bytes left")
+SOURCE, TARGET, COUNT = Reg(0, "input"), Reg(1, "output"), Reg(2, "bytes left")
 
 _TURN = 16
 """The bytes of one turn of the main loop."""
@@ -52,8 +52,8 @@ def _interpolating_routine() -> Routine:
     asm = Assembler(
         "interpolate", "Looks int16 codes up. Arguments: input, output, bytes, the table's middle."
     )
-    index, table, shifted = R2.named("index"), R3.named("table"), R4.named("table, one entry on")
-    code, base, rise = R5.named("code"), R6.named("entry"), R7.named("rise to the next")
+    index, table, shifted = Reg(2, "index"), Reg(3, "table"), Reg(4, "table, one entry on")
+    code, base, rise = Reg(5, "code"), Reg(6, "entry"), Reg(7, "rise to the next")
     asm.adds(SOURCE, SOURCE, index)
     asm.adds(TARGET, TARGET, index)
     asm.rsbs(index, index, 0)
@@ -79,7 +79,7 @@ def _interpolating_routine() -> Routine:
 @cache
 def _table_routine(*, unrolled: bool) -> Routine:
     asm = Assembler("look_up", "Looks bytes up. Arguments: input, output, count, table.")
-    table, codes = R3.named("table"), [each.named("code") for each in (R4, R5, R6, R7)]
+    table, codes = Reg(3, "table"), registers("code", 4, 5, 6, 7)
 
     def convert(first: int, count: int) -> None:
         """From the Cortex-M3 up, loads are faster in a row, if none needs the one before."""
@@ -106,7 +106,7 @@ def _flip_routine(target: Target, *, unrolled: bool) -> Routine:
     asm = assembler_for(
         target, "flip_signs", "From uint8 to int8. Arguments: input, output, count."
     )
-    signs, words = R3.named("sign bits"), (R4, R5, R6, R7)
+    signs, words = Reg(3, "sign bits"), (R4, R5, R6, R7)
     asm.constant(signs, 0x80808080)
     if unrolled:
         with _whole_turns(asm):

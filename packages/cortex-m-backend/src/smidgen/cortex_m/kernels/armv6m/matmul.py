@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import torch
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Routine
+from smidgen.cortex_m.assembler import R1, R2, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import add_to, store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, copy_word, keep, load_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Requantizer
@@ -32,9 +32,9 @@ from smidgen.cortex_m.kernels.kernel import (
 )
 from smidgen.ir import ops
 
-ROW_END, INDEX, COLUMNS = R0.named("row's end"), R1.named("index"), R2.named("columns")
-CODE, PRODUCT = R3.named("left code"), R4.named("product")
-_TOTALS = tuple(register.named("totals") for register in (R5, R6, R7, R8, R9, LR))
+ROW_END, INDEX, COLUMNS = Reg(0, "row's end"), Reg(1, "index"), Reg(2, "columns")
+CODE, PRODUCT = Reg(3, "left code"), Reg(4, "product")
+_TOTALS = registers("totals", 5, 6, 7, 8, 9, 14)
 
 
 def matmul(layer: Layer, op: ops.MatMul) -> Iterator[Offer]:

@@ -32,7 +32,6 @@ from smidgen.cortex_m.assembler import (
     R2,
     R3,
     R4,
-    R5,
     R6,
     R7,
     R8,
@@ -74,10 +73,10 @@ CHUNK = 256
 
 _BLOCK_END_BIT = 14
 
-WEIGHTS, PRODUCT, CODE = R0.named("weights"), R1.named("product"), R2.named("input")
-INDEX = R3.named("index")
-VECTOR_END = R4.named("vector's end")
-NEXT_WEIGHTS = R5.named("packed weights")
+WEIGHTS, PRODUCT, CODE = Reg(0, "weights"), Reg(1, "product"), Reg(2, "input")
+INDEX = Reg(3, "index")
+VECTOR_END = Reg(4, "vector's end")
+NEXT_WEIGHTS = Reg(5, "packed weights")
 
 
 class MatvecParameters(NamedTuple, Generic[Word]):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from smidgen.cortex_m.assembler import LR, R1, R4, R5, R6, R7, R8, R9, Routine
+from smidgen.cortex_m.assembler import LR, R7, Reg, Routine
 from smidgen.cortex_m.kernels.access import set_constant, store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, keep
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Requantizer, centered_limits, clamp
@@ -21,10 +21,10 @@ from smidgen.cortex_m.kernels.strides import elementwise_leads
 from smidgen.ir import ops
 from smidgen.ir.ops.normalize import RSQRT, SPREAD_BITS
 
-OUTPUT, TOTAL, CENTER = R1.named("output"), R4.named("sum"), R5.named("center")
-FACTOR, SHIFT, MULTIPLIER = R4.named("factor"), R5.named("shift"), R6.named("multiplier")
-SPARE, ADDEND = R7, R8.named("addend")
-LEAST, GREATEST = R9.named("least value"), LR.named("greatest value")
+OUTPUT, TOTAL, CENTER = Reg(1, "output"), Reg(4, "sum"), Reg(5, "center")
+FACTOR, SHIFT, MULTIPLIER = Reg(4, "factor"), Reg(5, "shift"), Reg(6, "multiplier")
+SPARE, ADDEND = R7, Reg(8, "addend")
+LEAST, GREATEST = Reg(9, "least value"), LR.named("greatest value")
 
 _USUAL_RAISES = 3
 """For pricing: how often a sum of squares is tested before it fills its word."""

@@ -40,7 +40,6 @@ from smidgen.cortex_m.assembler import (
     R7,
     R8,
     R9,
-    R10,
     R11,
     R12,
     Assembler,
@@ -48,6 +47,7 @@ from smidgen.cortex_m.assembler import (
     Mem,
     Reg,
     Routine,
+    registers,
 )
 from smidgen.cortex_m.kernels.armv6m import thresholds
 from smidgen.cortex_m.kernels.armv6m.access import (
@@ -57,7 +57,6 @@ from smidgen.cortex_m.kernels.armv6m.access import (
     compare_word,
     copy_word,
     keep,
-    low_registers,
     read_parameters,
 )
 from smidgen.cortex_m.kernels.armv6m.cursor import (
@@ -69,11 +68,11 @@ from smidgen.cortex_m.kernels.armv6m.cursor import (
 from smidgen.cortex_m.kernels.armv6m.spans import CONTROLS, LONGEST, Control
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 
-WEIGHT = R4.named("weight")
-PACKED = R5.named("packed words")
-NEXT_WEIGHTS = R6.named("packed weights")
-SAVED = R7.named("saved sums")
-CONTROL = R12.named("control byte")
+WEIGHT = Reg(4, "weight")
+PACKED = Reg(5, "packed words")
+NEXT_WEIGHTS = Reg(6, "packed weights")
+SAVED = Reg(7, "saved sums")
+CONTROL = Reg(12, "control byte")
 
 _PACK_UNROLL = 4
 _PACK_STEP_BYTES = 12
@@ -148,7 +147,7 @@ class _Generator:
             "Arguments: input, output, scratch, parameters, records and weights.",
         )
         self.pairs, self.width, self.tap_bytes = pairs, width, 4 * pairs
-        self.words = low_registers(pairs, "products")
+        self.words = registers("products", *range(pairs))
         self.sums = [register.named("sums") for register in HIGH[:pairs]]
 
         self.input, self.output, self.packed = keep(asm, R0, R1, R2)
@@ -197,7 +196,7 @@ class _Generator:
     def _pack_tile(self) -> None:
         """Pack each pair's windows. Within a run the taps come out last first."""
         asm = self.asm
-        last, entry, lead_in = R10.named("run's last byte"), R11, R12
+        last, entry, lead_in = Reg(10, "run's last byte"), R11, R12
         upper, upper_stride, index, to, word, spare = R2, R7, R3, R4, R5, R6
         asm.comment("A run enters the unrolled loop so far down that it ends with a whole turn.")
         asm.ldr(R0, self.windows.run_bytes)

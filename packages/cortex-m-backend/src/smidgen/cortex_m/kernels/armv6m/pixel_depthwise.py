@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, R10, R11, Routine
+from smidgen.cortex_m.assembler import Reg, Routine
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, set_constant, store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, load_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import (
@@ -26,10 +26,10 @@ from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Output
 from smidgen.cortex_m.kernels.weights import Channels
 
-_INPUT, _OUTPUT, _WEIGHTS = R0.named("first tap"), R1.named("output"), R2.named("weights")
-_SUM, _SETTINGS, _OFFSET = R3.named("sum"), R4.named("settings"), R7.named("tap's offset")
-_CODE, _WEIGHT, _CHANNELS = R5.named("input"), R6.named("weight"), R8.named("channels")
-_ZERO_POINT, _LOW, _HIGH = R9.named("zero point"), R10.named("lowest"), R11.named("highest")
+_INPUT, _OUTPUT, _WEIGHTS = Reg(0, "first tap"), Reg(1, "output"), Reg(2, "weights")
+_SUM, _SETTINGS, _OFFSET = Reg(3, "sum"), Reg(4, "settings"), Reg(7, "tap's offset")
+_CODE, _WEIGHT, _CHANNELS = Reg(5, "input"), Reg(6, "weight"), Reg(8, "channels")
+_ZERO_POINT, _LOW, _HIGH = Reg(9, "zero point"), Reg(10, "lowest"), Reg(11, "highest")
 
 _MOST_PIXELS = 4
 _MOST_TAPS = 32

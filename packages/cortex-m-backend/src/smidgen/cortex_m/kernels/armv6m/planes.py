@@ -15,19 +15,18 @@ from smidgen.cortex_m.assembler import (
     LR,
     R0,
     R1,
-    R4,
     R5,
     R6,
-    R7,
     R8,
-    R9,
     R10,
     R11,
     R12,
     Assembler,
     Mem,
+    Reg,
+    registers,
 )
-from smidgen.cortex_m.kernels.armv6m.access import compare_word, copy_word, load_code, low_registers
+from smidgen.cortex_m.kernels.armv6m.access import compare_word, copy_word, load_code
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Axis
 
@@ -37,8 +36,8 @@ _BAND_BYTES = 1200
 _UNROLLED_WORDS, _WORDS_IN_A_TURN = 16, 12
 """The longest run that is loaded without a loop, and what a longer one's loop loads at a time."""
 
-SOURCE, ZERO, STEP, TO = R4.named("source"), R5, R6.named("source step"), R7.named("plane")
-TWO_STEPS, ROW, ROW_BYTES, IMAGE, END = R8, R9.named("row's offset"), R10, R11, R12
+SOURCE, ZERO, STEP, TO = Reg(4, "source"), R5, Reg(6, "source step"), Reg(7, "plane")
+TWO_STEPS, ROW, ROW_BYTES, IMAGE, END = R8, Reg(9, "row's offset"), R10, R11, R12
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ class PlaneLoader:
         words = plane.kept_rows * plane.pitch
         if words:
             asm.add_constant(SOURCE, TO, plane.nbytes - 4 * words)
-        carriers = low_registers(4, "")
+        carriers = registers("", 0, 1, 2, 3)
         turns, rest = divmod(words, 8)
         if turns:
             with asm.loop(R6, turns):
@@ -268,7 +267,7 @@ class PlaneLoader:
         self._load_words(count, more=False)
 
     def _load_words(self, count: int, *, more: bool) -> None:
-        asm, words = self._asm, low_registers(4, "")
+        asm, words = self._asm, registers("", 0, 1, 2, 3)
         for done in range(0, count, 4):
             for index, word in enumerate(words[: count - done]):
                 load_code(asm, word, SOURCE[STEP if index % 2 else ZERO], self._width)

@@ -15,7 +15,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Mem
+from smidgen.cortex_m.assembler import R0, Mem, Reg
 from smidgen.cortex_m.kernels.access import add_to, set_constant, store_code
 from smidgen.cortex_m.kernels.armv6m.access import add_word, assembler_for, keep, load_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Requantizer, centered_limits
@@ -24,10 +24,10 @@ from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Declined, Kernel, Layer, Loop, Offer
 from smidgen.ir import ops
 
-FIRST, OUTPUT, RESULT = R0.named("first tap"), R1.named("output"), R2.named("result")
-CODE, INDEX, ROW = R3.named("code"), R4.named("index"), R5.named("row of taps")
-ACROSS, MULTIPLIER = R6.named("column step"), R7.named("multiplier")
-PIXEL_END, LAST_TAP = R8.named("pixel's end"), R9.named("last tap of a row")
+FIRST, OUTPUT, RESULT = Reg(0, "first tap"), Reg(1, "output"), Reg(2, "result")
+CODE, INDEX, ROW = Reg(3, "code"), Reg(4, "index"), Reg(5, "row of taps")
+ACROSS, MULTIPLIER = Reg(6, "column step"), Reg(7, "multiplier")
+PIXEL_END, LAST_TAP = Reg(8, "pixel's end"), Reg(9, "last tap of a row")
 
 _UNROLLED_TAPS = 9
 

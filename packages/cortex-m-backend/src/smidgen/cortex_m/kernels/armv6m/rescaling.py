@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R10, R11, R12, Assembler, Reg, Thumb2Assembler
+from smidgen.cortex_m.assembler import Assembler, Reg, Thumb2Assembler
 from smidgen.cortex_m.kernels.access import set_constant
 from smidgen.cortex_m.kernels.kernel import Data, Declined
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
@@ -132,7 +132,7 @@ class Saturation:
     limits: Pair
     clips: tuple[bool, bool] = (True, True)
 
-    LIMITS = R11.named("lowest code"), R12.named("highest code")
+    LIMITS = Reg(11, "lowest code"), Reg(12, "highest code")
 
     def _bits(self, asm: Assembler) -> int | None:
         """Those for `ssat`, if that can do it."""
@@ -190,7 +190,7 @@ class Requantizer:
     limits: Pair
     offset: int = 0
 
-    ADDEND = R10.named("addend")
+    ADDEND = Reg(10, "addend")
 
     @property
     def _products(self) -> list[int]:

@@ -22,10 +22,6 @@ from smidgen.cortex_m.assembler import (
     R3,
     R4,
     R5,
-    R6,
-    R7,
-    R8,
-    R9,
     Mem,
     Reg,
     Routine,
@@ -48,10 +44,10 @@ from smidgen.cortex_m.kernels.kernel import (
 )
 from smidgen.ir import ops
 
-_SOURCES = R0.named("first source"), R1.named("second source")
-_WEIGHTS = R2.named("first weight"), R3.named("second weight")
-_TARGET, _MULTIPLIER, _LOOP_END = R6.named("target"), R7.named("multiplier"), R8.named("loop's end")
-_TAPS, _OFFSET = R9.named("taps"), R7.named("what the zero point takes away")
+_SOURCES = Reg(0, "first source"), Reg(1, "second source")
+_WEIGHTS = Reg(2, "first weight"), Reg(3, "second weight")
+_TARGET, _MULTIPLIER, _LOOP_END = Reg(6, "target"), Reg(7, "multiplier"), Reg(8, "loop's end")
+_TAPS, _OFFSET = Reg(9, "taps"), Reg(7, "what the zero point takes away")
 
 _UNROLL = 4
 _MOST_SHRINKING = 8

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from smidgen.cortex_m.assembler import R0, R2, R3, Assembler, Reg
+from smidgen.cortex_m.assembler import Assembler, Reg
 from smidgen.cortex_m.kernels.armv6m.access import load_code
 
-ROW_END, INDEX, CODE = R0.named("row's end"), R2.named("index"), R3.named("code")
+ROW_END, INDEX, CODE = Reg(0, "row's end"), Reg(2, "index"), Reg(3, "code")
 
 
 @contextmanager

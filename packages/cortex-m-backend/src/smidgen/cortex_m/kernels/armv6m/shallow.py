@@ -27,8 +27,6 @@ from smidgen.cortex_m.assembler import (
     R4,
     R5,
     R6,
-    R7,
-    R8,
     R9,
     R10,
     R11,
@@ -37,10 +35,10 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
     Thumb2Assembler,
+    registers,
 )
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, set_constant
 from smidgen.cortex_m.kernels.armv6m.access import (
-    HIGH,
     address_of,
     compare_word,
     keep,
@@ -60,10 +58,10 @@ from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.kernel import Kernel
 from smidgen.cortex_m.kernels.tiling import Tiling
 
-_WORDS = tuple(register.named("staged word") for register in (R0, R1, R2))
-_PRODUCT, _WEIGHTS = R3.named("product"), (R4.named("weights"), R5.named("weights"))
-_OUTPUT, _NEXT_WEIGHTS = R6.named("output"), R7.named("next weights")
-_SUMS = [[register.named("sum") for register in channel] for channel in (HIGH[:3], HIGH[3:])]
+_WORDS = registers("staged word", 0, 1, 2)
+_PRODUCT, _WEIGHTS = Reg(3, "product"), (Reg(4, "weights"), Reg(5, "weights"))
+_OUTPUT, _NEXT_WEIGHTS = Reg(6, "output"), Reg(7, "next weights")
+_SUMS = registers("sum", 8, 9, 10), registers("sum", 11, 12, 14)
 
 _PIXELS = len(_WORDS)
 _STEP_BYTES = 4 * _PIXELS
@@ -172,7 +170,7 @@ class _Generator:
         asm.comment("The first tile may be short. The next one overwrites its other outputs.")
         set_constant(asm, tile_pixels, tiling.short_tile, R0)
         with asm.loop(asm.local(), tiling.tiles, spare=R0):
-            pixels_left, column = R8.named("pixels left"), R7.named("staged column")
+            pixels_left, column = Reg(8, "pixels left"), Reg(7, "staged column")
             asm.ldr(pixels_left, tile_pixels)
             asm.constant(R0, shape.pixel_bytes)
             asm.ldr(R1, self.output)

@@ -15,22 +15,7 @@ from contextlib import nullcontext
 
 import torch
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    Reg,
-    Routine,
-    Thumb2Assembler,
-)
+from smidgen.cortex_m.assembler import LR, R2, R3, R4, Reg, Routine, Thumb2Assembler
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for, keep, load_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import TOO_FINE, Requantizer
@@ -50,9 +35,9 @@ from smidgen.cortex_m.kernels.tables import drop_powers
 from smidgen.ir import ops
 from smidgen.ir.ops.softmax import PROBABILITY_BITS, PRODUCT_SHIFT, RECIPROCAL
 
-INPUT, OUTPUT, LARGEST, POWERS = R0.named("input"), R1.named("output"), R4, R4.named("powers")
-SHIFT, TOTAL, MULTIPLIER = R5.named("shift"), R6.named("sum"), R7.named("multiplier")
-LOOP_END, HALF = R8.named("loop's end"), R9.named("rounding")
+INPUT, OUTPUT, LARGEST, POWERS = Reg(0, "input"), Reg(1, "output"), R4, Reg(4, "powers")
+SHIFT, TOTAL, MULTIPLIER = Reg(5, "shift"), Reg(6, "sum"), Reg(7, "multiplier")
+LOOP_END, HALF = Reg(8, "loop's end"), Reg(9, "rounding")
 
 _LARGEST_POWER, _LARGEST_DROP = 32767, 255
 

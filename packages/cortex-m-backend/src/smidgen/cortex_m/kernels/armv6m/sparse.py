@@ -29,17 +29,11 @@ from smidgen.cortex_m.assembler import (
     R1,
     R2,
     R3,
-    R4,
     R5,
     R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
     Assembler,
     Mem,
+    Reg,
     Routine,
     Thumb2Assembler,
 )
@@ -65,9 +59,9 @@ ENTRY_BYTES = MARK_BYTES = 8
 
 LISTING = Ladder("listing", rung_bytes=14)
 
-_OFFSET, _INDEX, _SOURCE = R1.named("offset"), R2.named("index"), R3.named("source")
-_LIST, _SUM, _RUN_END = R4.named("list"), R5.named("sum of values"), R7.named("run's end")
-_INPUT_ZERO_POINT = R6.named("input's zero point")
+_OFFSET, _INDEX, _SOURCE = Reg(1, "offset"), Reg(2, "index"), Reg(3, "source")
+_LIST, _SUM, _RUN_END = Reg(4, "list"), Reg(5, "sum of values"), Reg(7, "run's end")
+_INPUT_ZERO_POINT = Reg(6, "input's zero point")
 
 
 class ListParameters(NamedTuple, Generic[Word]):
@@ -203,8 +197,8 @@ class _Generator:
     def _list_columns(self) -> None:
         """List columns, with their marks from r3 on for r1 bytes. Prepares for `_pixel`."""
         asm, lists, windows = self.asm, self.lists, self.windows
-        y, column_start, column_end = R8.named("y"), R9.named("column"), R10.named("column's end")
-        entry, marks_end, mark = R11.named("entry"), R12.named("marks' end"), LR.named("next mark")
+        y, column_start, column_end = Reg(8, "y"), Reg(9, "column"), Reg(10, "column's end")
+        entry, marks_end, mark = Reg(11, "entry"), Reg(12, "marks' end"), LR.named("next mark")
         asm.mov(mark, R3)
         asm.adds(R3, R3, R1)
         asm.mov(marks_end, R3)
@@ -271,8 +265,8 @@ class _Generator:
     def _pixel(self) -> None:
         """All outputs of the window from r3 to `_LIST`, with `_SUM`, which ends at `_INDEX`."""
         asm, block, ladder = self.asm, self.block, entries_ladder(self.block)
-        whole, upper, entry, next_entry, end = R0, R1, R2, R4.named("next entry"), R5
-        rows = R6.named("rows of weights"), R7.named("their second words")
+        whole, upper, entry, next_entry, end = R0, R1, R2, Reg(4, "next entry"), R5
+        rows = Reg(6, "rows of weights"), Reg(7, "their second words")
         to_records, state = asm.local(), asm.local(6 * 4)
         asm.comment("Note what every block starts from. Offsets end where a block's rows do.")
         block.starting_values(asm, _SUM, whole, upper)

@@ -18,22 +18,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R12,
-    Assembler,
-    Mem,
-    Reg,
-)
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R7, R8, R12, Assembler, Mem, Reg
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.access import address_of, copy_word, pack_words
 from smidgen.cortex_m.kernels.armv6m.rescaling import (
@@ -54,9 +39,9 @@ _PLAIN_BIT = 14
 FEW_PIXELS = 256
 """With more, thresholds save so much that no kernel goes without them."""
 
-MULTIPLIER, SETTINGS = R4.named("multiplier"), R5.named("shift and flags")
-OUTPUT, SPARE = R6.named("output"), R7
-LENGTH, ADDEND = R12.named("unsaturated length"), LR.named("rounding addend")
+MULTIPLIER, SETTINGS = Reg(4, "multiplier"), Reg(5, "shift and flags")
+OUTPUT, SPARE = Reg(6, "output"), R7
+LENGTH, ADDEND = Reg(12, "unsaturated length"), LR.named("rounding addend")
 
 
 class Records(NamedTuple):

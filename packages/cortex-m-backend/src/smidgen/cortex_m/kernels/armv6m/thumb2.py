@@ -31,6 +31,7 @@ from smidgen.cortex_m.assembler import (
     Reg,
     Routine,
     Thumb2Assembler,
+    registers,
 )
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.access import (
@@ -53,12 +54,12 @@ from smidgen.cortex_m.kernels.armv6m.dual import BLOCK, CORRECTED_BIT, RAISE, Me
 from smidgen.cortex_m.kernels.armv6m.rescaling import rescale_by_settings
 from smidgen.cortex_m.kernels.counts import ceil_div
 
-_WORDS = tuple(register.named("staged word") for register in (R0, R1, R2))
-_PRODUCT, _WEIGHTS = R3.named("product"), (R4.named("weights"), R5.named("weights"))
-_STAGED, _NEXT_WEIGHTS = R6.named("next staged words"), R7.named("next weights")
-_OUTPUT, _STRIDE, _ZERO_POINT = R0.named("output"), R1.named("stride"), R2.named("zero point")
-_SETTINGS, _MULTIPLIER, _LOWER = R3.named("settings"), R4.named("multiplier"), R5
-_SUMS = [[register.named("sum") for register in channel] for channel in (HIGH[:3], HIGH[3:])]
+_WORDS = registers("staged word", 0, 1, 2)
+_PRODUCT, _WEIGHTS = Reg(3, "product"), (Reg(4, "weights"), Reg(5, "weights"))
+_STAGED, _NEXT_WEIGHTS = Reg(6, "next staged words"), Reg(7, "next weights")
+_OUTPUT, _STRIDE, _ZERO_POINT = Reg(0, "output"), Reg(1, "stride"), Reg(2, "zero point")
+_SETTINGS, _MULTIPLIER, _LOWER = Reg(3, "settings"), Reg(4, "multiplier"), R5
+_SUMS = registers("sum", 8, 9, 10), registers("sum", 11, 12, 14)
 
 _EVEN_BYTES, _BYTE_OFFSETS = 0x00FF00FF, 0x00800080
 

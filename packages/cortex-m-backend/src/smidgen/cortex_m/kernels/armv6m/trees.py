@@ -10,24 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Assembler,
-    Routine,
-)
+from smidgen.cortex_m.assembler import LR, R1, R3, R4, Assembler, Reg, Routine
 from smidgen.cortex_m.kernels.armv6m.access import assembler_for
 from smidgen.cortex_m.kernels.kernel import Argument, Call, Declined, Kernel, Layer, Loop, Offer
 from smidgen.cortex_m.kernels.portable.trees import pair_calls, row_buffers
@@ -35,11 +18,11 @@ from smidgen.cortex_m.kernels.tree_tables import TEST_FLAG_BITS, Walks, tree_tab
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import ops
 
-FEATURES, TREE = R0.named("features"), R2.named("tree")
-SPLIT, THRESHOLD, WORD = R1.named("split"), R3.named("threshold"), R4.named("test and link")
-VALUE, INFINITY, TERM = R5.named("feature"), R6.named("infinity"), R7.named("term's offset")
-OUTPUT, SPLITS, TERMS = R8.named("output"), R9.named("splits"), R10.named("terms")
-WEIGHTS, LAST = R11.named("weights"), R12.named("end of the trees")
+FEATURES, TREE = Reg(0, "features"), Reg(2, "tree")
+SPLIT, THRESHOLD, WORD = Reg(1, "split"), Reg(3, "threshold"), Reg(4, "test and link")
+VALUE, INFINITY, TERM = Reg(5, "feature"), Reg(6, "infinity"), Reg(7, "term's offset")
+OUTPUT, SPLITS, TERMS = Reg(8, "output"), Reg(9, "splits"), Reg(10, "terms")
+WEIGHTS, LAST = Reg(11, "weights"), Reg(12, "end of the trees")
 
 _INFINITY_BITS = 0x7F800000
 _FRACTION_BITS = 23
@@ -183,7 +166,7 @@ def _find_leaf(asm: Assembler, *, votes: bool) -> None:
 
 
 def _count_vote(asm: Assembler) -> None:
-    address, count = TERM, R3.named("count")
+    address, count = TERM, Reg(3, "count")
     asm.add(TERM, TERM, TERMS)
     asm.ldrh(address, TERM[0])
     asm.lsls(address, address, 1)
@@ -194,7 +177,7 @@ def _count_vote(asm: Assembler) -> None:
 
 
 def _votes_to_sums(asm: Assembler, trees: int, outputs: int, *, paired: bool) -> None:
-    output, table, count = R1.named("next output"), R0.named("sums of votes"), R3.named("count")
+    output, table, count = Reg(1, "next output"), Reg(0, "sums of votes"), Reg(3, "count")
     asm.mov(output, OUTPUT)
     asm.mov(table, WEIGHTS)
     if paired:
@@ -210,7 +193,7 @@ def _votes_to_sums(asm: Assembler, trees: int, outputs: int, *, paired: bool) ->
 
 
 def _add_leaf(asm: Assembler) -> None:
-    spare, total, weight, address = R1, R3.named("sum"), R4.named("weight"), LR.named("sum's place")
+    spare, total, weight, address = R1, Reg(3, "sum"), Reg(4, "weight"), LR.named("sum's place")
     next_term = asm.place("term")
     asm.mov(spare, TERMS)
     asm.ldrh(spare, spare[TERM])
@@ -238,7 +221,7 @@ def _add_floats(asm: Assembler) -> None:
     The smaller one's significand is shifted to the larger one's exponent and added to its bits.
     That is the result unless it changes the exponent. `rest` holds what was shifted out.
     """
-    spare, large, small, gap, rest = R1, R3, R4, R5.named("gap of exponents"), R6.named("rest")
+    spare, large, small, gap, rest = R1, R3, R4, Reg(5, "gap of exponents"), Reg(6, "rest")
     rounding, normalize, done = map(asm.label, ("round", "normalize", "added"))
     asm.lsls(spare, large, 1)
     asm.lsls(gap, small, 1)

@@ -25,22 +25,15 @@ from smidgen.cortex_m.assembler import (
     R2,
     R3,
     R4,
-    R5,
     R6,
     R7,
-    R8,
-    R9,
     Mem,
+    Reg,
     Routine,
     Thumb2Assembler,
 )
 from smidgen.cortex_m.kernels.access import set_constant, store_code
-from smidgen.cortex_m.kernels.armv6m.access import (
-    add_word,
-    assembler_for,
-    keep,
-    read_parameters,
-)
+from smidgen.cortex_m.kernels.armv6m.access import add_word, assembler_for, keep, read_parameters
 from smidgen.cortex_m.kernels.armv6m.cursor import (
     RUN_STRIDE,
     CursorParameters,
@@ -53,11 +46,11 @@ from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Argument, Call, Kernel, Layer, Loop, Scratch
 from smidgen.cortex_m.kernels.packing import parameter_words
 
-_FIRST, _OUTPUT, _TAP = R0.named("first word"), R1.named("output"), R2.named("next tap")
-_WORD, _WHOLE, _ODD = R3.named("word"), R4.named("whole"), R5.named("odd")
-_SIGNS, _EVEN_BYTES = R6.named("sign bits"), R7.named("even bytes")
-_PIXEL_END = R8.named("pixel's end")
-_TAP_STEP = R9.named("tap step")
+_FIRST, _OUTPUT, _TAP = Reg(0, "first word"), Reg(1, "output"), Reg(2, "next tap")
+_WORD, _WHOLE, _ODD = Reg(3, "word"), Reg(4, "whole"), Reg(5, "odd")
+_SIGNS, _EVEN_BYTES = Reg(6, "sign bits"), Reg(7, "even bytes")
+_PIXEL_END = Reg(8, "pixel's end")
+_TAP_STEP = Reg(9, "tap step")
 _RUN_END = LR.named("run's end")
 
 _LANES = 4

@@ -19,9 +19,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R10, Routine
+from smidgen.cortex_m.assembler import LR, R0, R2, R3, Reg, Routine, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry
@@ -30,7 +30,7 @@ from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
-_INPUT, _WEIGHTS, _LOW_BYTES = R0.named("input"), R1.named("weights"), R10.named("low bytes")
+_INPUT, _WEIGHTS, _LOW_BYTES = Reg(0, "input"), Reg(1, "weights"), Reg(10, "low bytes")
 _POOL = registers("", 2, 3, 4, 5, 6, 7, 8, 9)
 _LOW, _HIGH = registers("sum", 11, 12)
 _UNROLL = 18

@@ -12,9 +12,9 @@ from functools import lru_cache
 
 import torch
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R3, Reg, Routine
+from smidgen.cortex_m.assembler import LR, R3, Reg, Routine, registers
 from smidgen.cortex_m.kernels.dsp import lanes
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import (
@@ -37,8 +37,8 @@ from smidgen.ir import Quant, TensorType, ops
 from smidgen.ir.ops.arithmetic import AddPlan
 from smidgen.ir.types import Pair
 
-SOURCES = R0.named("first input"), R1.named("second input")
-_COUNTER = R3.named("words left")
+SOURCES = Reg(0, "first input"), Reg(1, "second input")
+_COUNTER = Reg(3, "words left")
 _POOL = registers("", 4, 5, 6, 7, 12)
 _UNROLL = 4
 

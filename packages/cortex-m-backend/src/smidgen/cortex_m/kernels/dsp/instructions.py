@@ -9,16 +9,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler
+from smidgen.cortex_m.assembler import Mem, Opcode, Reg, Shifted, Thumb2Assembler, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.loop_nest import in_turns
 from smidgen.cortex_m.targets import Target
-
-
-def registers(role: str, *numbers: int) -> tuple[Reg, ...]:
-    """Several registers with one role; 14 is lr."""
-    return tuple(Reg(number, role) for number in numbers)
-
 
 FREE_REGISTERS = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14)
 """What a loop with two pointers has left."""

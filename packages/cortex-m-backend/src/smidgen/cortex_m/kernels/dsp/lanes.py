@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from smidgen.cortex_m.assembler import R2, Reg
+from smidgen.cortex_m.assembler import Reg, registers
 from smidgen.cortex_m.kernels.access import store_code
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.packing import in_each_lane
 
-OUTPUT = R2.named("output")
+OUTPUT = Reg(2, "output")
 CONSTANTS = registers("constant", 8, 9, 10, 11)
 
 

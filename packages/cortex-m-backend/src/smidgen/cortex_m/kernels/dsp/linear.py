@@ -13,9 +13,9 @@ from functools import lru_cache
 
 import torch
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R9, R10, R11, R12, Routine
+from smidgen.cortex_m.assembler import LR, Reg, Routine, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, widening_order
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import Pairing, PairRegisters
 from smidgen.cortex_m.kernels.geometry import Geometry
@@ -23,12 +23,12 @@ from smidgen.cortex_m.kernels.kernel import OVERFLOW, Call, Input, Kernel, Offer
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
-_INPUT, _OUTPUT, _WEIGHTS = R0.named("input"), R1.named("output"), R2.named("weights")
-_WORDS_LEFT, _CHANNELS_LEFT = R9.named("words left"), R9.named("channels left")
+_INPUT, _OUTPUT, _WEIGHTS = Reg(0, "input"), Reg(1, "output"), Reg(2, "weights")
+_WORDS_LEFT, _CHANNELS_LEFT = Reg(9, "words left"), Reg(9, "channels left")
 _POOL = registers("", 3, 4, 5, 6, 7, 8)
 _SUMS = (
-    PairRegisters(R10.named("sum"), R11.named("sum")),
-    PairRegisters(R12.named("sum"), LR.named("sum")),
+    PairRegisters(Reg(10, "sum"), Reg(11, "sum")),
+    PairRegisters(Reg(12, "sum"), LR.named("sum")),
 )
 _UNROLL = 8
 

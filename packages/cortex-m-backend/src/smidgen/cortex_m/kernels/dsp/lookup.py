@@ -7,8 +7,8 @@ from functools import cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R6, R7, R12, Routine
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.assembler import Reg, Routine, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output
 from smidgen.cortex_m.kernels.tables import centered_table
@@ -43,13 +43,13 @@ def _routine(unroll: int, core: Target) -> Routine:
     asm = DspAssembler(
         "interpolate", "(input, output, turns, the table's middle): int16 codes.", core
     )
-    source, target, entries = R0.named("input"), R1.named("output"), R3.named("table")
-    spread, whole, half = R6.named("65535"), R7.named("128"), R12.named("64")
+    source, target, entries = Reg(0, "input"), Reg(1, "output"), Reg(3, "table")
+    spread, whole, half = Reg(6, "65535"), Reg(7, "128"), Reg(12, "64")
     unit = 1 << TABLE_FRACTION_BITS
     for register, value in ((spread, 0xFFFF), (whole, unit), (half, unit // 2)):
         asm.constant(register, value)
     asm.comment("blend the two entries around each code")
-    with asm.loop(R2.named("turns"), turns="turns"), asm.scheduled(_POOL):
+    with asm.loop(Reg(2, "turns"), turns="turns"), asm.scheduled(_POOL):
         for _ in range(0, unroll, 2):  # two at a time, so that neither waits for its entries
             codes = [asm.value("code, weights") for _ in range(min(unroll, 2))]
             pairs = [asm.value("two entries") for _ in codes]

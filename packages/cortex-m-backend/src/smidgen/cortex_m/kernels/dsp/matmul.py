@@ -16,10 +16,10 @@ from functools import lru_cache
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R7, Reg, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import MovingPointer, add_to
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import PairRegisters
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
@@ -41,14 +41,14 @@ from smidgen.cortex_m.kernels.timing import unaligned
 from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import MatMul
 
-_WIDENED, _SOURCE, _CENTERING = R0.named("widened"), R1.named("source"), R7.named("centering")
+_WIDENED, _SOURCE, _CENTERING = Reg(0, "widened"), Reg(1, "source"), Reg(7, "centering")
 _LEFT = registers("left", 2, 3, 4)
 _POOL = registers("", 2, 3, 4, 5, 6)
 _SUMS = [
     PairRegisters(Reg(low, "sum"), Reg(high, "sum")) for low, high in ((8, 9), (10, 11), (12, 14))
 ]
-_OUTPUT, _COUNTER = R2.named("output"), R3.named("items left")
-_MULTIPLIER, _ADDEND = R4.named("multiplier"), R5.named("addend")
+_OUTPUT, _COUNTER = Reg(2, "output"), Reg(3, "items left")
+_MULTIPLIER, _ADDEND = Reg(4, "multiplier"), Reg(5, "addend")
 _UNROLL = 8
 
 
@@ -155,7 +155,7 @@ class _Writer:
         asm.ldr(_SOURCE, self._left)
         asm.ldr(_WIDENED, self._scratch)
         asm.ldr(_CENTERING, self._centerings)
-        asm.repeat(plan.depth // 4, 1, R5.named("words left"), lambda _: widen(whole_word=True))
+        asm.repeat(plan.depth // 4, 1, Reg(5, "words left"), lambda _: widen(whole_word=True))
         for _ in range(plan.depth % 4):
             widen(whole_word=False)
 

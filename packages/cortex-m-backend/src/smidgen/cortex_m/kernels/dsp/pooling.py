@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R6, R7, R12, Mem, Reg, Routine
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, Mem, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import MovingPointer
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.dsp.small_pools import Halves, small_pool
@@ -39,9 +39,9 @@ from smidgen.cortex_m.kernels.timing import unaligned
 from smidgen.cortex_m.targets import Target
 from smidgen.ir.ops import AvgPool2d, MaxPool2d
 
-_ROW, _WORD, _OUTPUT = R1.named("row start"), R2.named("word"), R6.named("output")
-_ROWS_LEFT, _TAPS_LEFT = R7.named("rows left"), LR.named("taps left")
-_CHANNELS_LEFT = R12.named("channels left")
+_ROW, _WORD, _OUTPUT = Reg(1, "row start"), Reg(2, "word"), Reg(6, "output")
+_ROWS_LEFT, _TAPS_LEFT = Reg(7, "rows left"), LR.named("taps left")
+_CHANNELS_LEFT = Reg(12, "channels left")
 _SUMS = registers("sum", 3, 4, 5, 9)
 _MULTIPLIER, _ADDEND = _SUMS[2].named("multiplier"), _SUMS[3].named("addend")
 _UNROLL = 9
@@ -173,7 +173,7 @@ def _average_word(asm: DspAssembler, plan: _PoolPlan, scaling: Scaling, paramete
         asm.mov(total, _SUMS[0])
     _reduce_window(asm, plan)
     asm.comment("rescale and store")
-    multiplier, addend = R1.named("multiplier"), R2.named("addend")
+    multiplier, addend = Reg(1, "multiplier"), Reg(2, "addend")
     asm.ldr(_WORD, parameters)
     asm.ldrd(multiplier, addend, _WORD[4])
     for total in plan.sums:

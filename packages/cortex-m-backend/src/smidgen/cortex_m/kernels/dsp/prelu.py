@@ -14,10 +14,10 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, Routine
+from smidgen.cortex_m.assembler import LR, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.kernel import OVERFLOW, Call, Input, Kernel, Layer, Offer, Output
 from smidgen.cortex_m.kernels.packing import Record, Words, in_each_lane
@@ -26,7 +26,7 @@ from smidgen.cortex_m.kernels.timing import unaligned
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import ops
 
-_INPUT, _OUTPUT, _SLOPES = R0.named("input"), R1.named("output"), R2.named("slopes")
+_INPUT, _OUTPUT, _SLOPES = Reg(0, "input"), Reg(1, "output"), Reg(2, "slopes")
 _ZERO_POINT, _ABOVE, _ADDEND = _CONSTANTS = registers("constant", 10, 11, 12)
 _POOL = registers("", 4, 5, 6, 7, 8, 9)
 _UNROLLED_WORDS = 8
@@ -88,5 +88,5 @@ def _routine(
     asm.str_(_SLOPES, first_slope)
     with asm.loop(LR.named("pixels left"), pixels):
         asm.ldr(_SLOPES, first_slope)
-        asm.repeat(channels, per_word * unroll, R3.named("words left"), elements)
+        asm.repeat(channels, per_word * unroll, Reg(3, "words left"), elements)
     return asm.finish()

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R4, R5, R12, Reg
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.assembler import LR, R4, R5, Reg, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.pairs import can_share_halfwords, fitting_signs
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import Data
@@ -32,8 +32,8 @@ from smidgen.cortex_m.kernels.weights import Channels
 QUAD = 4
 HIGH_BYTES = 0xFF00FF00
 
-_PACKED, _WIDENED = R0.named("packed weights"), R1.named("widened weights")
-_MASK, _COUNTER = R12.named("high bytes"), LR.named("steps left")
+_PACKED, _WIDENED = Reg(0, "packed weights"), Reg(1, "widened weights")
+_MASK, _COUNTER = Reg(12, "high bytes"), LR.named("steps left")
 _POOL = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)
 
 _PACKED_WORDS_IN_A_STEP = 2

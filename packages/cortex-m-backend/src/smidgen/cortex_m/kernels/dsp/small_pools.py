@@ -14,9 +14,9 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R9, R10, R11, R12, Reg, Routine
+from smidgen.cortex_m.assembler import LR, R2, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, store_code
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Output
@@ -27,9 +27,9 @@ from smidgen.cortex_m.kernels.strides import Stride, merged
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import Rescale
 
-_INPUT, _OUTPUT = R0.named("input"), R1.named("output")
-_START, _MULTIPLIER, _ADDEND = R9.named("start"), R10.named("multiplier"), R11.named("addend")
-_LOW_BYTES = R10.named("low bytes")
+_INPUT, _OUTPUT = Reg(0, "input"), Reg(1, "output")
+_START, _MULTIPLIER, _ADDEND = Reg(9, "start"), Reg(10, "multiplier"), Reg(11, "addend")
+_LOW_BYTES = Reg(10, "low bytes")
 _POOL = registers("", 2, 3, 4, 5, 6, 7, 8)
 
 _MOST_TAPS, _LOADS_IN_A_TURN = 9, 16
@@ -149,7 +149,7 @@ def _routine(pool: _SmallPool, target: Target) -> Routine:
         asm.constant(_ADDEND, halves.addend)
 
     def around_innermost() -> Sequence[int]:
-        return loop_nest(asm, outer[-1:], [_INPUT], innermost, counters=[R12.named("outer turns")])
+        return loop_nest(asm, outer[-1:], [_INPUT], innermost, counters=[Reg(12, "outer turns")])
 
     loop_nest(asm, outer[:-1], [_INPUT], around_innermost, spare=R2)
     return asm.finish()

@@ -9,14 +9,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Mem
+from smidgen.cortex_m.assembler import Mem, Reg, registers
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.kernel import Data
 
-TARGET = R0.named("staged")
-_SOURCE, _COLUMN, _ROW = R1.named("source"), R2.named("column"), R3.named("row")
-_END, _WIDTH = R4.named("end of columns"), R5.named("row width")
+TARGET = Reg(0, "staged")
+_SOURCE, _COLUMN, _ROW = Reg(1, "source"), Reg(2, "column"), Reg(3, "row")
+_END, _WIDTH = Reg(4, "end of columns"), Reg(5, "row width")
 _WORDS = registers("copied", 6, 7, 8, 9, 10, 11, 12, 14)
 _UNROLLED_WORDS = 32
 

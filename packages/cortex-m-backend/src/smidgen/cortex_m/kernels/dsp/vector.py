@@ -19,10 +19,10 @@ from itertools import chain
 
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R11, R12, Mem, Routine
+from smidgen.cortex_m.assembler import LR, R2, R3, R4, Mem, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import add_to
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, widening_order
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.pairs import has_fitting_signs
 from smidgen.cortex_m.kernels.dsp.quads import HIGH_BYTES, QUAD, Quads, middle_word
@@ -35,7 +35,7 @@ from smidgen.cortex_m.kernels.timing import loop_bytes
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
-_ROW, _WEIGHTS, _MASK = R0.named("row"), R1.named("weights"), LR.named("high bytes")
+_ROW, _WEIGHTS, _MASK = Reg(0, "row"), Reg(1, "weights"), LR.named("high bytes")
 _POOL = registers("", 2, 3, 4, 5, 6)
 _SUMS = registers("sum", 7, 8, 9), registers("sum", 10, 11, 12)
 _GROUP = QUAD * len(_SUMS)
@@ -95,7 +95,7 @@ def _routine(quads: Quads, channels: int, parts: int, target: Target) -> Routine
     """`(input, weights, scratch, output)`. Without `parts`, the sums stay in registers."""
     asm = DspAssembler("vector", f"{2 * quads.steps} inputs to {channels} channels", target)
     widened, output, addend, excess, saved = (asm.local() for _ in range(5))
-    channels_left, width = R2.named("channels left"), quads.scaling.width
+    channels_left, width = Reg(2, "channels left"), quads.scaling.width
     most = (loop_bytes(target) - _OTHER_BYTES) // _STEP_BYTES
     head, size, turns = split_steps(quads.steps // max(parts, 1), most)
 
@@ -132,7 +132,7 @@ def _routine(quads: Quads, channels: int, parts: int, target: Target) -> Routine
 
 def _widen_row(asm: DspAssembler, words: int, excess: Mem) -> None:
     """From r0 to r2. Leaves in `excess` what the 128 in the first weights adds to their sums."""
-    target, total, factors = R2.named("widened"), R11.named("excess"), R12.named("128 twice")
+    target, total, factors = Reg(2, "widened"), Reg(11, "excess"), Reg(12, "128 twice")
 
     def widen(count: int) -> None:
         with asm.scheduled(registers("", 3, 4, 5, 6, 7, 8)):

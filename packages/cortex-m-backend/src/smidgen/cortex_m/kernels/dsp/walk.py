@@ -6,17 +6,17 @@ r0  source    r7  tap step    r6, r12  the caller's    r10  column
 
 from __future__ import annotations
 
-from smidgen.cortex_m.assembler import R0, R1, R6, R7, R8, R10, R11, R12, Reg
+from smidgen.cortex_m.assembler import R1, R6, R12, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp import staging
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.windows import Windows
 
-SOURCE, TAP_STEP, ROW_STEP = R0.named("source"), R7.named("tap step"), R8.named("row step")
+SOURCE, TAP_STEP, ROW_STEP = Reg(0, "source"), Reg(7, "tap step"), Reg(8, "row step")
 _KEPT = R6, R12
 """The caller's registers that `WindowWalk.locate` keeps."""
 
-_COLUMN, _ROW, _SPARE = R10.named("column"), R11.named("row"), R1
+_COLUMN, _ROW, _SPARE = Reg(10, "column"), Reg(11, "row"), R1
 
 
 class StagedWindows(Windows):

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Generic, TypeVar
 
-from smidgen.cortex_m.assembler import Q7, Mem, QReg, Reg, SReg
+from smidgen.cortex_m.assembler import Mem, QReg, SReg, registers
 from smidgen.cortex_m.assembler.operands import Register
 from smidgen.cortex_m.kernels.fpu.isa import (
     FLOAT,
@@ -28,7 +28,7 @@ COMPLEX = 2 * FLOAT
 Z = TypeVar("Z")
 """The registers of a complex number."""
 
-_FACTOR_REGISTERS = tuple(Reg(number, "factor") for number in range(8, 13))
+_FACTOR_REGISTERS = registers("factor", 8, 9, 10, 11, 12)
 
 
 class ComplexUnit(ABC, Generic[Z]):
@@ -148,7 +148,7 @@ class VectorComplex(ComplexUnit[QReg]):
     numbers, reach = 2, 508 - COMPLEX
     asm: VectorAssembler
 
-    _IN_HALVES = Q7.named("result")
+    _IN_HALVES = QReg(7, "result")
     """Only a pinned vector has floats that can be named."""
 
     def __init__(self, asm: VectorAssembler) -> None:

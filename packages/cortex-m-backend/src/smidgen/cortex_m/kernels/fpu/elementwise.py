@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, Routine
+from smidgen.cortex_m.assembler import R3, R4, R5, R6, Reg, Routine
 from smidgen.cortex_m.kernels.fpu import scalar_elementwise, vector_elementwise
 from smidgen.cortex_m.kernels.fpu.isa import (
     FLOAT,
@@ -53,7 +53,7 @@ def combine(layer: Layer, op: ops.Add | ops.Mul) -> Iterator[Kernel]:
     else:
         asm = FpuAssembler(f"float_{kind}", summary)
         body = partial(scalar_elementwise.combine_row, asm, _MNEMONICS[kind], row)
-    pointers = R0.named("a"), R1.named("b"), R2.named("output")
+    pointers = Reg(0, "a"), Reg(1, "b"), Reg(2, "output")
     loop_nest(asm, loops, pointers, body, counters=(R4, R5, R6), spare=R3)
     yield _tuned(layer, float_elementwise.combine(layer, op), [asm.finish()])
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, Mem, Reg, Routine
+from smidgen.cortex_m.assembler import R7, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.fpu.butterflies import FACTORS, butterfly
 from smidgen.cortex_m.kernels.fpu.complex_numbers import (
     COMPLEX,
@@ -36,9 +36,9 @@ from smidgen.cortex_m.kernels.portable import fourier
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import ops
 
-_INPUT, _OUTPUT, _SPARE_BUFFER = R0.named("input"), R1.named("output"), R2.named("spare buffer")
-_TWIDDLES = R3.named("twiddles")
-_SOURCE, _TARGET, _RUNS = R4.named("source"), R5.named("target"), R6.named("runs")
+_INPUT, _OUTPUT, _SPARE_BUFFER = Reg(0, "input"), Reg(1, "output"), Reg(2, "spare buffer")
+_TWIDDLES = Reg(3, "twiddles")
+_SOURCE, _TARGET, _RUNS = Reg(4, "source"), Reg(5, "target"), Reg(6, "runs")
 
 
 class _Stage(NamedTuple):

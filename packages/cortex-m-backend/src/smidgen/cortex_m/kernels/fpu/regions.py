@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
-from smidgen.cortex_m.assembler import LR, R7, Mem, Reg, Thumb2Assembler
+from smidgen.cortex_m.assembler import LR, Mem, Reg, Thumb2Assembler
 
-SPARE = R7.named("spare")
+SPARE = Reg(7, "spare")
 
 
 @dataclass(frozen=True)

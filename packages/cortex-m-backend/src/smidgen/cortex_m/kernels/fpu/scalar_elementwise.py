@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R6, R7, R8, R9, Routine, SReg
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Reg, Routine, SReg
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT, FpuAssembler, bits_of, singles
 from smidgen.cortex_m.kernels.loop_nest import in_turns
 from smidgen.cortex_m.kernels.strides import Stride
 from smidgen.ir import TensorType, ops
 
-_INPUT, _OUTPUT = R0.named("input"), R1.named("output")
+_INPUT, _OUTPUT = Reg(0, "input"), Reg(1, "output")
 _BATCH = 8
 """The floats in one turn of a loop."""
 
@@ -70,8 +70,8 @@ def _arithmetic(step: ops.Step, count: int) -> Routine:
 def _relu(step: ops.Step, count: int) -> Routine:
     """ReLU and ReLU6 compare the floats' bits as integers, so they need not wait for the FPU."""
     asm = FpuAssembler("float_relu", f"ReLU of {count} floats. NaN stays as it is.")
-    words, above = (R2, R3, R4, R5), R6.named("bits above the limit")
-    negative_infinity, high, room = R7.named("-inf"), R8.named("limit"), R9.named("inf - limit")
+    words, above = (R2, R3, R4, R5), Reg(6, "bits above the limit")
+    negative_infinity, high, room = Reg(7, "-inf"), Reg(8, "limit"), Reg(9, "inf - limit")
     asm.constant(negative_infinity, bits_of(-math.inf))  # as an integer, the highest negative float
     limited = step.function == "clamp"
     if limited:
@@ -93,7 +93,7 @@ def _relu(step: ops.Step, count: int) -> Routine:
 
 def quantize(op: ops.Quantize, count: int) -> Routine:
     asm, dtype = FpuAssembler("quantize", f"Quantizes {count} floats."), op.quant.dtype
-    code, zero_point = R2.named("code"), R3.named("zero point")
+    code, zero_point = Reg(2, "code"), Reg(3, "zero point")
     factor = _set(asm, SReg(_BATCH, "1 / scale"), op.factor)
     asm.constant(zero_point, op.quant.zero_point)
     stores = {1: asm.strb, 2: asm.strh, 4: asm.str_}
@@ -117,7 +117,7 @@ def quantize(op: ops.Quantize, count: int) -> Routine:
 def dequantize(op: ops.Dequantize, x: TensorType) -> Routine:
     asm = FpuAssembler("dequantize", f"Dequantizes {x.numel} codes.")
     factor = _set(asm, SReg(_BATCH, "scale"), op.factor(x))
-    pair, size_of_code = (R2.named("code"), R3.named("code")), x.dtype.itemsize
+    pair, size_of_code = (Reg(2, "code"), Reg(3, "code")), x.dtype.itemsize
     loads = {1: asm.ldrsb if x.dtype.is_signed else asm.ldrb, 2: asm.ldrsh, 4: asm.ldr}
     for size in in_turns(x.numel, _BATCH, asm.inner_loop):
         floats = singles(0, size)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from smidgen.cortex_m.assembler import R4, R5, SReg
+from smidgen.cortex_m.assembler import Reg, SReg
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT, FpuAssembler, singles
 from smidgen.cortex_m.kernels.fpu.regions import SPARE
 from smidgen.cortex_m.kernels.fpu.tiles import OUTPUT, PIXELS, TERMS, WEIGHTS, FloatTile
 
 _WEIGHTS_AT_ONCE = 8
 _PRODUCTS_AT_ONCE = 4
-_CODES = R4.named("weight"), R5.named("weight")
+_CODES = Reg(4, "weight"), Reg(5, "weight")
 
 
 def most_steps(pixels: int, channels: int) -> int:

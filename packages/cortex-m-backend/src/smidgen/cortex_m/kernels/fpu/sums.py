@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R10, R11, R12, Mem, Reg, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.access import add_to
 from smidgen.cortex_m.kernels.counts import largest_divisor
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT, FloatAssembler
@@ -26,9 +26,9 @@ from smidgen.cortex_m.kernels.fpu.regions import SPARE, PerRegion, RegionTable
 from smidgen.cortex_m.kernels.fpu.tiles import OUTPUT, PIXELS, TERMS, WEIGHTS, FloatTile, TileCode
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry, Region
 
-_TAP_ROWS = R10.named("rows of taps")
-_SOURCE = R11.named("input of the group")
-_BLOCK = R12.named("weights of the block")
+_TAP_ROWS = Reg(10, "rows of taps")
+_SOURCE = Reg(11, "input of the group")
+_BLOCK = Reg(12, "weights of the block")
 _TABLE_ARGUMENT = 4
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R6, R8, R9
+from smidgen.cortex_m.assembler import Reg, registers
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT
 
-PIXELS = tuple(register.named("input of a pixel") for register in (R0, R1, R2, R3))
-WEIGHTS = R6.named("weights")  # Helium widens bytes only through a low register
-OUTPUT = R8.named("output")
-TERMS = R9.named("biases")
+PIXELS = registers("input of a pixel", 0, 1, 2, 3)
+WEIGHTS = Reg(6, "weights")  # Helium widens bytes only through a low register
+OUTPUT = Reg(8, "output")
+TERMS = Reg(9, "biases")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from smidgen.cortex_m.assembler import LR, Q0, Q1, R0, R1, R2, R3, QReg, Routine
+from smidgen.cortex_m.assembler import LR, Q0, Q1, R0, R1, R2, R3, QReg, Reg, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT, LANES, VectorAssembler
 from smidgen.cortex_m.kernels.fpu.vector_functions import FUNCTIONS, LoopConstants, X
@@ -13,7 +13,7 @@ from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, Access
 from smidgen.cortex_m.kernels.strides import Stride
 from smidgen.ir import TensorType, ops
 
-_INPUT, _OUTPUT = R0.named("input"), R1.named("output")
+_INPUT, _OUTPUT = Reg(0, "input"), Reg(1, "output")
 
 
 @contextmanager

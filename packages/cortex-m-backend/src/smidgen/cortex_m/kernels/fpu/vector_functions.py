@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from smidgen.cortex_m.assembler import Q0, Q1, Q2, Q3, Q4, QReg, Reg
+from smidgen.cortex_m.assembler import Q4, QReg, Reg
 from smidgen.cortex_m.kernels.fpu.isa import VectorAssembler, bits_of
 
-X = Q0.named("x")
-_REST, _WHOLE, _Y, _WORK = Q1.named("rest"), Q2.named("doublings"), Q3.named("y"), Q4
+X = QReg(0, "x")
+_REST, _WHOLE, _Y, _WORK = QReg(1, "rest"), QReg(2, "doublings"), QReg(3, "y"), Q4
 
 _EXPM1_SERIES = (1.3946723e-3, 8.366743e-3, 4.1666277e-2, 1.6666542e-1, 0.5, 1.0)
 """The polynomial of `expm1_near_zero` in the portable float_math.h, from its highest power."""

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from smidgen.cortex_m.assembler import Q4, Q5, Q6, Q7, R3, R4, R5, QReg, Reg
+from smidgen.cortex_m.assembler import QReg, Reg, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.fpu.isa import FLOAT, LANES, VectorAssembler
 from smidgen.cortex_m.kernels.fpu.regions import SPARE
 from smidgen.cortex_m.kernels.fpu.tiles import OUTPUT, PIXELS, TERMS, WEIGHTS, FloatTile
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, WORDS, Access
 
-_WEIGHT_VECTORS = Q6.named("weights"), Q7.named("weights")
-_INPUT_VECTORS = Q4.named("inputs"), Q5.named("inputs")  # of a depthwise tile
-_INPUT_WORDS = tuple(register.named("input") for register in (R3, R4, R5))  # of any other
+_WEIGHT_VECTORS = QReg(6, "weights"), QReg(7, "weights")
+_INPUT_VECTORS = QReg(4, "inputs"), QReg(5, "inputs")  # of a depthwise tile
+_INPUT_WORDS = registers("input", 3, 4, 5)  # of any other
 
 
 class _Product(NamedTuple):

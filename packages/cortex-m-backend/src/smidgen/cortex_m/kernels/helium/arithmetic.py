@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from smidgen.cortex_m.assembler import Q4, Q5, Q6, R3, R4, R5, QReg
+from smidgen.cortex_m.assembler import QReg, Reg
 from smidgen.cortex_m.kernels.helium.elementwise import SPARE, Lanes, elementwise
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 from smidgen.cortex_m.kernels.helium.lookup import byte_lookup
@@ -20,10 +20,10 @@ from smidgen.ir import Quant, Rescale, ops
 from smidgen.ir.op import Rescaling
 from smidgen.ir.ops.arithmetic import AddPlan
 
-_MULTIPLIER, _BOUNDS = Q4.named("multiplier"), (Q5.named("limit"), Q6.named("limit"))
-_OFFSET = R3.named("offset")
-_ZERO_POINTS = R4.named("zero point"), R5.named("zero point")
-_B_MULTIPLIER, _OUTPUT_ZERO_POINT = R4.named("multiplier"), R5.named("zero point")
+_MULTIPLIER, _BOUNDS = QReg(4, "multiplier"), (QReg(5, "limit"), QReg(6, "limit"))
+_OFFSET = Reg(3, "offset")
+_ZERO_POINTS = Reg(4, "zero point"), Reg(5, "zero point")
+_B_MULTIPLIER, _OUTPUT_ZERO_POINT = Reg(4, "multiplier"), Reg(5, "zero point")
 
 _NARROWING_SHIFT = 16
 """The most that a shift which also narrows can shift by."""

@@ -27,33 +27,7 @@ from math import lcm
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    Q4,
-    Q5,
-    Q6,
-    Q7,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Mem,
-    QReg,
-    Reg,
-    Routine,
-)  # fmt: skip
+from smidgen.cortex_m.assembler import R0, R2, Mem, QReg, Reg, Routine, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.cell_staging import CellStaging
@@ -66,14 +40,14 @@ from smidgen.cortex_m.kernels.kernel import Kernel
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 
-_SUMS = tuple(register.named("sum") for register in (R0, R2, R4, R6, R8))
-_OUTPUT, _PLANE = R1.named("output cell"), R7.named("channel's cells")
-_RECORD, _ROWS = R11.named("weights"), R10.named("rows of cells")
-_BIAS, _MULTIPLIER, _SHIFT = R3.named("bias"), R5.named("multiplier"), R12.named("shift")
-_ZERO_POINT = R9.named("output zero point")
-_WEIGHTS = tuple(register.named("weights") for register in (Q0, Q1, Q2, Q3))
-_ADDRESSES, _PATCH = Q4.named("addresses"), Q5.named("patch")
-_RESULTS = Q6.named("result"), Q7.named("result")
+_SUMS = registers("sum", 0, 2, 4, 6, 8)
+_OUTPUT, _PLANE = Reg(1, "output cell"), Reg(7, "channel's cells")
+_RECORD, _ROWS = Reg(11, "weights"), Reg(10, "rows of cells")
+_BIAS, _MULTIPLIER, _SHIFT = Reg(3, "bias"), Reg(5, "multiplier"), Reg(12, "shift")
+_ZERO_POINT = Reg(9, "output zero point")
+_WEIGHTS = tuple(QReg(number, "weights") for number in (0, 1, 2, 3))
+_ADDRESSES, _PATCH = QReg(4, "addresses"), QReg(5, "patch")
+_RESULTS = QReg(6, "result"), QReg(7, "result")
 
 _BAND_BYTES = 12_000, 4_000
 """The scratch of each form. Each channel of a band starts afresh, which costs about 30 cycles."""

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R4, R5, R10, R11, R12, QReg, Routine
+from smidgen.cortex_m.assembler import R12, QReg, Reg, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.bands import Bands
@@ -29,10 +29,10 @@ from smidgen.cortex_m.kernels.helium.isa import (
 from smidgen.cortex_m.kernels.helium.rescaling import Narrowing
 from smidgen.cortex_m.kernels.kernel import Argument, Call, Input, Kernel, Output, Work
 
-PARAMETERS, SPARE = R2.named("parameters"), R12
-_FIRST_INPUT, _FIRST_OUTPUT = R0.named("channels' input"), R1.named("channels' output")
-_INPUT, _OUTPUT = R4.named("input"), R5.named("output")
-_ROWS, _CHANNELS = R10.named("rows"), R11.named("channels")
+PARAMETERS, SPARE = Reg(2, "parameters"), R12
+_FIRST_INPUT, _FIRST_OUTPUT = Reg(0, "channels' input"), Reg(1, "channels' output")
+_INPUT, _OUTPUT = Reg(4, "input"), Reg(5, "output")
+_ROWS, _CHANNELS = Reg(10, "rows"), Reg(11, "channels")
 
 _LOADS_PER_TURN, _MOST_PIXELS = 16, 8
 """Pixels are unrolled until a turn has so many of either, so that they hide each other's waits."""

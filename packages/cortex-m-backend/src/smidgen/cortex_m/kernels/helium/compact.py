@@ -22,23 +22,17 @@ from torch import Tensor
 
 from smidgen.cortex_m.assembler import (
     LR,
-    Q0,
     Q1,
     Q2,
     Q3,
     R0,
-    R1,
-    R2,
     R3,
     R4,
     R5,
     R6,
     R7,
-    R8,
-    R9,
-    R10,
-    R11,
     R12,
+    QReg,
     Reg,
     Routine,
 )
@@ -59,10 +53,10 @@ from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels, groups_of
 from smidgen.ir import ops
 
-_OUTPUT, _SHAPE = R1.named("output"), R2.named("shape")
-_IMAGE, _SCRATCH = R8.named("image"), R9.named("scratch")
-_Y, _X = R10.named("row"), R11.named("column")
-_SUMS, _OPERANDS = Q0.named("sums"), (Q1, Q2, Q3)
+_OUTPUT, _SHAPE = Reg(1, "output"), Reg(2, "shape")
+_IMAGE, _SCRATCH = Reg(8, "image"), Reg(9, "scratch")
+_Y, _X = Reg(10, "row"), Reg(11, "column")
+_SUMS, _OPERANDS = QReg(0, "sums"), (Q1, Q2, Q3)
 _SPARE = R0
 
 
@@ -243,7 +237,7 @@ def _copy_window(asm: _Assembler) -> None:
 
 
 def _all_channels(asm: _Assembler) -> None:
-    records, weights, remaining = R3.named("records"), R4.named("weights"), R5.named("channels")
+    records, weights, remaining = Reg(3, "records"), Reg(4, "weights"), Reg(5, "channels")
     dense, summed = asm.label("dense"), asm.label("summed")
     asm.ldr(records, asm.argument(4))
     asm.add(weights, asm.field(weights, "record_bytes"), records)

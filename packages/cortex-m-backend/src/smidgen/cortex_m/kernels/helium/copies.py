@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from smidgen.cortex_m.assembler import Q0, Q1, Q2, R0, R1, R2, R3, R4, R5, R6, R7, R8, R12, Routine
+from smidgen.cortex_m.assembler import Q0, R3, R4, R5, R6, R7, R8, R12, QReg, Reg, Routine
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.isa import (
     BYTES,
@@ -26,10 +26,10 @@ from smidgen.cortex_m.kernels.loop_nest import loop_nest
 from smidgen.cortex_m.kernels.strided_copies import NO_PATTERN, Copy, copies_of, copying_kernel
 from smidgen.cortex_m.kernels.strides import Stride
 
-_POINTERS = _SOURCE, _DESTINATION = R0.named("source"), R1.named("destination")
-_LENGTH, _SPARE = R2.named("length"), R12
+_POINTERS = _SOURCE, _DESTINATION = Reg(0, "source"), Reg(1, "destination")
+_LENGTH, _SPARE = Reg(2, "length"), R12
 _COUNTERS = R3, R4, R5, R6, R7, R8
-_OFFSETS = Q1.named("gather offsets"), Q2.named("scatter offsets")
+_OFFSETS = QReg(1, "gather offsets"), QReg(2, "scatter offsets")
 
 
 def rearrange(layer: Layer) -> Offer:

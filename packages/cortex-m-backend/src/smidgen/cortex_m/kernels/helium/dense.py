@@ -24,23 +24,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    Q4,
-    Q5,
-    Q6,
-    Q7,
-    R0,
-    R1,
-    R3,
-    R9,
-    Mem,
-    QReg,
-    Reg,
-)
+from smidgen.cortex_m.assembler import R0, Mem, QReg, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.helium.isa import (
     BYTES,
@@ -64,11 +48,11 @@ from smidgen.cortex_m.kernels.helium.tile import (
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 
-INPUTS = R1.named("first pixel"), R3.named("second pixel")
-_CHUNKS = R9.named("chunks")
-_PASSING = Q0.named("input, result"), Q1.named("input, result")
-_WEIGHTS, _PARAMETER = Q2.named("weights"), Q7.named("parameters")
-_STAYING = tuple(register.named("input") for register in (Q3, Q4, Q5, Q6))
+INPUTS = Reg(1, "first pixel"), Reg(3, "second pixel")
+_CHUNKS = Reg(9, "chunks")
+_PASSING = QReg(0, "input, result"), QReg(1, "input, result")
+_WEIGHTS, _PARAMETER = QReg(2, "weights"), QReg(7, "parameters")
+_STAYING = tuple(QReg(number, "input") for number in (3, 4, 5, 6))
 _SPARE = R0
 
 _UNROLLED_CHUNKS, _UNROLLED_CHUNKS_IF_SMALL = 16, 4

@@ -29,7 +29,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import Q0, Q1, Q2, Q3, Q4, Q5, Q6, Q7, R0, R1, R2, R3, Mem, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, Mem, QReg, Reg, Routine
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry, overlap_lead
 from smidgen.cortex_m.kernels.helium.cells import by_cells
@@ -52,10 +52,10 @@ from smidgen.cortex_m.kernels.kernel import Data, Kernel, Layer
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 
-_WINDOW, _OUTPUT_BELOW = R1.named("window"), R3.named("output below")
-_TAPS = tuple(register.named("window") for register in (Q0, Q1, Q2, Q3))
-_WEIGHTS, _PARAMETER = Q4.named("weights"), Q7.named("parameters")
-_RESULTS = Q5.named("result"), Q6.named("result")
+_WINDOW, _OUTPUT_BELOW = Reg(1, "window"), Reg(3, "output below")
+_TAPS = tuple(QReg(number, "window") for number in (0, 1, 2, 3))
+_WEIGHTS, _PARAMETER = QReg(4, "weights"), QReg(7, "parameters")
+_RESULTS = QReg(5, "result"), QReg(6, "result")
 _SPARE = R0
 
 _CHUNKS_PER_TURN = 4

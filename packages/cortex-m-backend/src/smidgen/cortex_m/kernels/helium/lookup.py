@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R2, R3, R4, QReg
+from smidgen.cortex_m.assembler import QReg, Reg
 from smidgen.cortex_m.kernels.helium.elementwise import Lanes, elementwise
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
 from smidgen.cortex_m.kernels.kernel import Argument, Data, Layer, Offer
@@ -16,7 +16,7 @@ from smidgen.cortex_m.kernels.tables import byte_table
 from smidgen.ir import Op, ops
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 
-_TABLE, _FOLLOWING, _HALF_RANGE = R2.named("table"), R3.named("table + 1"), R4.named("32768")
+_TABLE, _FOLLOWING, _HALF_RANGE = Reg(2, "table"), Reg(3, "table + 1"), Reg(4, "32768")
 
 
 def table(layer: Layer, op: ops.Table) -> Iterator[Offer]:

@@ -22,23 +22,7 @@ from functools import partial
 
 import torch
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    R0,
-    R1,
-    R2,
-    R3,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Routine,
-)
+from smidgen.cortex_m.assembler import Q0, Q1, Q2, Q3, R0, R2, R8, R9, R10, R11, Reg, Routine
 from smidgen.cortex_m.kernels.helium.convolution import pointwise_routine
 from smidgen.cortex_m.kernels.helium.dense import Dense
 from smidgen.cortex_m.kernels.helium.isa import (
@@ -65,8 +49,8 @@ from smidgen.cortex_m.kernels.loop_nest import in_turns
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.ir import Rescale, ops
 
-_COLUMNS, _ROW, _BLOCK = R1.named("columns"), R3.named("row"), R7.named("block")
-_WORDS, _TILES = (R8, R9, R10, R11), R12.named("tiles")
+_COLUMNS, _ROW, _BLOCK = Reg(1, "columns"), Reg(3, "row"), Reg(7, "block")
+_WORDS, _TILES = (R8, R9, R10, R11), Reg(12, "tiles")
 _VECTORS = Q0, Q1, Q2, Q3
 _BLOCK_BYTES = QUAD * VECTOR_BYTES
 

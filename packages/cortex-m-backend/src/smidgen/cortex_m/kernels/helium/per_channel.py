@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from smidgen.cortex_m.assembler import Q0, Q1, Q2, R3, R6, R7, R8, R9, QReg
+from smidgen.cortex_m.assembler import Q0, Q1, QReg, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.channel_lanes import (
@@ -33,8 +33,8 @@ from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.ir import ops
 
-_ZERO_POINT = R3.named("output zero point")
-_CENTER, _GATE_CENTER = R6.named("less the zero point"), R9.named("less the gate's")
+_ZERO_POINT = Reg(3, "output zero point")
+_CENTER, _GATE_CENTER = Reg(6, "less the zero point"), Reg(9, "less the gate's")
 
 
 def affine(layer: Layer, channels: Channels) -> Iterator[Kernel]:
@@ -79,7 +79,7 @@ class _Gate(ChannelLanes):
 
     def start_channels(self, asm: HeliumAssembler) -> None:
         width = self._gate.dtype.itemsize
-        asm.load(Access(width, 4), Q0.named("gate"), PARAMETERS.post(QUAD * width))
+        asm.load(Access(width, 4), QReg(0, "gate"), PARAMETERS.post(QUAD * width))
         asm.vadd_i32(Q0, Q0, _GATE_CENTER)
 
     def compute(self, asm: HeliumAssembler, taps: Iterator[QReg]) -> QReg:
@@ -109,7 +109,7 @@ class _Affine(ChannelLanes):
         self.arguments = packed, channels.zero_point
 
     def start_channels(self, asm: HeliumAssembler) -> None:
-        asm.load(Access(1, 4), Q0.named("weights"), PARAMETERS.post(QUAD))
+        asm.load(Access(1, 4), QReg(0, "weights"), PARAMETERS.post(QUAD))
         for vector in VECTORS[1 : self.vectors]:
             asm.load(WORDS, vector.named("parameters"), PARAMETERS.post(VECTOR_BYTES))
 
@@ -120,8 +120,8 @@ class _Affine(ChannelLanes):
         return x
 
 
-_SLOPES, _ZEROS, _SPREAD = Q0.named("slopes"), Q1.named("zeros"), Q2.named("spread")
-_ABOVE, _SHIFT = R7.named("slope above"), R8.named("shift")
+_SLOPES, _ZEROS, _SPREAD = QReg(0, "slopes"), QReg(1, "zeros"), QReg(2, "spread")
+_ABOVE, _SHIFT = Reg(7, "slope above"), Reg(8, "shift")
 
 _HALFWORD_SHIFTS = range(8, 16)
 """A multiply of halfwords shifts by 15, and a centered int8 code can first move up by 7 bits."""

@@ -17,30 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    Q4,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Mem,
-    QReg,
-    Reg,
-    Routine,
-)
+from smidgen.cortex_m.assembler import Q1, Q2, Q3, R0, R5, R12, Mem, QReg, Reg, Routine
 from smidgen.cortex_m.kernels.access import add_to
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.helium.clipping import clip
@@ -57,15 +34,15 @@ from smidgen.cortex_m.kernels.helium.small_pools import small_average_pool, smal
 from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Offer, Output, Work
 from smidgen.ir import Quant, ops
 
-_TAP, _OUTPUT, _WINDOW = R0.named("tap"), R1.named("output"), R2.named("window")
-_ROW = R3.named("row of taps")
-_CHANNELS = R4.named("channels")
-_TOTAL = R4.named("total")
+_TAP, _OUTPUT, _WINDOW = Reg(0, "tap"), Reg(1, "output"), Reg(2, "window")
+_ROW = Reg(3, "row of taps")
+_CHANNELS = Reg(4, "channels")
+_TOTAL = Reg(4, "total")
 _SPARE = R5
-_ZERO_POINT, _START = R6.named("zero point"), R7.named("starting sum")
-_Y, _X = R8.named("row"), R9.named("column")
-_ROWS, _COLUMNS, _ROWS_LEFT = R10.named("rows"), R11.named("columns"), R12
-_RESULT, _ODD, _LOADED, _MULTIPLIER = Q0.named("result"), Q1, (Q2, Q3), Q4.named("multiplier")
+_ZERO_POINT, _START = Reg(6, "zero point"), Reg(7, "starting sum")
+_Y, _X = Reg(8, "row"), Reg(9, "column")
+_ROWS, _COLUMNS, _ROWS_LEFT = Reg(10, "rows"), Reg(11, "columns"), R12
+_RESULT, _ODD, _LOADED, _MULTIPLIER = QReg(0, "result"), Q1, (Q2, Q3), QReg(4, "multiplier")
 
 _UNROLLED_TAPS, _TAPS_IN_A_TURN = 8, 4
 """The longest row of taps without a loop, and what a longer one's loop takes at a time."""

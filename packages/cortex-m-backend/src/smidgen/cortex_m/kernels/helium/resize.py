@@ -8,27 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Mem,
-)
+from smidgen.cortex_m.assembler import LR, Q1, Q2, R0, R2, R3, Mem, QReg, Reg, registers
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.isa import Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, Narrowing, TensorRescaler
@@ -36,11 +16,11 @@ from smidgen.cortex_m.kernels.kernel import Call, Input, Kernel, Layer, Loop, Of
 from smidgen.cortex_m.kernels.tables import resize_taps
 from smidgen.ir import ops
 
-_PIXELS = tuple(register.named("input pixel") for register in (R2, R3, R4, R5))
-_WEIGHTS = tuple(register.named("weight") for register in (R8, R9, R10, R11))
-_OUTPUT, _ZERO_POINT, _TAPS = R1.named("output"), R6.named("zero point"), R7.named("taps")
-_OFFSET, _SPARE = R12.named("offset"), R0
-_SUM, _LOADED, _FIRST_WEIGHT, _MULTIPLIER = Q0.named("sum"), Q1, Q2, Q3.named("multiplier")
+_PIXELS = registers("input pixel", 2, 3, 4, 5)
+_WEIGHTS = registers("weight", 8, 9, 10, 11)
+_OUTPUT, _ZERO_POINT, _TAPS = Reg(1, "output"), Reg(6, "zero point"), Reg(7, "taps")
+_OFFSET, _SPARE = Reg(12, "offset"), R0
+_SUM, _LOADED, _FIRST_WEIGHT, _MULTIPLIER = QReg(0, "sum"), Q1, Q2, QReg(3, "multiplier")
 
 
 def resize(layer: Layer, op: ops.ResizeBilinear) -> Iterator[Offer]:

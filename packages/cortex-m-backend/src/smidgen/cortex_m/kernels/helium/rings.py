@@ -19,9 +19,8 @@ from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Ou
 from smidgen.cortex_m.kernels.portable.rings import RingRead
 from smidgen.ir import ops
 
-_ROW, _NEW_ROW, _OUTPUT, _SHAPE = (
-    Reg(number, role) for number, role in enumerate(("ring's row", "new row", "output", "shape"))
-)
+_ROW, _NEW_ROW = Reg(0, "ring's row"), Reg(1, "new row")
+_OUTPUT, _SHAPE = Reg(2, "output"), Reg(3, "shape")
 _PIECE = Reg(4, "next piece")
 _ROOM = Reg(5, "bytes before the row's end")
 _LEFT = Reg(6, "bytes left")

@@ -15,30 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    Q4,
-    Q5,
-    R0,
-    R1,
-    R2,
-    R3,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Mem,
-    Reg,
-)
+from smidgen.cortex_m.assembler import LR, Q0, Q1, Q3, R9, R10, R11, Mem, QReg, Reg
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler, vectors_for
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD, Narrowing, TensorRescaler
@@ -47,13 +24,13 @@ from smidgen.ir import Rescale
 from smidgen.ir.fixed_point import TABLE_FRACTION_BITS
 from smidgen.ir.op import Rescaling
 
-ROW, OUTPUT, TABLE = R0.named("row"), R1.named("output"), R2.named("table")
-PLACE, TOTAL = R3.named("place"), R4.named("total, factor")
-MASK_ROW, _MASK_PLACE = R5.named("mask"), R6.named("place in the mask")
-_ZERO_POINT, _LENGTH, SHIFT = R7.named("zero point"), R8.named("length"), R12.named("shift")
+ROW, OUTPUT, TABLE = Reg(0, "row"), Reg(1, "output"), Reg(2, "table")
+PLACE, TOTAL = Reg(3, "place"), Reg(4, "total, factor")
+MASK_ROW, _MASK_PLACE = Reg(5, "mask"), Reg(6, "place in the mask")
+_ZERO_POINT, _LENGTH, SHIFT = Reg(7, "zero point"), Reg(8, "length"), Reg(12, "shift")
 COUNTERS = R9, R10, R11
-CODES, VALUES, CENTER, CONSTANT = Q0, Q1, Q2.named("maximum, mean"), Q3
-_MULTIPLIER, MEAN_MULTIPLIER = Q4.named("multiplier"), Q5.named("multiplier")
+CODES, VALUES, CENTER, CONSTANT = Q0, Q1, QReg(2, "maximum, mean"), Q3
+_MULTIPLIER, MEAN_MULTIPLIER = QReg(4, "multiplier"), QReg(5, "multiplier")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from smidgen.cortex_m.assembler import Q0, R6, R7, QReg
+from smidgen.cortex_m.assembler import QReg, Reg
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.channel_lanes import SPARE, ChannelLanes, by_channels
 from smidgen.cortex_m.kernels.helium.isa import HeliumAssembler
@@ -12,7 +12,7 @@ from smidgen.cortex_m.kernels.helium.rescaling import Narrowing, TensorRescaler
 from smidgen.cortex_m.kernels.kernel import Kernel, Layer
 from smidgen.ir import ops
 
-_MULTIPLIER, _ZERO_POINT, _START = Q0.named("multiplier"), R6.named("zero point"), R7.named("start")
+_MULTIPLIER, _ZERO_POINT, _START = QReg(0, "multiplier"), Reg(6, "zero point"), Reg(7, "start")
 
 _MOST_TAPS = 16
 _HALFWORD_SHIFT = 15

@@ -18,23 +18,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    R0,
-    R1,
-    R2,
-    R4,
-    R6,
-    R8,
-    R10,
-    R11,
-    R12,
-    Mem,
-    QReg,
-    Reg,
-)
+from smidgen.cortex_m.assembler import Q0, Q1, Q2, R0, R1, R2, R4, R6, R8, R10, R11, Mem, QReg, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import (
@@ -45,7 +29,7 @@ from smidgen.cortex_m.kernels.helium.isa import (
 )
 from smidgen.cortex_m.kernels.helium.rescaling import QUAD
 
-TOP = R12.named("top row")
+TOP = Reg(12, "top row")
 """The input row of the strip's first cell."""
 
 _ROW, _SPARE, _SOURCE, _TARGET, _WORD, _START, _ROWS, _IMAGE = R0, R1, R2, R4, R6, R8, R10, R11

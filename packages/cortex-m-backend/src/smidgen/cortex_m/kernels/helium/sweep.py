@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R0, R1, R3, R11, Mem, QReg
+from smidgen.cortex_m.assembler import R0, Mem, QReg, Reg
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.helium.isa import (
     VECTOR_BYTES,
@@ -44,8 +44,8 @@ from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels
 
-_INPUTS = R1.named("first pixel"), R3.named("second pixel")
-_TURNS, _SPARE = R11.named("pairs"), R0
+_INPUTS = Reg(1, "first pixel"), Reg(3, "second pixel")
+_TURNS, _SPARE = Reg(11, "pairs"), R0
 
 MOST_CHUNKS = 10
 """A tile is written out. With more chunks than this, `Dense` is within a few per cent."""

@@ -8,40 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    R0,
-    R2,
-    R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    QReg,
-    Reg,
-    Routine,
-)
+from smidgen.cortex_m.assembler import QReg, Reg, Routine, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.helium.isa import WORDS, Access, HeliumAssembler
 from smidgen.cortex_m.kernels.kernel import Call, Data, Loop, Scratch, Work
 from smidgen.cortex_m.kernels.weights import Channels
 
-SUMS = tuple(
-    tuple(register.named("sum") for register in quad)
-    for quad in ((R0, R2, R4, R6), (R8, R10, R12, LR))
-)
+SUMS = registers("sum", 0, 2, 4, 6), registers("sum", 8, 10, 12, 14)
 """Two quads of sums. Outside a tile they are free for any use."""
 
-NEXT_WEIGHTS = R5.named("weights and parameters")
-OUTPUT = R7.named("output")
-ZERO_POINT = R9.named("output zero point")
+NEXT_WEIGHTS = Reg(5, "weights and parameters")
+OUTPUT = Reg(7, "output")
+ZERO_POINT = Reg(9, "output zero point")
 
-_TILES = R11.named("tiles")
+_TILES = Reg(11, "tiles")
 
 
 def lane_order(channels: int) -> list[int]:

@@ -13,23 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    LR,
-    Q0,
-    Q1,
-    R0,
-    R2,
-    R4,
-    R6,
-    R8,
-    R9,
-    R10,
-    R11,
-    R12,
-    Condition,
-    Mem,
-    Reg,
-)
+from smidgen.cortex_m.assembler import LR, R4, R6, Condition, Mem, QReg, Reg
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.helium.dense import INPUTS
 from smidgen.cortex_m.kernels.helium.isa import VECTOR_BYTES, Access, HeliumAssembler, vectors_for
@@ -38,10 +22,10 @@ from smidgen.cortex_m.kernels.helium.tile import NEXT_WEIGHTS, OUTPUT, weight_ac
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 
-_SUMS = (R0.named("sum"), R9.named("sum, high")), (R2.named("sum"), R11.named("sum, high"))
-_PLACES, _CHANNELS = (R4, R6), R8.named("channels")
-_MULTIPLIER, _SHIFT = R10.named("multiplier"), R12.named("shift")
-_VALUES, _WEIGHTS = Q0.named("input"), Q1.named("weights")
+_SUMS = (Reg(0, "sum"), Reg(9, "sum, high")), (Reg(2, "sum"), Reg(11, "sum, high"))
+_PLACES, _CHANNELS = (R4, R6), Reg(8, "channels")
+_MULTIPLIER, _SHIFT = Reg(10, "multiplier"), Reg(12, "shift")
+_VALUES, _WEIGHTS = QReg(0, "input"), QReg(1, "weights")
 _BEYOND: tuple[Condition, Condition] = "lt", "gt"
 _WIDTH = 2
 _LANES = VECTOR_BYTES // _WIDTH

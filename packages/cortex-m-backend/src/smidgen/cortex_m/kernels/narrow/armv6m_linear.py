@@ -20,23 +20,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import (
-    R0,
-    R1,
     R2,
     R3,
     R4,
     R5,
     R6,
-    R7,
     R8,
     R9,
-    R10,
-    R11,
-    R12,
     SP,
     Assembler,
     Mem,
+    Reg,
     Routine,
+    registers,
 )
 from smidgen.cortex_m.kernels.access import store_code
 from smidgen.cortex_m.kernels.armv6m.rescaling import (
@@ -51,10 +47,10 @@ from smidgen.cortex_m.kernels.narrow.tiles import OFFSET, TILE, tile_calls, two_
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
 from smidgen.cortex_m.kernels.weights import Channels
 
-_ROW, _WEIGHTS = R0.named("row"), R1.named("weights")
-_INPUTS, _WORDS = (R2.named("input"), R3.named("input")), (R4.named("codes"), R5.named("codes"))
-_PRODUCT, _MASK, _TURNS = R6.named("product"), R7.named("mask"), R12.named("turns left")
-_SUMS = tuple(register.named("two sums") for register in (R8, R9, R10, R11))
+_ROW, _WEIGHTS = Reg(0, "row"), Reg(1, "weights")
+_INPUTS, _WORDS = (Reg(2, "input"), Reg(3, "input")), (Reg(4, "codes"), Reg(5, "codes"))
+_PRODUCT, _MASK, _TURNS = Reg(6, "product"), Reg(7, "mask"), Reg(12, "turns left")
+_SUMS = registers("two sums", 8, 9, 10, 11)
 
 _LONGEST_SPAN = 32
 _LIFT = 127 * 8 * _LONGEST_SPAN
@@ -122,14 +118,14 @@ def _routine(span: int, width: int) -> Routine:
 
 def _stage_row(asm: Assembler, span: int, spans_left: Mem) -> None:
     """From r0 to r2, with zeros after the row's end."""
-    target, end, value, total = R2.named("staged"), R3.named("end"), R4.named("input"), R5
+    target, end, value, total = Reg(2, "staged"), Reg(3, "end"), Reg(4, "input"), R5
     asm.ldr(end, _argument(asm, "inputs"))
     asm.adds(end, end, _ROW)
     asm.ldr(value, _argument(asm, "spans"))
     asm.str_(value, spans_left)
     with asm.loop(spans_left, spare=value, turns="spans"):
         asm.constant(total, _LIFT // OFFSET)
-        with asm.loop(R6.named("inputs left"), span):
+        with asm.loop(Reg(6, "inputs left"), span):
             asm.movs(value, 0)
             asm.cmp(_ROW, end)
             with asm.skip_if("eq", taken="padding"):
@@ -162,7 +158,7 @@ def _sum_span(asm: Assembler, span: int) -> None:
 
 
 def _add_to_totals(asm: Assembler, totals: Mem) -> None:
-    lift, lowest, sums, half, total = R2.named("lift"), R3, R4, R5, R6
+    lift, lowest, sums, half, total = Reg(2, "lift"), R3, R4, R5, R6
     asm.ldm(_ROW.updated, [lift])
     asm.mov(lowest, _SUMS[0])
     for pair in reversed(range(len(_SUMS))):
@@ -181,7 +177,7 @@ def _add_to_totals(asm: Assembler, totals: Mem) -> None:
 
 def _store(asm: Assembler, width: int, output: Mem) -> None:
     """The totals are the first words of the frame."""
-    totals, value, settings, target = R0.named("totals"), R2.named("sum"), R3, R7.named("output")
+    totals, value, settings, target = Reg(0, "totals"), Reg(2, "sum"), R3, Reg(7, "output")
     asm.mov(totals, SP)
     asm.ldr(target, output)
     asm.ldr(R6, _argument(asm, "zero_point"))

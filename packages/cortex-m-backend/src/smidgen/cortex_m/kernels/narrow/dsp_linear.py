@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R7, R8, Mem, Routine
+from smidgen.cortex_m.assembler import LR, R2, R3, R6, R7, Mem, Reg, Routine, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.elementwise import clamped
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import Call, Data, Input, Kernel, Layer, Output, Scratch
 from smidgen.cortex_m.kernels.narrow.tiles import OFFSET, TILE, tile_calls, two_to_a_byte
@@ -27,7 +27,7 @@ from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
-_ROW, _WEIGHTS, _STEPS = R0.named("row"), R1.named("weights"), LR.named("steps left")
+_ROW, _WEIGHTS, _STEPS = Reg(0, "row"), Reg(1, "weights"), LR.named("steps left")
 _POOL = registers("", 2, 3, 4)
 _SUMS = registers("sum", 5, 6, 7, 8), registers("sum", 9, 10, 11, 12)
 _QUAD = 4
@@ -86,11 +86,11 @@ def _routine(words: int, scaling: Scaling, target: Target) -> Routine:
 
 def _widen_row(asm: DspAssembler, words: int, excess: Mem) -> None:
     """From r0 to r2. Leaves in `excess` what the offset of a code adds to its sum."""
-    even, odd, total, offsets = R4.named("inputs"), R5.named("inputs"), R6, R7
+    even, odd, total, offsets = Reg(4, "inputs"), Reg(5, "inputs"), R6, R7
     asm.comment("widen the row, and sum it")
     asm.constant(total, 0)
     asm.constant(offsets, in_each_lane(OFFSET, 2))
-    with asm.loop(R8.named("words left"), words):
+    with asm.loop(Reg(8, "words left"), words):
         asm.ldr(odd, _ROW.post(4))
         asm.sxtb16(even, odd)
         asm.sxtb16(odd, odd.ror(8))

@@ -17,22 +17,7 @@ from functools import lru_cache
 import torch.nn.functional as F
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import (
-    Q0,
-    Q1,
-    Q2,
-    Q3,
-    Q4,
-    Q5,
-    Q6,
-    R0,
-    R1,
-    R2,
-    R3,
-    R11,
-    QReg,
-    Routine,
-)
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, QReg, Reg, Routine
 from smidgen.cortex_m.kernels.helium.isa import (
     BYTES,
     VECTOR_BYTES,
@@ -47,10 +32,10 @@ from smidgen.cortex_m.kernels.narrow.tiles import OFFSET, TILE, tile_calls, two_
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.weights import Channels
 
-_INPUT, _CHUNKS, _TILES = R1.named("input"), R3.named("chunks left"), R11.named("tiles left")
-_VALUES = Q0.named("input"), Q6.named("input")
-_BYTES, _UPPER = (Q1.named("weights"), Q2.named("weights")), Q3.named("upper bits")
-_MASK, _EXCESS = Q4.named("mask"), Q5.named("excess")
+_INPUT, _CHUNKS, _TILES = Reg(1, "input"), Reg(3, "chunks left"), Reg(11, "tiles left")
+_VALUES = QReg(0, "input"), QReg(6, "input")
+_BYTES, _UPPER = (QReg(1, "weights"), QReg(2, "weights")), QReg(3, "upper bits")
+_MASK, _EXCESS = QReg(4, "mask"), QReg(5, "excess")
 
 _CHUNKS_IN_A_TURN = 8
 
@@ -104,7 +89,7 @@ def _routine(depth: int, rescaler: ChannelRescaler) -> Routine:
 
 def _sum_inputs(asm: HeliumAssembler, depth: int) -> None:
     """Leaves in `_EXCESS` what the offset of the low codes adds to their sums."""
-    total, count = R2.named("sum"), R3.named("inputs")
+    total, count = Reg(2, "sum"), Reg(3, "inputs")
     asm.constant(total, 0)
     asm.constant(count, depth)
     with asm.element_loop(1, count, vectors_for(depth)):

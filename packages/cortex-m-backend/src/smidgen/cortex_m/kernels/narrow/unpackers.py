@@ -13,24 +13,13 @@ from typing import NamedTuple
 from smidgen.cortex_m.assembler import (
     LR,
     Q0,
-    Q1,
-    Q2,
-    Q3,
-    R0,
-    R1,
-    R2,
-    R3,
     R4,
-    R5,
-    R6,
-    R7,
-    R8,
-    R9,
-    R12,
     Assembler,
+    QReg,
     Reg,
     Routine,
     Thumb2Assembler,
+    registers,
 )
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.helium.isa import BYTES, VECTOR_BYTES, WORDS, HeliumAssembler
@@ -41,11 +30,11 @@ from smidgen.cortex_m.kernels.portable.records import call
 from smidgen.firmware.cores import Isa
 from smidgen.ir.weight_formats import INT4, WeightFormat
 
-_STORED, _TARGET = R0.named("stored"), R1.named("unpacked")
-_RUNS, _BASE = R2.named("runs left"), R3.named("base")
-_MASK, _OFFSET, _FLIPS = R6.named("mask"), R7.named("offset"), R3.named("flips")
-_WIDE_MASK = R12.named("mask")
-_VECTOR_MASK, _VECTOR_BASE = Q2.named("mask"), Q3.named("base")
+_STORED, _TARGET = Reg(0, "stored"), Reg(1, "unpacked")
+_RUNS, _BASE = Reg(2, "runs left"), Reg(3, "base")
+_MASK, _OFFSET, _FLIPS = Reg(6, "mask"), Reg(7, "offset"), Reg(3, "flips")
+_WIDE_MASK = Reg(12, "mask")
+_VECTOR_MASK, _VECTOR_BASE = QReg(2, "mask"), QReg(3, "base")
 
 _C_RUN, _C_GROUP, _C_WORD = Work(28, 20), Work(38, 28), Work(9, 6)
 """About what GCC's loops take on a Cortex-M4. They are a small part of any layer in C."""
@@ -69,7 +58,7 @@ class Unpacker(NamedTuple):
 
 
 def _four_bits_on_armv6m(asm: Assembler) -> None:
-    low, high = R4.named("codes"), R5.named("codes")
+    low, high = Reg(4, "codes"), Reg(5, "codes")
     for _ in range(GROUP_BYTES // 4):
         asm.ldm(_STORED.updated, [low])
         asm.lsrs(high, low, 4)
@@ -81,7 +70,7 @@ def _four_bits_on_armv6m(asm: Assembler) -> None:
 
 
 def _four_bits_with_dsp(asm: Thumb2Assembler) -> None:
-    codes = [register.named("codes") for register in (R4, R5, R6, R7)]
+    codes = registers("codes", 4, 5, 6, 7)
     asm.ldm(_STORED.updated, codes[::2])
     for low, high in (codes[:2], codes[2:]):
         asm.and_(high, _WIDE_MASK, low.lsr(4))
@@ -92,8 +81,8 @@ def _four_bits_with_dsp(asm: Thumb2Assembler) -> None:
 
 
 def _four_bits_with_helium(asm: HeliumAssembler, count: Reg) -> None:
-    source, first, second = R4.named("source"), R5.named("first half"), R6.named("second half")
-    low, high = Q0.named("codes"), Q1.named("codes")
+    source, first, second = Reg(4, "source"), Reg(5, "first half"), Reg(6, "second half")
+    low, high = QReg(0, "codes"), QReg(1, "codes")
     asm.mov(source, _STORED)
     asm.mov(first, _TARGET)
     asm.adds(second, _TARGET, count)
@@ -152,7 +141,7 @@ def _copy_words(asm: Assembler, count: Reg) -> None:
 @cache
 def _armv6m(stored: WeightFormat) -> Routine:
     asm = Assembler("unpack", _summary(stored))
-    count, runs, header = R2.named("count"), R12.named("runs left"), LR
+    count, runs, header = Reg(2, "count"), Reg(12, "runs left"), LR
     asm.mov(runs, _RUNS)
     asm.constant(_MASK, in_each_lane(2**stored.bits - 1, 1))
     asm.constant(_OFFSET, in_each_lane(128 + stored.limits[0], 1))
@@ -173,7 +162,7 @@ def _armv6m(stored: WeightFormat) -> Routine:
 @cache
 def _dsp(stored: WeightFormat) -> Routine:
     asm = Thumb2Assembler("unpack", _summary(stored))
-    count, header = R8.named("count"), R9.named("header")
+    count, header = Reg(8, "count"), Reg(9, "header")
     asm.constant(_WIDE_MASK, in_each_lane(2**stored.bits - 1, 1))
     with asm.loop(_RUNS, turns="runs"):
         asm.ldr(header, _STORED.post(4))
@@ -189,8 +178,8 @@ def _dsp(stored: WeightFormat) -> Routine:
 @cache
 def _helium(stored: WeightFormat) -> Routine:
     asm = HeliumAssembler("unpack", _summary(stored))
-    count, header = R3.named("count"), R12.named("header")
-    source, target = R4.named("source"), R5.named("target")
+    count, header = Reg(3, "count"), Reg(12, "header")
+    source, target = Reg(4, "source"), Reg(5, "target")
     asm.lanewise("vdup.", 4, _VECTOR_BASE, _BASE)
     asm.vmov_i8(_VECTOR_MASK, 2**stored.bits - 1)
     with asm.loop(_RUNS, turns="runs"):

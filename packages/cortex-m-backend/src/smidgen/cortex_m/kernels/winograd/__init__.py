@@ -33,7 +33,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Reg, Routine
 from smidgen.cortex_m.kernels.access import add_to, set_constant
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
@@ -147,7 +147,7 @@ def _all_channels(
     asm: DspAssembler, plan: WinogradPlan, count: int, frame: Frame, finisher: outputs.Finisher
 ) -> None:
     """Compute a block whose inputs are transformed. An odd last channel overlaps the one before."""
-    channels_left, saved = R1.named("channels left"), asm.local()
+    channels_left, saved = Reg(1, "channels left"), asm.local()
 
     def advance(channels: int) -> None:
         add_to(asm, frame.channel, channels * plan.geometry.output_width, R0)

@@ -16,10 +16,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R12, Label, Mem, Reg, Shifted
+from smidgen.cortex_m.assembler import (
+    LR,
+    R0,
+    R2,
+    R4,
+    R5,
+    R6,
+    R12,
+    Label,
+    Mem,
+    Reg,
+    Shifted,
+    registers,
+)
 from smidgen.cortex_m.kernels.access import MovingPointer, set_constant
 from smidgen.cortex_m.kernels.dsp import staging
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.geometry import Axis
 from smidgen.cortex_m.kernels.packing import in_each_lane
 from smidgen.cortex_m.kernels.winograd.plan import (
@@ -31,8 +44,8 @@ from smidgen.cortex_m.kernels.winograd.plan import (
     WinogradPlan,
 )
 
-_SOURCE, _TARGET = R0.named("source"), R1.named("transformed")
-_UNSIGNED, _COUNTER = R12.named("to unsigned"), LR.named("lines left")
+_SOURCE, _TARGET = Reg(0, "source"), Reg(1, "transformed")
+_UNSIGNED, _COUNTER = Reg(12, "to unsigned"), LR.named("lines left")
 _POOL = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)
 
 _HALVES = 2
@@ -82,7 +95,7 @@ class TileWalk:
     def _locate(self) -> None:
         """Note the tile's output in its slot, and find its inputs and their place in the group."""
         asm, plan, geometry = self._asm, self._plan, self._plan.geometry
-        row, column, address, spare = R2.named("row"), R3.named("column"), R4, R5
+        row, column, address, spare = Reg(2, "row"), Reg(3, "column"), R4, R5
         asm.comment("find the tile's outputs and inputs")
         asm.ldrd(row, column, self._row)
         asm.ldr(address, self._output)
@@ -138,7 +151,7 @@ class TileWalk:
     def _advance(self) -> None:
         """The last tile of a row, and the last row, overlap the one before. The last tile stays."""
         asm, geometry = self._asm, self._plan.geometry
-        row, column, last = R2.named("row"), R3.named("column"), R4
+        row, column, last = Reg(2, "row"), Reg(3, "column"), R4
         done, tiles = asm.label("advanced"), self._plan.tiles
 
         def step_unless_last(position: Reg, axis: Axis, otherwise: Label, share: float) -> None:

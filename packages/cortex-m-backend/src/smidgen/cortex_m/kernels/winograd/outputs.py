@@ -15,9 +15,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R11, R12, SP, Mem, Reg
+from smidgen.cortex_m.assembler import LR, R3, R4, R11, SP, Mem, Reg, registers
 from smidgen.cortex_m.kernels.access import MovingPointer, set_constant, store_code
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.rescales import rounding_addend
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.kernels.winograd.plan import (
@@ -32,8 +32,8 @@ from smidgen.cortex_m.kernels.winograd.plan import (
     WinogradPlan,
 )
 
-_SUMS, _OUTPUT, _RECORD = R0.named("sums"), R1.named("output"), R2.named("channel")
-_HALFWAY, _SIX, _COUNTER = R11.named("halfway"), R12.named("six"), LR.named("columns left")
+_SUMS, _OUTPUT, _RECORD = Reg(0, "sums"), Reg(1, "output"), Reg(2, "channel")
+_HALFWAY, _SIX, _COUNTER = Reg(11, "halfway"), Reg(12, "six"), LR.named("columns left")
 _POOL = registers("", 3, 4, 5, 6, 7, 8, 9, 10)
 
 _EXTRA_BITS = 6

@@ -7,7 +7,7 @@ The sums of a position go right behind its weights, since no register is left fo
 
 from __future__ import annotations
 
-from smidgen.cortex_m.assembler import R0, R1, Mem, Reg
+from smidgen.cortex_m.assembler import Mem, Reg
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.outer_products import (
     LEAD_IN,
@@ -18,7 +18,7 @@ from smidgen.cortex_m.kernels.outer_products import (
 from smidgen.cortex_m.kernels.timing import loop_bytes
 from smidgen.cortex_m.kernels.winograd.plan import PAIR, POSITIONS, Frame, WinogradPlan
 
-_INPUTS, _WEIGHTS = R0.named("inputs"), R1.named("weights")
+_INPUTS, _WEIGHTS = Reg(0, "inputs"), Reg(1, "weights")
 
 _OTHER_BYTES, _WORD_BYTES = 100, 56
 """About the code of the loop beside its products, and that for one word of a whole group."""

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, Reg
+from smidgen.cortex_m.assembler import R3, Reg, registers
 from smidgen.cortex_m.kernels.access import MovingPointer
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, widening_order
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.tiling import Tiling
@@ -24,7 +24,7 @@ from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.kernels.winograd import outputs
 from smidgen.cortex_m.kernels.winograd.plan import PAIR, TAPS, WINDOW, Frame, WinogradPlan
 
-_FIRST_TAPS, _TARGET, _LAST_TAPS = R0.named("taps"), R1.named("transformed"), R2.named("last taps")
+_FIRST_TAPS, _TARGET, _LAST_TAPS = Reg(0, "taps"), Reg(1, "transformed"), Reg(2, "last taps")
 _POOL = registers("", 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 14)
 _LAST = TAPS * TAPS - 1
 

@@ -23,7 +23,7 @@ from functools import lru_cache, partial
 
 import torch
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Reg, Routine
 from smidgen.cortex_m.kernels.access import add_to, set_constant
 from smidgen.cortex_m.kernels.counts import even_size, round_up
 from smidgen.cortex_m.kernels.dsp.blocked.slab import Slab, SlabWriter
@@ -153,7 +153,7 @@ def _routine(tiles: Tiles, channels: int) -> Routine:
         asm.str_(R3, writer.partial_sums)
     set_constant(asm, bottom, 0, R4)
     block = asm.place("block")
-    first, rows = R0.named("first row"), R1.named("rows")
+    first, rows = Reg(0, "first row"), Reg(1, "rows")
     asm.ldr(first, bottom)
     asm.ldr(rows, asm.argument(_ROWS_ARGUMENT))
     asm.constant(R2, geometry.rows.size)
@@ -182,7 +182,7 @@ def _routine(tiles: Tiles, channels: int) -> Routine:
 
 def _all_channels(asm: DspAssembler, tiles: Tiles, count: int, writer: QuadTileWriter) -> None:
     """Compute a block whose inputs are widened. The last quad may overlap the one before."""
-    geometry, channels_left, saved = tiles.slab.geometry, R1.named("channels left"), asm.local()
+    geometry, channels_left, saved = tiles.slab.geometry, Reg(1, "channels left"), asm.local()
     size = tiles.quads.used
 
     def advance(channels: int) -> None:

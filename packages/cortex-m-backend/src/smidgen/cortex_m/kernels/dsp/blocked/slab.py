@@ -21,15 +21,15 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, R6, R12, Mem, Reg
+from smidgen.cortex_m.assembler import LR, R5, Mem, Reg, registers
 from smidgen.cortex_m.kernels.access import MovingPointer
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, widening_order
 from smidgen.cortex_m.kernels.geometry import Axis, Geometry
 from smidgen.cortex_m.kernels.strides import Stride, merged
 
-_SOURCE, _TARGET = R0.named("input"), R1.named("slab")
-_ROWS_LEFT, _INPUTS_LEFT = R12.named("rows left"), LR.named("inputs left")
+_SOURCE, _TARGET = Reg(0, "input"), Reg(1, "slab")
+_ROWS_LEFT, _INPUTS_LEFT = Reg(12, "rows left"), LR.named("inputs left")
 _POOL = registers("", 2, 3, 4, 5, 6, 7, 8, 9, 10, 11)
 _FILLED = registers("padding", 7, 8, 9, 10)
 
@@ -168,7 +168,7 @@ class SlabWriter:
     def widen(self, first: Reg, count: Reg) -> None:
         """Fill the slab for `count` output rows from row `first`, which are in r0 and r1."""
         asm, slab, rows = self._asm, self._slab, self._slab.rows
-        top, span, first_inside = R2.named("top"), R3.named("rows"), R4.named("first row inside")
+        top, span, first_inside = Reg(2, "top"), Reg(3, "rows"), Reg(4, "first row inside")
         spare, row_bytes = R5, slab.pitch * slab.unit
         asm.comment("find the block's input rows")
         asm.constant(spare, rows.stride)
@@ -211,7 +211,7 @@ class SlabWriter:
 
     def _fill_if_needed(self, first: Reg, count: Reg, span: Reg) -> None:
         """Padding beside the rows stays from the first block on, but the last may be taller."""
-        asm, slab, pointer, left = self._asm, self._slab, R5.named("slab"), R6.named("bytes left")
+        asm, slab, pointer, left = self._asm, self._slab, Reg(5, "slab"), Reg(6, "bytes left")
         asm.subs(left, span, _ROWS_LEFT)
         if slab.geometry.columns.padded:
             asm.cmp(first, 0)

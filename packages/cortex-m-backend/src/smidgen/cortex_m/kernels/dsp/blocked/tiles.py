@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, Label, Mem, Reg
+from smidgen.cortex_m.assembler import R2, R3, R4, Label, Mem, Reg
 from smidgen.cortex_m.assembler.program import Count
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, MovingPointer, add_to
 from smidgen.cortex_m.kernels.counts import ceil_div
@@ -33,7 +33,7 @@ from smidgen.cortex_m.kernels.outer_products import (
 from smidgen.cortex_m.kernels.timing import loop_bytes
 from smidgen.cortex_m.targets import Target
 
-_INPUTS, _WEIGHTS = R0.named("inputs"), R1.named("weights")
+_INPUTS, _WEIGHTS = Reg(0, "inputs"), Reg(1, "weights")
 
 _STEP_CYCLES = 12
 _REACH = MAX_OFFSET * 3 // 4

@@ -13,9 +13,9 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, Mem, Routine
+from smidgen.cortex_m.assembler import LR, Mem, Reg, Routine, registers
 from smidgen.cortex_m.kernels.access import MovingPointer
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry
@@ -28,7 +28,7 @@ from smidgen.cortex_m.kernels.timing import unaligned
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
-_INPUT, _OUTPUT, _WEIGHTS = R0.named("input"), R1.named("output"), R2.named("weights")
+_INPUT, _OUTPUT, _WEIGHTS = Reg(0, "input"), Reg(1, "output"), Reg(2, "weights")
 _POOL, _SUMS = registers("", 3, 4, 5, 6, 7, 8), registers("sum", 9, 10, 11, 12)
 _LANES = len(_SUMS)
 _UNROLL = 8

@@ -21,7 +21,7 @@ from itertools import groupby, islice, product, repeat
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, Mem, Reg, Routine
+from smidgen.cortex_m.assembler import R2, R3, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, MovingPointer
 from smidgen.cortex_m.kernels.counts import ceil_div, largest_divisor
 from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
@@ -34,7 +34,7 @@ from smidgen.cortex_m.kernels.timing import loop_bytes
 from smidgen.cortex_m.kernels.weights import Channels
 from smidgen.cortex_m.targets import Target
 
-_INPUT, _OUTPUT = R0.named("input"), R1.named("output")
+_INPUT, _OUTPUT = Reg(0, "input"), Reg(1, "output")
 
 _RESCALE_REGISTERS, _RESCALE_INSTRUCTIONS = 2, 3
 _MOST_INDEXED_ROWS = 3

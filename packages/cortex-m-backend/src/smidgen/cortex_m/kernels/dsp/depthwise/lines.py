@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from smidgen.cortex_m.assembler import R0, R1, R2, Mem, Reg
+from smidgen.cortex_m.assembler import R2, Mem, Reg
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, MovingPointer, add_to
 from smidgen.cortex_m.kernels.dsp.depthwise.plane import Plane
 from smidgen.cortex_m.kernels.dsp.depthwise.sliding import OutputBlock, WindowRow
@@ -16,7 +16,7 @@ from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembl
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.geometry import Axis
 
-PLANE, WEIGHTS = R0.named("plane"), R1.named("widened weights")
+PLANE, WEIGHTS = Reg(0, "plane"), Reg(1, "widened weights")
 
 _LEAST_OPERANDS = 4
 _RESCALE_BYTES, _LOOP_BYTES = 12, 28

@@ -14,7 +14,7 @@ from itertools import product
 
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, Routine
+from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, Reg, Routine
 from smidgen.cortex_m.kernels.access import add_to, set_constant
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.depthwise.lines import (
@@ -251,7 +251,7 @@ class _Writer:
             add_to(asm, self._top, rows * geometry.rows.stride, R0)
             add_to(asm, self._output, rows * geometry.output_row_bytes - written, R0)
 
-        counter, saved = R1.named("rows left"), asm.local()
+        counter, saved = Reg(1, "rows left"), asm.local()
         set_constant(asm, self._top, geometry.rows.position(0), R0)
         with asm.covering(counter, geometry.rows.size, plane.band, lambda rows: advance(-rows)):
             asm.str_(counter, saved)
@@ -284,7 +284,7 @@ class _Writer:
 
     def _widen_weights(self) -> None:
         asm, lines, taps = self._asm, self._plan.lines, self._geometry.taps
-        packed, row = R0.named("weights"), lines.row
+        packed, row = Reg(0, "weights"), lines.row
         asm.comment("widen the channel's weights")
         asm.ldr(packed, self._weights)
         asm.ldr(WEIGHTS, self._copier.scratch)

@@ -13,15 +13,15 @@ from functools import cached_property
 from itertools import product
 from statistics import fmean
 
-from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R12, Mem
+from smidgen.cortex_m.assembler import LR, R4, R12, Mem, Reg
 from smidgen.cortex_m.kernels.access import MovingPointer
 from smidgen.cortex_m.kernels.counts import round_up
 from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.tiling import Tiling
 
-SOURCE, _TARGET = R0.named("input"), R1.named("plane")
-_ROWS_LEFT, _COLUMNS_LEFT = R12.named("rows left"), LR.named("columns left")
+SOURCE, _TARGET = Reg(0, "input"), Reg(1, "plane")
+_ROWS_LEFT, _COLUMNS_LEFT = Reg(12, "rows left"), LR.named("columns left")
 _POOL = FREE_REGISTERS[:-2]
 _FILLED_WORDS = 4
 
@@ -87,7 +87,7 @@ class PlaneWriter:
 
     def fill(self) -> None:
         """Fill the whole plane with padding."""
-        asm, code = self._asm, R2.named("padding")
+        asm, code = self._asm, Reg(2, "padding")
         asm.comment("fill the plane with padding")
         asm.ldr(_TARGET, self.scratch)
         asm.ldr(code, self.padding)
@@ -99,12 +99,12 @@ class PlaneWriter:
             asm.add_constant(_TARGET, _TARGET, 4 * words)
 
         unroll = min(self._unroll, _FILLED_WORDS)
-        asm.repeat(self._plane.nbytes // 4, unroll, R3.named("words left"), store)
+        asm.repeat(self._plane.nbytes // 4, unroll, Reg(3, "words left"), store)
 
     def locate(self, top: Mem) -> None:
         """Find what a band copies, and where to. With several, `top` has its first input row."""
         asm, plane, geometry = self._asm, self._plane, self._plane.geometry
-        row, first, spare = R2.named("row"), R3.named("first row inside"), R4
+        row, first, spare = Reg(2, "row"), Reg(3, "first row inside"), R4
         asm.comment("find the band's rows")
         asm.ldr(SOURCE, self.image)
         asm.ldr(_TARGET, self.scratch)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, R12, Mem, Reg, Routine
+from smidgen.cortex_m.assembler import R0, R1, R2, R3, R4, R5, Mem, Reg, Routine
 from smidgen.cortex_m.kernels.access import MAX_OFFSET, set_constant
 from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
@@ -290,7 +290,7 @@ class _Windowed:
         self._walk.suspend()
 
     def widen(self, counted: Mem) -> None:
-        pixels_left = R12.named("pixels left")
+        pixels_left = Reg(12, "pixels left")
         self._walk.resume()
         self._asm.ldr(pixels_left, counted)
         with self._asm.loop(pixels_left, turns=self._tiling.count / self._tiling.tiles):

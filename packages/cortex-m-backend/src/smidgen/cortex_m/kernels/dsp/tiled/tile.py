@@ -18,7 +18,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from smidgen.cortex_m.assembler import R0, R1, R2, R4, Mem, Reg
+from smidgen.cortex_m.assembler import R2, R4, Mem, Reg
 from smidgen.cortex_m.kernels.access import MovingPointer, add_to
 from smidgen.cortex_m.kernels.counts import ceil_div
 from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
@@ -26,7 +26,7 @@ from smidgen.cortex_m.kernels.dsp.pairs import Pairing, PairRegisters
 from smidgen.cortex_m.kernels.outer_products import split_steps
 from smidgen.cortex_m.kernels.packing import Record
 
-WIDENED, WEIGHTS = R0.named("widened"), R1.named("weights")
+WIDENED, WEIGHTS = Reg(0, "widened"), Reg(1, "weights")
 
 
 class TileFrame:

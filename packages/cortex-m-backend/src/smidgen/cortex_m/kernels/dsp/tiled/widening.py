@@ -14,14 +14,14 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from smidgen.cortex_m.assembler import LR, R6, R9, Mem
+from smidgen.cortex_m.assembler import LR, Mem, Reg, registers
 from smidgen.cortex_m.kernels.counts import ceil_div
-from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, registers, widening_order
+from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler, widening_order
 from smidgen.cortex_m.kernels.dsp.walk import ROW_STEP, SOURCE, TAP_STEP
 from smidgen.cortex_m.kernels.windows import Windows
 
-SLOT = R6.named("widened")
-_ROW_START, _COUNTER = R9.named("row start"), LR.named("words left")
+SLOT = Reg(6, "widened")
+_ROW_START, _COUNTER = Reg(9, "row start"), LR.named("words left")
 _POOL = registers("", 1, 2, 3, 4, 5)
 _POOL_WITHOUT_WALK = _POOL + registers("", 7, 8, 9, 10, 11, 12)
 
