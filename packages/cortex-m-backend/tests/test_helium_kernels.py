@@ -335,7 +335,7 @@ def test_slices_fit_a_cache_and_cost_little():
 def test_the_alignment_probe_traps():
     def misaligned(layer):
         kernel = trapping(layer)[0]
-        (call,) = kernel.calls
+        (call,) = kernel.flat_calls
         return replace(kernel, calls=(replace(call, arguments=(Input(0, 1), *call.arguments[1:])),))
 
     with pytest.raises(RunError):
