@@ -20,7 +20,7 @@ on_qemu = pytest.mark.needs("arm-none-eabi-gcc", "qemu-system-arm")
 CORES = "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55"
 
 
-def narrowed(case, lowest=-7):
+def narrowed(case, lowest=-8):
     op = getattr(case.op, "conv", case.op)
     new = in_four_bits(op, lowest)
     return replace(case, op=new if op is case.op else replace(case.op, conv=new))
@@ -47,7 +47,7 @@ def rows():
     to_int16 = LayerFactory(3, extreme=True, output_dtype=torch.int16)
     shapes = (128, 8), (16, 64), (33, 37), (129, 16), (301, 21), (7, 152)
     cases = [make.linear((1, n), m) for make in (plain, extreme, to_int16) for n, m in shapes]
-    return [narrowed(case, -8) for case in [*cases, plain.conv((1, 3, 2, 11), 17, (3, 2))]]
+    return [narrowed(case) for case in [*cases, plain.conv((1, 3, 2, 11), 17, (3, 2))]]
 
 
 def windows():
@@ -60,7 +60,8 @@ def windows():
         wide.linear((1, 96), 50),
         wide.linear((3, 64), 24),
     )
-    return [*map(narrowed, cases)]
+    # Without -8, the DSP kernels store each code with its neighbour's borrow.
+    return [*map(narrowed, cases), narrowed(cases[0], -7), narrowed(cases[1], -7)]
 
 
 def floats():

@@ -27,9 +27,6 @@ from smidgen.quantizer.calibrate.keeping import Sample
 from smidgen.quantizer.calibrate.refinement.moments import Moments, RowSums
 from smidgen.quantizer.calibrate.refinement.rounding import Rounded, error_of, round_weights
 
-_LARGEST_CODE = INT4.limits[1]
-"""Codes are symmetric, like those of eight bits. Some kernels borrow from one, which needs -8."""
-
 _FEWEST_TAPS, _FEWEST_TAPS_IN_GROUPS = 16, 48
 """Shorter rows save little. A depthwise kernel stores each row by itself, beside its bias."""
 
@@ -187,7 +184,7 @@ def _narrowed(matrix: Matrix, fitted: Moments, held: Moments) -> Narrowed | None
     by_block = rows.shape[:2]
     steps = _best_steps(rows.float(), fitted.variance.float().unflatten(0, by_block)).double()
     exact = (rows / steps).flatten(0, 1)
-    rounded = round_weights(exact, (-_LARGEST_CODE, _LARGEST_CODE), fitted, held)
+    rounded = round_weights(exact, INT4.limits, fitted, held)
     weights = (rounded.codes.unflatten(0, by_block) * steps).transpose(1, 2).flatten(2)
     weights = weights[..., : real[0].numel()].reshape(real.shape)
 
@@ -218,10 +215,11 @@ def _best_steps(rows: Tensor, variance: Tensor) -> Tensor:
     """
     least = _LEAST_IMPORTANCE * variance.mean((1, 2), keepdim=True) + 1e-30
     importance = (variance + least)[..., None]
-    peaks = rows.abs().amax((1, 3), keepdim=True)
-    widest = peaks.where(peaks > 0, peaks.max()) / _LARGEST_CODE
+    low, high = INT4.limits
+    fitting = torch.maximum(rows / low, rows / high).amax((1, 3), keepdim=True)
+    widest = fitting.where(fitting > 0, fitting.max())
     in_steps, errors = rows / widest, []
     for share in _CLIPPINGS:
-        nearest = (in_steps / share).round_().clamp_(-_LARGEST_CODE, _LARGEST_CODE).mul_(share)
+        nearest = (in_steps / share).round_().clamp_(low, high).mul_(share)
         errors.append((nearest.sub_(in_steps).square_() @ importance).sum(1, keepdim=True))
     return widest * torch.tensor(_CLIPPINGS)[torch.stack(errors).argmin(0)]

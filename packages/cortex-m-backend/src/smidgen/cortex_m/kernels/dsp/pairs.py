@@ -26,6 +26,7 @@ from smidgen.cortex_m.kernels.kernel import Data, Unpacked
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words
 from smidgen.cortex_m.kernels.tiling import Tiling
 from smidgen.cortex_m.kernels.weights import Channels
+from smidgen.ir.weight_formats import INT8, format_of
 
 
 class PairRegisters(NamedTuple):
@@ -59,7 +60,8 @@ class Pairing:
             scaling = Scaling.of_wide(channels, output_width)
             return cls(False, scaling, wide=True) if scaling else None
         scaling = Scaling.of_channels(channels, output_width)
-        return cls(can_share_halfwords(channels), scaling) if scaling else None
+        mixed = can_share_halfwords(channels) and can_store_borrows(channels)
+        return cls(mixed, scaling) if scaling else None
 
     @property
     def registers(self) -> int:
@@ -169,6 +171,12 @@ class Pairing:
 def can_share_halfwords(channels: Channels) -> bool:
     """Whether sums fit 24 bits, and any two neighbours' weights a halfword."""
     return int(channels.peaks.max()) < 2**23 and has_fitting_signs(channels)
+
+
+def can_store_borrows(channels: Channels) -> bool:
+    """Whether narrow codes stay within their format when a neighbour borrows one from them."""
+    stored = format_of(channels.values)
+    return stored is INT8 or int(channels.values.min()) > stored.limits[0]
 
 
 def has_fitting_signs(channels: Channels) -> bool:

@@ -16,13 +16,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R4, R5, Reg, registers
 from smidgen.cortex_m.kernels.dsp.instructions import DspAssembler
-from smidgen.cortex_m.kernels.dsp.pairs import can_share_halfwords, fitting_signs
+from smidgen.cortex_m.kernels.dsp.pairs import can_share_halfwords, can_store_borrows, fitting_signs
 from smidgen.cortex_m.kernels.dsp.scaling import Scaling
 from smidgen.cortex_m.kernels.kernel import Data
 from smidgen.cortex_m.kernels.packing import Codes, Record, Words, in_each_lane
@@ -46,6 +47,14 @@ def middle_word(asm: DspAssembler, first: Reg, second: Reg, high_bytes: Reg) -> 
     asm.and_(middle, high_bytes, second.lsl(8))
     asm.sxtab16(middle, middle, first.ror(8))
     return middle
+
+
+def _chained_word(asm: DspAssembler, stored: Reg) -> Reg:
+    """A `value` with `low + 256 high` for the two signed bytes of each halfword."""
+    word = asm.value("weights")
+    asm.and_(word, stored, _MASK)
+    asm.sxtab16(word, word, stored)
+    return word
 
 
 class QuadFrame:
@@ -79,6 +88,7 @@ class Quads:
             -128, so each record ends with a byte of scratch to mend, after that byte's offset.
         parts: A long window can be cut into several of `steps` words, each with its own record.
         used: Fewer than four if that is all that the layer has. Those are not chained.
+        stores_borrow: Whether `packed` takes a negative w2's borrow from w3. Else `widen` does.
     """
 
     chained: bool
@@ -87,6 +97,7 @@ class Quads:
     patched: bool
     parts: int = 1
     used: int = QUAD
+    stores_borrow: bool = True
 
     @classmethod
     def of(cls, channels: Channels, steps: int, output_width: int) -> Quads | None:
@@ -94,7 +105,10 @@ class Quads:
         used = min(len(channels), QUAD)
         chained = used == QUAD and can_share_halfwords(channels)
         patched = chained and int(channels.values.min()) == -128
-        return cls(chained, scaling, steps, patched, used=used) if scaling else None
+        if scaling is None:
+            return None
+        stores_borrow = not chained or can_store_borrows(channels)
+        return cls(chained, scaling, steps, patched, used=used, stores_borrow=stores_borrow)
 
     @property
     def width(self) -> int:
@@ -118,7 +132,13 @@ class Quads:
         return Record(starts=Words(self.width), multipliers=Words(QUAD), weights=weights, **patch)
 
     def fields(
-        self, channels: Channels, picks: Tensor, order: Tensor, *, unsigned_first: bool = False
+        self,
+        channels: Channels,
+        picks: Tensor,
+        order: Tensor,
+        *,
+        unsigned_first: bool = False,
+        with_borrow: bool = True,
     ) -> dict[str, Tensor]:
         """The contents of the records for each row of four `picks`.
 
@@ -127,6 +147,7 @@ class Quads:
         Args:
             order: For each halfword of a window, the index of its weight, or -1 for none.
             unsigned_first: Store the first channel's weights plus 128, which needs no patch.
+            with_borrow: Store the second word so that it is `w2 + 256 w3` as it stands.
         """
         # The axes are quad, channel and tap.
         weights = (channels.values.flatten(1)[:, order] * (order >= 0))[picks].short()
@@ -144,14 +165,14 @@ class Quads:
         return {
             "starts": (starts[:, None] * is_first_part).flatten(0, 1),
             "multipliers": multipliers.repeat_interleave(self.parts, 0),
-            "weights": self._stored(weights),
+            "weights": self._stored(weights, with_borrow=with_borrow),
             "patch": self._patches(weights),
             "biases": biases,
         }
 
-    def _stored(self, weights: Tensor) -> Tensor:
+    def _stored(self, weights: Tensor, *, with_borrow: bool) -> Tensor:
         """By record, step, word, halfword and byte."""
-        if self.chained:  # with this borrow, the second word is `w2 + 256 w3` as it stands
+        if self.chained and with_borrow:
             weights = weights.clone()
             weights[:, 3] -= (weights[:, 2] < 0).short()
         record, word, byte, step, halfword = range(5)
@@ -173,7 +194,8 @@ class Quads:
         addend = self.scaling.addend(channels.zero_point, self.extra_bits)
         header = addend, in_each_lane(channels.input_zero_point, 2)
         records = len(picks) * self.parts
-        return self.record.data(records, lambda: self.fields(channels, picks, order), header)
+        contents = partial(self.fields, channels, picks, order, with_borrow=self.stores_borrow)
+        return self.record.data(records, contents, header)
 
     def widen(self, asm: DspAssembler, frame: QuadFrame) -> None:
         """Move the next quad from flash into the frame and the scratch."""
@@ -214,10 +236,12 @@ class Quads:
                 )
                 yield index, word
             return
-        middle, front = middle_word(asm, first, second, _MASK), asm.value("weights")
-        asm.and_(front, first, _MASK)
-        asm.sxtab16(front, front, first)
-        yield from ((2, second), (1, middle), (0, front))
+        if not self.stores_borrow:
+            yield 2, _chained_word(asm, second)
+        middle, front = middle_word(asm, first, second, _MASK), _chained_word(asm, first)
+        if self.stores_borrow:
+            yield 2, second
+        yield from ((1, middle), (0, front))
 
     def separated(self, asm: DspAssembler, quads: Sequence[Sequence[Reg]]) -> list[list[Reg]]:
         """The four accumulators of each of some quads' sums, in `scheduled` code."""
