@@ -27,6 +27,8 @@ from smidgen.ir import Rescale
 _LEAST_OWN_SHIFT = 17
 """`smulwt` drops 16 bits, and one more is kept for the rounding."""
 
+SHORT_MULTIPLIER_BYTES = 3
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -69,11 +71,31 @@ class Scaling:
     def multiplier(self, rescale: Rescale) -> int:
         """The word that `apply` needs for one channel."""
         if self.shift is None:
-            return rescale.multiplier << 16 | rescale.shift + self.boost - _LEAST_OWN_SHIFT
-        return rescale.multiplier << (32 + self.shift - rescale.shift)
+            return rescale.multiplier << 16 | self._channel_shift(rescale)
+        return rescale.multiplier << self._channel_shift(rescale)
+
+    def _channel_shift(self, rescale: Rescale) -> int:
+        """Of the product to the right if it has its own; else of the multiplier to the left."""
+        if self.shift is None:
+            return rescale.shift + self.boost - _LEAST_OWN_SHIFT
+        return 32 + self.shift - rescale.shift
 
     def multipliers(self, channels: Channels) -> Tensor:
         return torch.tensor([self.multiplier(rescale) for rescale in channels.rescales])
+
+    def short_multipliers(self, channels: Channels) -> Tensor:
+        """`multipliers` in three bytes each, for `lengthen_multiplier`."""
+        shifts = torch.tensor([self._channel_shift(rescale) for rescale in channels.rescales])
+        return channels.multipliers | shifts << 16
+
+    def lengthen_multiplier(self, asm: DspAssembler, word: Reg, spare: Reg) -> None:
+        """From the low three bytes of `word`. A shift by a register reads only its low byte."""
+        if self.shift is None:
+            asm.ror(word, word, 16)
+            return
+        asm.lsrs(spare, word, 16)
+        asm.uxth(word, word)
+        asm.lsls(word, word, spare)
 
     def signed(self, multipliers: Tensor, signs: Tensor) -> Tensor:
         """The multipliers that give the same outputs from accumulators with these signs."""

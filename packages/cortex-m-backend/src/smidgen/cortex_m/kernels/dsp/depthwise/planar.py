@@ -16,7 +16,7 @@ from torch import Tensor
 
 from smidgen.cortex_m.assembler import LR, R0, R1, R2, R3, R4, R5, Reg, Routine
 from smidgen.cortex_m.kernels.access import add_to, set_constant
-from smidgen.cortex_m.kernels.counts import ceil_div
+from smidgen.cortex_m.kernels.counts import ceil_div, round_up
 from smidgen.cortex_m.kernels.dsp.depthwise.lines import (
     PLANE,
     WEIGHTS,
@@ -27,7 +27,7 @@ from smidgen.cortex_m.kernels.dsp.depthwise.lines import (
 from smidgen.cortex_m.kernels.dsp.depthwise.plane import SOURCE, Plane, PlaneWriter
 from smidgen.cortex_m.kernels.dsp.instructions import FREE_REGISTERS, DspAssembler
 from smidgen.cortex_m.kernels.dsp.offers import kernel_name
-from smidgen.cortex_m.kernels.dsp.scaling import Scaling
+from smidgen.cortex_m.kernels.dsp.scaling import SHORT_MULTIPLIER_BYTES, Scaling
 from smidgen.cortex_m.kernels.geometry import Geometry
 from smidgen.cortex_m.kernels.kernel import (
     Call,
@@ -204,11 +204,17 @@ def _packed_weights(channels: Channels, picks: slice, plan: _Depthwise) -> Data:
     def contents() -> dict[str, Tensor]:
         windows = picked.values.reshape(-1, geometry.rows.kernel, geometry.columns.kernel)
         taps = windows.mT if plan.lines.plane.upright else windows
-        return {"bias": picked.bias, "multiplier": scaling.multipliers(picked), "taps": taps}
+        return {"bias": picked.bias, "multiplier": scaling.short_multipliers(picked), "taps": taps}
 
-    record = Record(bias=Words(1), multiplier=Words(1), taps=Codes(geometry.taps))
     header = scaling.addend(picked.zero_point), in_each_lane(picked.input_zero_point, 2)
-    return record.data(geometry.depth, contents, header)
+    return _record(geometry.taps).data(geometry.depth, contents, header)
+
+
+def _record(taps: int) -> Record:
+    """Of a channel. A square window of odd size has one tap beyond whole words."""
+    multiplier = Words(1, SHORT_MULTIPLIER_BYTES)
+    padded = round_up(multiplier.nbytes + taps, 4) - multiplier.nbytes
+    return Record(bias=Words(1), multiplier=multiplier, taps=Codes(taps, span=padded))
 
 
 @lru_cache(maxsize=256)
@@ -284,11 +290,12 @@ class _Writer:
 
     def _widen_weights(self) -> None:
         asm, lines, taps = self._asm, self._plan.lines, self._geometry.taps
-        packed, row = Reg(0, "weights"), lines.row
+        packed, row, record = Reg(0, "weights"), lines.row, _record(taps)
         asm.comment("widen the channel's weights")
         asm.ldr(packed, self._weights)
         asm.ldr(WEIGHTS, self._copier.scratch)
-        asm.read(packed, [R2, R3])
+        asm.ldrd(R2, R3, packed[0])
+        self._plan.scaling.lengthen_multiplier(asm, R3, spare=R4)
         asm.str_(R2, self._frame.bias)
         asm.str_(R3, self._frame.multiplier)
 
@@ -296,7 +303,7 @@ class _Writer:
             with asm.scheduled(FREE_REGISTERS[:-1], constants=[packed]):
                 for index in range(rows * row.taps):
                     weight = asm.value("weight")
-                    asm.ldrsb(weight, packed[index])
+                    asm.ldrsb(weight, packed[record.offset("taps", index)])
                     start = index // row.taps * lines.row_bytes
                     for half in row.places(index % row.taps):
                         asm.strh(weight, WEIGHTS[start + 2 * half])
@@ -305,5 +312,5 @@ class _Writer:
 
         at_once = 1 if self._plan.compact else max(1, _UNROLLED_TAPS // row.taps)
         asm.repeat(lines.across.kernel, at_once, LR.named("rows left"), widen)
-        asm.add_constant(packed, packed, -taps % 4)
+        asm.add_constant(packed, packed, record.nbytes - taps)
         asm.str_(packed, self._weights)
