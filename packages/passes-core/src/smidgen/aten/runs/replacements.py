@@ -168,7 +168,7 @@ def _is_idle_clamp(node: Node) -> bool:
     """Such as a ReLU after a layer whose lowest code is zero already."""
     clamp = op_of(node, ops.Clamp)
     return bool(
-        clamp and type_of(operands(node)[0]) == type_of(node) and not clamp.in_codes().bounds
+        clamp and type_of(operands(node)[0]) == type_of(node) and not clamp.in_codes.bounds
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 from torch import Tensor
@@ -26,8 +27,9 @@ class Clamp(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(self.low <= self.high, "its limits are in the wrong order")
         require((x.quant is None) == (self.quant is None), "it mixes quantized and float values")
-        return self.in_codes().infer(x) if self.quant else x
+        return self.in_codes.infer(x) if self.quant else x
 
+    @cached_property
     def in_codes(self) -> Requantize:
         """The same op as an integer clamp."""
         assert self.quant is not None
@@ -35,4 +37,4 @@ class Clamp(Op):
         return Requantize(quant=self.quant, bounds=None if bounds == self.quant.limits else bounds)
 
     def compute(self, x: Value) -> Tensor:
-        return self.in_codes().compute(x) if self.quant else x.data.clamp(self.low, self.high)
+        return self.in_codes.compute(x) if self.quant else x.data.clamp(self.low, self.high)

@@ -31,6 +31,8 @@ class Requantize(Rescaling):
         return self._rescale(x.q.scale)
 
     def compute(self, x: Value) -> Tensor:
+        if x.quant == self.quant:  # a ReLU, mostly
+            return x.data.clamp(*self.limits)
         return self._saturate(self.rescale(x.type)(x.centered))
 
 
