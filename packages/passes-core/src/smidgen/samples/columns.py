@@ -22,6 +22,7 @@ _LABEL = re.compile(rf"(.*[\W_])?{_PLAIN_LABEL.pattern}")
 _TIME = re.compile(r"(time|timestamp|date|datetime|index)([\W_].*)?|unnamed: 0")
 _MAYBE_LABEL = re.compile(r"y|output|state|fault|anomaly")
 _MAYBE_TIME = re.compile(r"(t|ts|id|n|no|#|sample|seconds|ms|us|millis|micros)([\W_].*)?|.*time.*")
+_DIGIT = re.compile(r"\d")
 _QUANTITY = re.compile(r"[-+($\u20ac]*\d[\d.,']*(?![\d_])")
 _ROWS_TO_SHOW_A_CLOCK = 16
 """Fewer rows of a measurement could rise throughout by chance."""
@@ -139,7 +140,7 @@ def _holds_times(column: Column) -> bool:
 def _require_times(file: CsvFile, column: Column) -> None:
     """A row of totals or means under the data shows by its name in this column."""
     for row, cell in enumerate(column.cells):
-        if cell and not re.search(r"\d", cell):
+        if cell and not _DIGIT.search(cell):
             raise file.bad_cell(column, row, "which is no time or number")
 
 

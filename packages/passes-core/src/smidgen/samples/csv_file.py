@@ -27,14 +27,17 @@ _NUMBER = re.compile(
 )
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]?$)")
 """But not a spreadsheet's #N/A or #DIV/0!."""
+_SPACE = re.compile(r"\s")
 _SPACED = re.compile(r"[-+]?\d{1,3}( \d{3})+([.,]\d*)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+")
 """A number whose marks may as well set off thousands."""
 
 
 class _Row(NamedTuple):
+    """Its cells are a tuple, since Python's collector stops going through those."""
+
     line: int
-    cells: list[str]
+    cells: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +85,8 @@ class CsvFile:
                 "separate the values by commas, semicolons or tabs, and write them without units",
             )
         headings, damaged = _split_top(rows[:start], numeric)
-        repeated = {tuple(row.cells) for row in headings}  # a logger that restarts repeats them
-        data = [row for row in (*damaged, *rows[start:]) if tuple(row.cells) not in repeated]
+        repeated = {row.cells for row in headings}  # a logger that restarts repeats them
+        data = [row for row in (*damaged, *rows[start:]) if row.cells not in repeated]
         _require_one_width(path, data)
         columns = []
         for index, cells in enumerate(zip_longest(*(row.cells for row in data), fillvalue="")):
@@ -100,7 +103,7 @@ class CsvFile:
             cells = column.cells
             if decimal_comma:
                 cells = [cell.replace(",", ".") for cell in cells]
-            values[:, index] = [*map(_float_or_nan, cells)]
+            values[:, index] = _floats(cells)
             unusable = ~(np.abs(values[:, index]) <= np.finfo(np.float32).max)
             if gaps:
                 unusable &= np.array([cell.lower() not in _MISSING for cell in cells])
@@ -169,7 +172,8 @@ def _rows_of(path: Path, lines: Sequence[str], delimiter: str) -> list[_Row]:
     rows: list[_Row] = []
     try:
         for cells in reader:
-            cells = [_tidy(cell) for cell in cells]
+            if _SPACE.search("".join(cells)):  # most rows have none, and files have many rows
+                cells = [_tidy(cell) for cell in cells]
             while cells and not cells[-1]:
                 cells.pop()
             if cells and _COMMENT.match(cells[0]):
@@ -179,7 +183,7 @@ def _rows_of(path: Path, lines: Sequence[str], delimiter: str) -> list[_Row]:
                 cells[0] = cells[0].lstrip("# ") or "#"
                 cells = cells[1:] if delimiter == " " and cells[0] == "#" else cells
             if cells:
-                rows.append(_Row(reader.line_num, cells))
+                rows.append(_Row(reader.line_num, tuple(cells)))
     except csv.Error as error:
         raise SmidgenError(
             f"line {reader.line_num:,} of '{path}' cannot be read as CSV ({error})",
@@ -239,11 +243,19 @@ def _require_one_width(path: Path, rows: Sequence[_Row]) -> None:
     """A row with a cell too many has its values in the wrong columns."""
     [(usual, _)] = Counter(len(row.cells) for row in rows).most_common(1)
     for row in rows:
-        if any(map(_NUMBER.fullmatch, row.cells[usual:])):
+        if len(row.cells) > usual and any(map(_NUMBER.fullmatch, row.cells[usual:])):
             raise SmidgenError(
                 f"line {row.line:,} of '{path}' has {len(row.cells)} values, and most have {usual}",
                 "correct that row; with decimal commas, separate the values by semicolons",
             )
+
+
+def _floats(cells: Sequence[str]) -> list[float]:
+    """With NaN for each cell that is no number. Most columns have none, which is quicker."""
+    try:
+        return [*map(float, cells)]
+    except ValueError:
+        return [*map(_float_or_nan, cells)]
 
 
 def _float_or_nan(cell: str) -> float:
