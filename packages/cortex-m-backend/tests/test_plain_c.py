@@ -15,6 +15,12 @@ MAIN = """#include "net.h"
 static net_aligned_arena arena;
 int main(void) { return net_self_test(&arena); }
 """
+MAIN_WITH_BANKS = """#include "net.h"
+static net_aligned_arena_fast fast;
+static net_aligned_arena_slow slow;
+static const net_arenas arenas = {&fast, &slow};
+int main(void) { return net_self_test(&arenas); }
+"""
 EXTENSION = re.compile(rb"__attribute|asm(__)?\b|__builtin|#pragma")
 SIGNALS = torch.randn(32, 3, 40, generator=torch.Generator().manual_seed(0))
 
@@ -34,6 +40,7 @@ BUILDS = {
     "int8": {"precision": "int8", "monitor": True},
     "int16 stream": {"precision": "int16", "stream_axis": 2},
     "float": {"precision": "float32"},
+    "banks": {"precision": "int8", "ram_budget": {"fast": 200, "slow": 1000}},
     "by rows": {
         "precision": "int8",
         "optimize": "ram",
@@ -73,7 +80,8 @@ def test_the_sources_have_no_assembly_and_no_extension(kind):
     ids=["gcc", "clang", "risc-v"],
 )
 def test_the_self_test_passes_in_pedantic_c99(tmp_path, kind, compiler, emulator):
-    write_files(tmp_path, compiled(kind).files | {"main.c": MAIN})
+    main = MAIN_WITH_BANKS if kind == "banks" else MAIN
+    write_files(tmp_path, compiled(kind).files | {"main.c": main})
     flags = "-std=c99", "-pedantic", "-O2", *STRICT
     shell(*compiler, *flags, "main.c", "net.c", "-o", "main", cwd=tmp_path)
     shell(*emulator, tmp_path / "main", cwd=tmp_path)

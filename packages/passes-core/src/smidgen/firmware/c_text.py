@@ -16,9 +16,9 @@ _KEYWORDS = frozenset(
     enum explicit export extern false float for friend goto if inline int linux long mutable
     namespace new not operator or private protected public register restrict return short signed
     sizeof static struct switch template this throw true try typedef typename union unix unsigned
-    using virtual void volatile while xor""".split()  # noqa: SIM905
+    using virtual void volatile while xor NULL""".split()  # noqa: SIM905
 )
-"""Of C and C++, and the macros that compilers define without an underscore."""
+"""Of C and C++, the macros that compilers define without an underscore, and `NULL`."""
 
 _NAME_LIMIT = 48
 _BYTES_PER_LINE = 24
