@@ -8,13 +8,12 @@ from the fastest build to the smallest, and pass through the best ones in betwee
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
-from smidgen.cortex_m.cost.flash import FlashUse
+from smidgen.cortex_m.cost.flash import FlashUse, Piece
 from smidgen.cortex_m.schedule.segments import Choice, Option
 
 _Change: TypeAlias = Mapping[int, int]
@@ -27,10 +26,10 @@ _NOTICEABLE = 1e-6
 
 
 class _Entry(NamedTuple):
-    """An option, with its pieces of flash by number."""
+    """An option, with the flash that no other layer could share, and its other pieces by number."""
 
     cycles: float
-    calling: int
+    own_flash: int
     pieces: frozenset[int]
 
 
@@ -42,29 +41,30 @@ class _Swap(NamedTuple):
     flash: int
 
 
+def _entry(option: Option, shared: Mapping[Piece, int]) -> _Entry:
+    pieces = option.flash.pieces
+    own_flash = option.flash.calling + sum(piece.size for piece in pieces if piece not in shared)
+    return _Entry(option.cycles, own_flash, frozenset(shared[x] for x in pieces if x in shared))
+
+
+def _fastest(choice: Choice) -> int:
+    return min(range(len(choice)), key=lambda at: (choice[at].cycles, choice[at].flash.calling))
+
+
 class Balance:
     """An option for each choice. It starts with the fastest. `fixed` is in flash regardless."""
 
     def __init__(self, choices: Sequence[Choice], fixed: FlashUse) -> None:
         self._choices = choices
-        numbers = {piece: number for number, piece in enumerate(fixed.pieces)}
-        self._entries = [
-            [
-                _Entry(
-                    option.cycles,
-                    option.flash.calling,
-                    frozenset(
-                        numbers.setdefault(each, len(numbers)) for each in option.flash.pieces
-                    ),
-                )
-                for option in choice
-            ]
-            for choice in choices
-        ]
+        takers = Counter(fixed.pieces)
+        for choice in choices:
+            takers.update({piece for option in choice for piece in option.flash.pieces})
+        shared = (piece for piece, count in takers.items() if count > 1)
+        numbers = {piece: number for number, piece in enumerate(shared)}
+        self._entries = [[_entry(option, numbers) for option in choice] for choice in choices]
         self._sizes = [piece.size for piece in numbers]
         self._users = [int(piece in fixed.pieces) for piece in numbers]
-        fastest = attrgetter("cycles", "calling")
-        self._chosen = [entries.index(min(entries, key=fastest)) for entries in self._entries]
+        self._chosen = [_fastest(choice) for choice in choices]
         self._cycles, self.flash = 0.0, fixed.total
         for entries, index in zip(self._entries, self._chosen, strict=True):
             self._count(entries[index], 1)
@@ -140,12 +140,15 @@ class Balance:
         """The change to a layer's best option, which may be the one that it has."""
         sizes, users, old = self._sizes, self._users, self._entries[layer][self._chosen[layer]]
         best = _Swap(self._chosen[layer], 0.0, 0)
+        alone = {piece for piece in old.pieces if users[piece] == 1}
+        freed = old.own_flash + sum(sizes[piece] for piece in alone)
         for index, new in enumerate(self._entries[layer]):
-            flash = new.calling - old.calling
-            flash += sum(sizes[piece] for piece in new.pieces if not users[piece])
-            flash -= sum(sizes[piece] for piece in old.pieces - new.pieces if users[piece] == 1)
-            if new.cycles - old.cycles + price * flash < best.cycles + price * best.flash:
-                best = _Swap(index, new.cycles - old.cycles, flash)
+            cycles, flash = new.cycles - old.cycles, new.own_flash - freed
+            for piece in new.pieces:
+                if not users[piece] or piece in alone:
+                    flash += sizes[piece]
+            if cycles + price * flash < best.cycles + price * best.flash:
+                best = _Swap(index, cycles, flash)
         return best
 
     def _apply(self, change: _Change) -> None:
@@ -157,7 +160,7 @@ class Balance:
 
     def _count(self, entry: _Entry, users: int) -> None:
         self._cycles += users * entry.cycles
-        self.flash += users * entry.calling
+        self.flash += users * entry.own_flash
         for piece in entry.pieces:
             was_used = self._users[piece] > 0
             self._users[piece] += users

@@ -35,6 +35,11 @@ class Conv2d(Weighted):
         """Whether there are several groups, of one input channel each."""
         return self.groups > 1 and self.weights.values.shape[3] == 1
 
+    @property
+    def pointwise(self) -> bool:
+        """Whether it is a linear layer on each pixel."""
+        return self.groups == 1 and self.window == Window((1, 1))
+
     def infer(self, x: TensorType) -> TensorType:
         size = self.window.output_size(x)
         channels, *kernel, depth = self.weights.values.shape
@@ -45,13 +50,17 @@ class Conv2d(Weighted):
 
     def compute(self, x: Value) -> Tensor:
         data, weights = self._operands(x)
+        if self.pointwise:
+            return self._finish(F.linear(data, weights.flatten(1)), x.type)
         windows = self.window.windows(data, 0)
         if self.groups == 1 and windows.numel() <= _MOST_GATHERED:
             return self._finish(F.linear(windows.flatten(3), weights.flatten(1)), x.type)
         total = data.new_zeros(*windows.shape[:3], self.groups, len(weights) // self.groups)
+        windows = windows.unflatten(5, (self.groups, -1))
+        # With each tap's weights side by side, PyTorch multiplies them as vectors.
+        taps = weights.movedim(0, 2).contiguous().unflatten(2, (self.groups, -1))
         for ky, kx in product(*map(range, self.window.kernel)):
-            seen = windows[:, :, :, ky, kx].unflatten(3, (self.groups, -1))
-            tap = weights[:, ky, kx].unflatten(0, (self.groups, -1))
+            seen, tap = windows[:, :, :, ky, kx], taps[ky, kx]
             if self.depthwise:
                 total.addcmul_(seen, tap[..., 0])
             else:

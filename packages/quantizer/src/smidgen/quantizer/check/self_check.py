@@ -93,8 +93,9 @@ class SelfCheck:
     def ignores_labels(self) -> bool:
         """Whether there are labels that no output predicts."""
         trial = self.trials.first
-        comparisons = self._whole(trial).comparisons
-        return trial.labels is not None and not any(each.uses_labels for each in comparisons)
+        if trial.labels is None:
+            return False
+        return not any(each.uses_labels for each in self._whole(trial).comparisons)
 
     @cached_property
     def metric(self) -> UsersMetric | None:

@@ -163,7 +163,7 @@ def _measure(
 def _rows(op: Weighted, x: Value, choice: Callable[[int], Tensor]) -> Tensor:
     """Some of the rows that the weights multiply, as real numbers: `[groups, rows, width]`."""
     zero_point, scale = (x.quant.zero_point, x.quant.scale) if x.quant else (0, 1.0)
-    if isinstance(op, Conv2d):
+    if isinstance(op, Conv2d) and not op.pointwise:
         windows = op.window.windows(x.data, zero_point)
         pixels = windows.shape[:3]
         chosen = choice(pixels.numel())[:: 1 if op.groups == 1 else _THINNING]

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smidgen.cortex_m.kernels.counts import round_up
+from smidgen.cortex_m.kernels.packing import in_each_lane
 from smidgen.ir.weight_formats import WeightFormat
 
 GROUP_BYTES = 8
@@ -47,13 +48,16 @@ class Runs:
         words = np.frombuffer(padded, np.uint8).reshape(-1, _WORD)
         bases, per_byte = _bases(stored), 8 // stored.bits
         group_words = per_byte * GROUP_BYTES // _WORD
-        fitting = [((words - base) >> stored.bits).view(np.uint32)[:, 0] == 0 for base in bases]
+        # NumPy is slow to broadcast along rows of four.
+        above = [words - np.tile(base, (len(words), 1)) for base in bases]
+        spare_bits = in_each_lane(-1 << stored.bits, 1)
+        fitting = [each.view(np.uint32)[:, 0] & spare_bits == 0 for each in above]
         best = int(np.argmax([fits.sum() for fits in fitting]))
         starts, groups = _stretches(fitting[best], group_words)
         parts, sizes = [], []
         for start, count, end in zip(starts, groups, [*starts[1:], len(words)], strict=True):
             middle = start + count * group_words
-            codes = words[start:middle] - bases[best]
+            codes = above[best][start:middle]
             in_turns = [codes[first::per_byte] for first in range(per_byte)]
             fields = np.split(codes, per_byte) if in_parts else in_turns
             shifted = [field << (place * stored.bits) for place, field in enumerate(fields)]
