@@ -8,6 +8,7 @@ backward pass through the float model then says how much of each such error reac
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -45,19 +46,27 @@ class _Witness(NamedTuple):
 
 
 def estimate_harm(
-    check: SelfCheck, base: Result, units: Sequence[Unit], variants: Sequence[Variant]
+    check: SelfCheck,
+    base: Result,
+    units: Sequence[Unit],
+    variants: Sequence[Variant],
+    projections: int = 1,
 ) -> list[dict[Unit, float]]:
-    """For each variant and unit: the outputs' ratio of noise to signal if only it were rounded."""
+    """For each variant and unit: the outputs' ratio of noise to signal if only it were rounded.
+
+    Each of the `projections` is a backward pass, and the estimate is their mean.
+    """
     results = [node for unit in units for node in unit.results]
-    gradients = _Gradients(check, results)
+    gradients = _Gradients(check, results, projections)
     totals = [dict.fromkeys(results, 0.0) for _ in variants]
     witnesses = _witnesses(check, base)
     for sample, weights, identity in witnesses:
-        values, slopes = gradients.run(sample, weights)
+        values, projected = gradients.run(sample, weights)
         for variant, total in zip(variants, totals, strict=True):
             errors = _own_errors(variant, sample, values, variant.saturating_without(identity))
             for node, error in errors.items():
-                total[node] += _harm(values[node], error, slopes.get(node), len(witnesses))
+                slopes = [each[node] for each in projected if node in each]
+                total[node] += _harm(values[node], error, slopes, len(witnesses))
     return [{unit: sum(total[x] for x in unit.results) for unit in units} for total in totals]
 
 
@@ -84,26 +93,26 @@ def _scaled(weights: Mapping[int, Tensor], place: int, factor: float) -> dict[in
     return {at: each[place] * factor for at, each in weights.items()}
 
 
-def _harm(value: Tensor, error: Tensor, slope: Tensor | None, witnesses: int) -> float:
+def _harm(value: Tensor, error: Tensor, slopes: Sequence[Tensor], witnesses: int) -> float:
     noise = float(error.square().sum())
     signal = float(value.double().square().sum())
     relative = noise / max(signal, noise) / witnesses if noise else 0.0
-    if slope is None:
+    if not slopes:
         return relative
-    effect = (slope * error).nan_to_num(0, 1e30, -1e30)
+    effects = [(slope * error).nan_to_num(0, 1e30, -1e30) for slope in slopes]
     # The first sum sees errors that add up, such as a bias; the second is far less noisy.
-    along = float(effect.sum().square() + effect.square().sum()) / 2
+    along = fmean(float(effect.sum().square() + effect.square().sum()) / 2 for effect in effects)
     return along + _UNEXPLAINED * relative
 
 
 class _Gradients:
-    """Of a seeded random projection of the outputs, whose square is their weighted error's."""
+    """Of seeded random projections of the outputs, whose square is their weighted error's."""
 
-    def __init__(self, check: SelfCheck, wanted: Sequence[Node]) -> None:
+    def __init__(self, check: SelfCheck, wanted: Sequence[Node], projections: int) -> None:
         self._check, self._analysis, self._wanted = check, check.analysis, wanted
         self._inputs = tensor_inputs(check.module)
         self._random = torch.Generator().manual_seed(0)
-        self._carried: dict[int, Tensor] = {}
+        self._carried: list[dict[int, Tensor]] = [{} for _ in range(projections)]
         self._before_steps = [
             source
             for node in check.analysis.roles
@@ -116,12 +125,19 @@ class _Gradients:
     @torch.enable_grad()
     def run(
         self, sample: Sample, weights: Mapping[int, Tensor]
-    ) -> tuple[dict[Node, Tensor], dict[Node, Tensor]]:
+    ) -> tuple[dict[Node, Tensor], list[dict[Node, Tensor]]]:
         """The wanted values and their slopes. Give the samples of a stream from last to first."""
         values = self._forward(sample)
+        projected = [self._backward(values, weights, carried) for carried in self._carried]
+        return {x: values[x].detach() for x in self._wanted}, projected
+
+    def _backward(
+        self, values: Mapping[Node, Any], weights: Mapping[int, Tensor], carried: dict[int, Tensor]
+    ) -> dict[Node, Tensor]:
+        """`carried` has the state's slopes from the next step, and gets those for the one before."""
         outputs = self._check.outputs
         seeds = [(outputs[at], self._signs(own) * own.sqrt()) for at, own in weights.items()]
-        seeds += [(outputs[at], slope) for at, slope in self._carried.items()]
+        seeds += [(outputs[at], slope) for at, slope in carried.items()]
         for node in self._before_steps:  # what a decision is made from counts as an output
             size = values[node].detach().norm().clamp(min=1e-30)
             seeds.append((node, self._signs(values[node]) / size))
@@ -131,15 +147,15 @@ class _Gradients:
             projection = sum((end.flatten() * seed.flatten()).sum() for end, seed in ends)
             tensors = [values[x] for x in sources]
             found = torch.autograd.grad(
-                torch.as_tensor(projection), tensors, materialize_grads=True
+                torch.as_tensor(projection), tensors, retain_graph=True, materialize_grads=True
             )
             slopes = dict(zip(sources, found, strict=True))
         except RuntimeError:  # a custom op need not have a gradient: its own errors rank them then
             slopes = {}
         for at, back in self._check.runner.feedback.items():
             if self._inputs[at] in slopes:
-                self._carried[back] = slopes[self._inputs[at]].nan_to_num(0, 0, 0)
-        return {x: values[x].detach() for x in self._wanted}, slopes
+                carried[back] = slopes[self._inputs[at]].nan_to_num(0, 0, 0)
+        return slopes
 
     def _forward(self, sample: Sample) -> dict[Node, Any]:
         values: dict[Node, Any] = {}
