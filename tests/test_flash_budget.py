@@ -108,7 +108,7 @@ def test_the_report_has_the_layers_and_a_curve():
 
 
 def test_both_ways_out_of_a_refusal_work():
-    strict = {"min_snr_db": default().report.accuracy.outputs[0].worst_db - 2}
+    strict = {"min_snr_db": default().report.accuracy.outputs[0].worst_db - 0.5}
     with pytest.raises(BudgetError, match=r"1 layer in four bits.*cycles\n.*2 layers") as caught:
         compiled(flash_budget=short_by(7500), **strict)
     least, bound = (figure(caught.value.remedy, x) for x in ("budget to ", "min_snr_db="))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.fx import Node
 
 from smidgen.ir.graph import Builder, TypedGraph, operands, replace_node
 from smidgen.ir.op import Op
-from smidgen.ir.types import Value
+from smidgen.ir.types import TensorType, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +23,17 @@ class Composite(Op):
         raise NotImplementedError
 
     def compute(self, *inputs: Value) -> Tensor:
-        b = Builder()
-        nodes = [b.input(f"x{i}", x.type) for i, x in enumerate(inputs)]
-        return b.finish(self.expand(b, *nodes)).execute([x.data for x in inputs])[0]
+        types = tuple(x.type for x in inputs)
+        if types not in self._expansions:
+            b = Builder()
+            nodes = [b.input(f"x{i}", stored) for i, stored in enumerate(types)]
+            self._expansions[types] = b.finish(self.expand(b, *nodes))
+        return self._expansions[types].execute([x.data for x in inputs])[0]
+
+    @cached_property
+    def _expansions(self) -> dict[tuple[TensorType, ...], TypedGraph]:
+        """By the inputs' types, since a stream runs the op at each of its steps."""
+        return {}
 
 
 def expand(node: Node) -> None:

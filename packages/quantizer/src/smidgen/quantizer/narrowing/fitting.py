@@ -239,11 +239,12 @@ class _Search(Generic[BuildT]):
             most, least = Rungs(), before
         asked = self._meeting(lambda each: each.least_bytes, stop_if_poor=False)
         if asked:
-            passing, nearest = self._tried(most), self._tried(asked)
-            raise too_little_flash(self.check, passing, least, nearest, self._outcome(asked))
+            fast = self._meeting(lambda each: each.fast_bytes, stop_if_poor=False)
+            passing, nearest, faster = map(self._tried, (most, asked, fast))
+            raise too_little_flash(self.check, passing, least, nearest, faster)
 
     def _tried(self, rungs: Rungs) -> Tried:
-        return Tried(len(rungs), self._variant(rungs), self._result(rungs))
+        return Tried(len(rungs), self._variant(rungs), self._result(rungs), self._outcome(rungs))
 
     def _narrowing(self, rungs: Rungs, built: BuildT) -> Narrowing:
         flash = built.report.expected_flash_bytes or 0

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.ir.graph import origin_of, type_of
+from smidgen.ir.graph import origin_of
 from smidgen.quantizer.calibrate.calibrated import Variant
 from smidgen.quantizer.check.result import Result
 from smidgen.quantizer.check.self_check import SelfCheck
@@ -25,9 +25,6 @@ _SAVED_SHARE = 0.47
 
 _BYTES_PER_GROUP = 3
 """Each group of a convolution needs a count of its own."""
-
-_PROJECTIONS = 8
-"""A weight's error is the same at each pixel, so it adds up, and one projection is far off."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +53,8 @@ def make_ladder(
 ) -> list[Rung]:
     """With `coded`, the target compresses weights, so what is saved follows their entropy."""
     units = find_units(check.analysis, base)
-    projections = min(sum(type_of(x).numel for x in base.graph.outputs), _PROJECTIONS)
     variants = base, narrowed(base, matrices)
-    before, after = estimate_harm(check, result, units, variants, projections)
+    before, after = estimate_harm(check, result, units, variants, thorough=True)
     owners = owning_units(base, units)
     members: dict[Unit, list[Narrowed]] = defaultdict(list)
     for each in matrices:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from smidgen.artifacts import Build, verdict
@@ -13,25 +14,23 @@ from smidgen.quantizer.check.self_check import SelfCheck
 
 
 class Tried(NamedTuple):
-    """A variant with so many layers in four bits, and the verdict on it."""
+    """A variant with so many layers in four bits, the verdict on it, and its build or refusal."""
 
     layers: int
     variant: Variant
     result: Result
+    outcome: Build | BudgetError
 
 
 def too_little_flash(
-    check: SelfCheck,
-    passing: Tried,
-    least: FlashShortage,
-    asked: Tried,
-    outcome: Build | BudgetError,
+    check: SelfCheck, passing: Tried, least: FlashShortage, asked: Tried, fast: Tried
 ) -> BudgetError:
     """The least flash that passes, and what the budget would cost.
 
     Args:
         passing: The smallest variant that passes. `least` has its sizes.
-        asked: The variant that comes nearest to the budget. `outcome` is its build or refusal.
+        asked: The variant that comes nearest to the budget.
+        fast: The one that comes nearest to it with fast kernels.
     """
     need = f"the model needs at least {least.least_bytes:,} bytes of flash"
     lines = [
@@ -41,9 +40,14 @@ def too_little_flash(
     remedy = f"raise the budget to {least.least_bytes:,}"
     if least.fast_bytes > least.least_bytes:
         remedy += f", or to {least.fast_bytes:,} to keep the speed"
+    outcome = asked.outcome
     if not isinstance(outcome, BudgetError):
-        lines.append(_line(check, asked, least.limit, outcome.report.total_cycles))
-        remedy += _way_to_accept(check, asked.result)
+        ways = [(asked, outcome.report.total_cycles)]
+        if not isinstance(fast.outcome, BudgetError):
+            ways.append((fast, fast.outcome.report.total_cycles))
+        ways = _worth_naming(ways)
+        lines += [_line(check, tried, least.limit, cycles) for tried, cycles in ways]
+        remedy += _way_to_accept(check, [tried.result for tried, _ in ways])
     elif floor := outcome.shortage:
         if floor.least_bytes < least.least_bytes:
             lines.append(_line(check, asked, floor.least_bytes, floor.least_cycles))
@@ -63,12 +67,21 @@ def _line(check: SelfCheck, tried: Tried, nbytes: int, cycles: int | None) -> st
     return f"  {nbytes:,} bytes: " + "; ".join(filter(None, (layers, quality, time)))
 
 
-def _way_to_accept(check: SelfCheck, result: Result) -> str:
-    if result.metric is not None:
-        return f"; or accept that result with a min_metric below {result.metric:.4g}"
-    if not result.is_ratio:
+def _worth_naming(ways: list[tuple[Tried, int]]) -> list[tuple[Tried, int]]:
+    """The most accurate build, and then another only if it is faster."""
+    best, *others = sorted(ways, key=lambda way: -way[0].result.margin_db)
+    return [best, *(way for way in others if way[1] < best[1])]
+
+
+def _way_to_accept(check: SelfCheck, results: Sequence[Result]) -> str:
+    """The second result, if there is one, is that of a faster build."""
+    if results[0].metric is not None:
+        bounds = [f"a min_metric below {result.metric:.4g}" for result in results]
+    elif all(result.is_ratio for result in results):
+        bounds = [lower_bound(check, result.margin_db) for result in results]
+    else:
         return ""
-    way = f"; or accept that result with {lower_bound(check, result.margin_db)}"
-    if check.trials.validates:
+    way = "; or accept that result with " + ", or the faster one with ".join(dict.fromkeys(bounds))
+    if check.metric or check.trials.validates:
         return way
     return f"{way}; or judge by labelled validation samples, or by a metric"

@@ -30,6 +30,8 @@ from smidgen.quantizer.precision.units import Unit
 _WORST, _OTHERS = 3, 5
 """How many of the samples that fared worst are looked at, and how many from all over."""
 
+_THOROUGH_OTHERS, _THOROUGH_PROJECTIONS = 16, 8
+
 _STEPS = ("step", "sign", "floor", "ceil", "round", "trunc")
 """Functions with no slope, through which no gradient comes back."""
 
@@ -50,16 +52,20 @@ def estimate_harm(
     base: Result,
     units: Sequence[Unit],
     variants: Sequence[Variant],
-    projections: int = 1,
+    *,
+    thorough: bool = False,
 ) -> list[dict[Unit, float]]:
     """For each variant and unit: the outputs' ratio of noise to signal if only it were rounded.
 
-    Each of the `projections` is a backward pass, and the estimate is their mean.
+    `thorough` is for errors that are the same at each pixel, as those of coarse weights are. They
+    add up or cancel by chance, so it takes more samples, and several projections of each.
     """
+    outputs = sum(type_of(node).numel for node in variants[0].graph.outputs)
+    projections = min(outputs, _THOROUGH_PROJECTIONS) if thorough else 1
     results = [node for unit in units for node in unit.results]
     gradients = _Gradients(check, results, projections)
     totals = [dict.fromkeys(results, 0.0) for _ in variants]
-    witnesses = _witnesses(check, base)
+    witnesses = _witnesses(check, base, _THOROUGH_OTHERS if thorough else _OTHERS)
     for sample, weights, identity in witnesses:
         values, projected = gradients.run(sample, weights)
         for variant, total in zip(variants, totals, strict=True):
@@ -70,11 +76,11 @@ def estimate_harm(
     return [{unit: sum(total[x] for x in unit.results) for unit in units} for total in totals]
 
 
-def _witnesses(check: SelfCheck, base: Result) -> list[_Witness]:
+def _witnesses(check: SelfCheck, base: Result, from_all_over: int) -> list[_Witness]:
     """From the first trial, last to first, and from the probes."""
     trial = check.trials.first
     samples, weights, ranked = trial.samples, check.weights(trial), check.worst_first(base)
-    others = spread(ranked[_WORST:], _OTHERS)
+    others = spread(ranked[_WORST:], from_all_over)
     stands_for = dict.fromkeys(ranked[:_WORST], 1.0)
     stands_for |= {place: len(ranked[_WORST:]) / len(others) for place in others}
     identities = dict(trial.left_out)
@@ -134,7 +140,7 @@ class _Gradients:
     def _backward(
         self, values: Mapping[Node, Any], weights: Mapping[int, Tensor], carried: dict[int, Tensor]
     ) -> dict[Node, Tensor]:
-        """`carried` has the state's slopes from the next step, and gets those for the one before."""
+        """`carried` has the state's slopes from the next step, and gets this step's."""
         outputs = self._check.outputs
         seeds = [(outputs[at], self._signs(own) * own.sqrt()) for at, own in weights.items()]
         seeds += [(outputs[at], slope) for at, slope in carried.items()]
