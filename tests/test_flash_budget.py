@@ -117,6 +117,26 @@ def test_both_ways_out_of_a_refusal_work():
     assert compiled(flash_budget=short_by(7500), min_snr_db=bound).report.narrowing
 
 
+def test_a_refusal_also_names_the_bound_that_keeps_the_speed():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Conv2d(32, 32, 3, padding=1) for _ in range(3))).eval()
+    images = torch.randn(32, 32, 8, 8)
+
+    def report(**given):
+        given |= {"calibration": [images], "target": "cortex-m4"}
+        return cortex_m.compile(model, (images[:1],), **given).report
+
+    budget = report().estimated_flash_bytes - 8000
+    with pytest.raises(BudgetError) as caught:
+        report(flash_budget=budget, min_snr_db=30)
+    slow, fast = (
+        report(flash_budget=budget, min_snr_db=figure(caught.value.remedy, f"{way} min_snr_db="))
+        for way in ("that result with", "the faster one with")
+    )
+    assert len(fast.narrowing.layers) > len(slow.narrowing.layers)
+    assert fast.cycles < slow.cycles
+
+
 def test_a_budget_below_any_build_gives_the_least():
     with pytest.raises(BudgetError, match="no build is smaller") as caught:
         compiled(flash_budget=1000)

@@ -51,6 +51,7 @@ from smidgen.cortex_m.kernels.rescales import keeps_codes
 from smidgen.cortex_m.kernels.weights import Channels, fold_channels, groups_of
 from smidgen.cortex_m.residual import ResidualConv
 from smidgen.cortex_m.targets import Target
+from smidgen.firmware.cores import Isa
 from smidgen.ir import Op, Rescaling, ops
 
 __all__ = ["candidates"]
@@ -66,6 +67,8 @@ def _weighted(layer: Layer, op: ops.Conv2d | ops.Linear) -> Iterator[Offer]:
         return depthwise(geometry, channels, layer.target)
     if groups == 1 and (row := geometry.as_one_row()):
         return _one_row(row, channels, layer.target)
+    if layer.target.isa > Isa.DSP:  # beside Helium's kernels, only the compact one can win
+        return tiled_convolution(geometry, channels, groups, layer.target, faster_with=0)
     blocked = [*blocked_convolution(geometry, channels, layer.target)] if groups == 1 else []
     least = min((kernel.scratch_bytes for kernel in blocked), default=math.inf)
     tiled = tiled_convolution(geometry, channels, groups, layer.target, faster_with=least)
