@@ -86,6 +86,8 @@ def main() -> int:
     for name in SLOW_IMPORTS:
         with contextlib.suppress(ModuleNotFoundError), contextlib.redirect_stderr(io.StringIO()):
             importlib.import_module(name)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)  # the examples have random weights, and must give one verdict
     gc.freeze()  # or each child's collector would copy the whole heap
     results = []
     if arguments.modules:

@@ -48,12 +48,12 @@ class QuantizedClampActivationPass(TypedPass):
     def rewrite(self, graph: TypedGraph) -> bool:
         clamps = [(node, op) for node, op in graph.ops(ops.Clamp) if op.quant]
         for node, op in clamps:
-            node.target = op.in_codes
+            node.target = op.in_codes()
         return bool(clamps)
 
 
 def _in_codes(op: object) -> object:
-    return op.in_codes if isinstance(op, ops.Clamp) and op.quant else op
+    return op.in_codes() if isinstance(op, ops.Clamp) and op.quant else op
 
 
 def _fuse_into_producers(source: Node, bounds: Pair) -> bool:

@@ -67,5 +67,5 @@ def _decompose(graph: TypedGraph) -> bool:
     remove_unused(graph)
     for node, clamp in graph.ops(ops.Clamp):
         if clamp.quant:
-            node.target, modified = clamp.in_codes, True
+            node.target, modified = clamp.in_codes(), True
     return modified

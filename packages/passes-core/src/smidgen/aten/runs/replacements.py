@@ -167,7 +167,9 @@ def _path_from_layer(run: Run, axis: int) -> list[Node]:
 def _is_idle_clamp(node: Node) -> bool:
     """Such as a ReLU after a layer whose lowest code is zero already."""
     clamp = op_of(node, ops.Clamp)
-    return bool(clamp and type_of(operands(node)[0]) == type_of(node) and not clamp.in_codes.bounds)
+    return bool(
+        clamp and type_of(operands(node)[0]) == type_of(node) and not clamp.in_codes().bounds
+    )
 
 
 def _with_changed_layer(

@@ -27,14 +27,17 @@ class Clamp(Op):
     def infer(self, x: TensorType) -> TensorType:
         require(self.low <= self.high, "its limits are in the wrong order")
         require((x.quant is None) == (self.quant is None), "it mixes quantized and float values")
-        return self.in_codes.infer(x) if self.quant else x
+        return self.in_codes().infer(x) if self.quant else x
 
-    @cached_property
     def in_codes(self) -> Requantize:
         """The same op as an integer clamp."""
+        return self._in_codes
+
+    @cached_property
+    def _in_codes(self) -> Requantize:
         assert self.quant is not None
         bounds = self.quant.code(self.low), self.quant.code(self.high)
         return Requantize(quant=self.quant, bounds=None if bounds == self.quant.limits else bounds)
 
     def compute(self, x: Value) -> Tensor:
-        return self.in_codes.compute(x) if self.quant else x.data.clamp(self.low, self.high)
+        return self.in_codes().compute(x) if self.quant else x.data.clamp(self.low, self.high)

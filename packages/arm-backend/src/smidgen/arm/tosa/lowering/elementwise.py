@@ -238,4 +238,4 @@ def _dequantize(p: Program, op: ops.Dequantize, x: Operand) -> Variable:
 
 @lowers(ops.Clamp)
 def _clamp(p: Program, op: ops.Clamp, x: Operand) -> Variable:
-    return _requantize(p, op.in_codes, x) if op.quant else clamp(p, x.any_shape, op.low, op.high)
+    return _requantize(p, op.in_codes(), x) if op.quant else clamp(p, x.any_shape, op.low, op.high)
