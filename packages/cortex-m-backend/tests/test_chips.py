@@ -217,6 +217,13 @@ def test_weights_in_ram_keep_to_their_budget_and_save_the_waits():
     assert some.report.flash_bytes == pytest.approx(some.report.estimated_flash_bytes, rel=0.02)
 
 
+def test_a_pc_keeps_no_weights_in_ram():
+    """Its kernels' constants could fit the budget where the device's do not."""
+    build = compile_graph(dense(64, 64), target="rp2040", weights_in_ram=10_000)
+    assert b"RAM_WEIGHTS" in build.files["model_weights.c"]
+    assert b"RAM_WEIGHTS" not in build.files["model_pc.c"]
+
+
 def test_the_graph_of_a_build_does_not_remember_its_weights_in_ram():
     first = compile_graph(dense(256, 256, 64), target="rp2040", weights_in_ram=100_000)
     assert first.report.ram_weight_bytes > 0

@@ -115,6 +115,17 @@ def test_size_is_smaller_and_the_estimates_are_close(build, target):
     assert flash["size"] < flash["speed"]
 
 
+@needs_qemu
+@pytest.mark.parametrize("target", ["cortex-m0plus", "cortex-m4+nofp"])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32])
+def test_the_estimate_counts_soft_floats_that_only_a_macro_uses(target, dtype):
+    maker = Maker(dtype)
+    x, product = maker.x(1, 8), ops.Mul(quant=None)
+    result = maker.add(ops.Dequantize(), x) if dtype == torch.int8 else maker.add(product, x, x)
+    report = compile_graph(maker.finish([result]), target=target).measure()
+    assert report.flash_bytes <= report.estimated_flash_bytes
+
+
 @pytest.mark.parametrize(("width", "as_fast"), [(16, False), (512, True)])
 def test_size_takes_a_much_faster_kernel_only_if_it_costs_little(width, as_fast):
     maker = Maker(torch.int8)

@@ -127,6 +127,19 @@ def test_flags_that_the_kernels_contradict_stop_the_build(tmp_path, compiler, fl
     shell(*command, "-DNET_ANY_FLAGS", cwd=tmp_path)
 
 
+@pytest.mark.needs("cc")
+@pytest.mark.parametrize("target", ["cortex-m4", "c"])
+def test_a_kernel_that_moves_words_sees_the_floats_of_the_one_before(target):
+    """GCC drops a call whose stores, to judge by their type, nothing reads."""
+    maker = Maker(torch.int8)
+    floats = maker.add(
+        ops.Dequantize(), maker.add(ops.Softmax(quant=Quant(1 / 255, -128)), maker.x(1, 1))
+    )
+    graph = maker.finish([maker.add(ops.Gather(0), floats, maker.add(ops.ArgMax(0), floats))])
+    (found,) = compile_graph(graph, target=target).execute(random_buffers(graph, 1), "host")
+    assert found[0].item() == 1
+
+
 def test_the_file_with_the_run_function_can_be_read():
     files = compile_graph(network(), target="cortex-m4", name="net").files
     source = files["net.c"].decode()

@@ -56,7 +56,8 @@ def check_each_layer(imported, sample):
         error = (found - result.clamp(*value.quant.range)).square().mean().sqrt()
         allowed = value.quant.scale + 0.02 * _magnitude(node, analysis)
         assert error <= allowed, f"{trace_origin(node)} is off by {error:.3g}, not {allowed:.3g}"
-        return found.to(result.dtype)
+        # With other strides on an axis of one, PyTorch's depthwise convolution can crash.
+        return torch.empty_like(result).copy_(found)
 
     run_graph(module, sample, compare)
 

@@ -89,11 +89,11 @@ class SourceWriter:
     """The code of one model. Equal constants and equal routines get one symbol.
 
     The statements need `uint8_t *const ram`, which points to the arena, or one for each bank. With
-    `plain_c`, the code has none of GCC's attributes.
+    `plain_c`, the code has none of GCC's attributes. With `on_pc`, no weights are kept in RAM.
     """
 
-    def __init__(self, name: str, plain_c: bool = False) -> None:
-        self.name, self._plain_c = name, plain_c
+    def __init__(self, name: str, plain_c: bool = False, *, on_pc: bool = False) -> None:
+        self.name, self._plain_c, self._on_pc = name, plain_c, on_pc
         self._stem = ""
         self._overread = 0
         self._depth = 0
@@ -152,8 +152,10 @@ class SourceWriter:
 
     def _in_plain_c(self, definition: Definition, called: Collection[str]) -> str:
         """C99 cannot forbid inlining, but compilers leave a large external function alone."""
+        if "COPY_UNIT" in definition.names:  # nor can it say that a word may hold any type
+            return "#define COPY_UNIT(from, to) memmove(to, from, sizeof(unit))"
         if (function := definition.function) not in called:
-            return definition.with_attributes("")
+            return definition.comment + definition.code
         renaming = f"#define {function} {self.name}_kernel_{function}\n"
         return definition.comment + renaming + definition.code.removeprefix("static ")
 
@@ -238,6 +240,7 @@ class SourceWriter:
         return f"{cast}{self._array(pointer.data)}{terms}"
 
     def _array(self, data: Data) -> str:
+        data = replace(data, in_ram=False) if self._on_pc else data
         key = bytes(data.content), data.element, data.in_ram
         known = self._arrays.get(key) or _Array(self._symbol(self._stem, data.label), data)
         alignment = max(known.data.alignment, data.alignment)

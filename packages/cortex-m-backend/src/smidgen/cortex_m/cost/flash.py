@@ -111,10 +111,13 @@ def flash_use(kernel: Kernel, target: Target, inputs: Iterable[object] = ()) -> 
 @cache
 def _compiled(function: CFunction, target: Target) -> tuple[Piece, ...]:
     """The function, with its helpers inlined, and what it takes from the C library."""
-    tokens = [token for each in needed_by(function) if each.function for token in each.tokens]
+    needed = needed_by(function)
+    tokens = [token for each in needed if each.function for token in each.tokens]
     own = Piece(function, round(len(tokens) * _BYTES_PER_TOKEN[target.thumb2]))
     library = [Piece(name, size) for name, size in _LIBRARY_BYTES.items() if name in tokens]
-    computes_in_float = function.source.name.startswith(FLOAT_SOURCES) and "float" in tokens
+    macros = (each for each in needed if each.code.startswith("#define"))
+    uses_floats = "float" in tokens or any("float" in macro.tokens for macro in macros)
+    computes_in_float = function.source.name.startswith(FLOAT_SOURCES) and uses_floats
     if computes_in_float and not target.fpu:
         library.append(Piece("soft floats", _SOFT_FLOAT_BYTES[target.thumb2]))
     return own, *library

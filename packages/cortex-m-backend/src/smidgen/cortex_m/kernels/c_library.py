@@ -39,8 +39,13 @@ class Definition:
     function: str | None
 
     def with_attributes(self, attributes: str) -> str:
-        """Its text, with `attributes` before a function."""
-        return f"{self.comment}{attributes if self.function else ''}{self.code}"
+        """Its text, with `attributes` before a function.
+
+        Kernels see each other's tensors through unions. GCC looks into the functions that it calls,
+        and unless it is told, it takes a union of bytes and a float for different memory.
+        """
+        code = self.code.replace("typedef union {", "typedef union __attribute__((may_alias)) {")
+        return f"{self.comment}{attributes if self.function else ''}{code}"
 
 
 def definitions_for(functions: Iterable[CFunction]) -> list[Definition]:

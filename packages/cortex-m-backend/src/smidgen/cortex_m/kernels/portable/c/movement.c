@@ -10,7 +10,7 @@ static void copy_bytes(const void *input, void *output, int32_t count)
     memmove(output, input, (size_t)count);
 }
 
-/* Units of bytes that other kernels see as any type. A union lets C know that they may. */
+/* Units of bytes that other kernels see as any type. */
 typedef union {
     uint8_t bits;
 } any_byte;
@@ -38,12 +38,15 @@ typedef union {
         __VA_ARGS__                 \
     }
 
+#define COPY_UNIT(from, to) \
+    (((unit *)(void *)(to))->bits = ((const unit *)(const void *)(from))->bits)
+
 /* Copies at least one unit forwards, so `to` may overlap `from` from below. It moves `to` on. */
 #define COPY_PIECE(from, to, bytes)                                  \
     {                                                                \
         const uint8_t *next = (from), *const end = next + (bytes);   \
         do {                                                         \
-            ((unit *)(void *)(to))->bits = ((const unit *)(const void *)next)->bits; \
+            COPY_UNIT(next, to);                                     \
             (to) += sizeof(unit);                                    \
             next += sizeof(unit);                                    \
         } while (next != end);                                       \
@@ -79,7 +82,7 @@ typedef struct {
 /* Fills up to `end`, and moves `to` there. */
 #define FILL_GAP(to, end)                                                     \
     for (uint8_t *const gap_end = (end); (to) != gap_end; (to) += sizeof(unit)) { \
-        ((unit *)(void *)(to))->bits = fill;                                   \
+        COPY_UNIT(&fill, to);                                                  \
     }
 
 /* Writes the output strictly in order, so that it may overlap the input. */
@@ -125,7 +128,7 @@ static void gather_pieces(const gather_params *p, const void *input, void *outpu
         }
         IN_UNITS(p->unit, if (piece == sizeof(unit)) {
             for (; pick != last; to += sizeof(unit)) {
-                ((unit *)(void *)to)->bits = ((const unit *)(const void *)(line + *pick++))->bits;
+                COPY_UNIT(line + *pick++, to);
             }
         } else {
             while (pick != last) COPY_PIECE(line + *pick++, to, piece)
