@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.ir.graph import Builder, TypedGraph, operands, replace_node
+from smidgen.ir.graph import Builder, Interpreter, TypedGraph, operands, replace_node
 from smidgen.ir.op import Op
 from smidgen.ir.types import TensorType, Value
 
@@ -27,11 +27,11 @@ class Composite(Op):
         if types not in self._expansions:
             b = Builder()
             nodes = [b.input(f"x{i}", stored) for i, stored in enumerate(types)]
-            self._expansions[types] = b.finish(self.expand(b, *nodes))
-        return self._expansions[types].execute([x.data for x in inputs])[0]
+            self._expansions[types] = Interpreter(b.finish(self.expand(b, *nodes)))
+        return self._expansions[types].run([x.data for x in inputs])[0]
 
     @cached_property
-    def _expansions(self) -> dict[tuple[TensorType, ...], TypedGraph]:
+    def _expansions(self) -> dict[tuple[TensorType, ...], Interpreter]:
         """By the inputs' types, since a stream runs the op at each of its steps."""
         return {}
 

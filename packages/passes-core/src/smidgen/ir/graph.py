@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -128,6 +128,15 @@ class TypedGraph(GraphModule):
         return format_graph(self)
 
 
+class PlannedOp(NamedTuple):
+    """One op of a run. No later op and no output reads the values of `read_last`."""
+
+    node: Node
+    op: Op
+    sources: list[Node]
+    read_last: set[Node]
+
+
 class Interpreter:
     """Runs the reference of a graph as it is now. A loop keeps one for all its steps."""
 
@@ -135,13 +144,12 @@ class Interpreter:
         self._inputs = [(node, type_of(node).quant) for node in graph.inputs]
         self._outputs = graph.outputs
         read_later = set(self._outputs)
-        self._calls: list[tuple[Node, Any, list[Node], set[Node]]] = []
-        for node in reversed(graph.graph.nodes):
-            if node.op == "call_function":
-                sources = operands(node)
-                self._calls.append((node, node.target, sources, set(sources) - read_later))
-                read_later.update(sources)
-        self._calls.reverse()
+        self.plan: list[PlannedOp] = []
+        for node, op in reversed(graph.ops(Op)):
+            sources = operands(node)
+            self.plan.append(PlannedOp(node, op, sources, set(sources) - read_later))
+            read_later.update(sources)
+        self.plan.reverse()
 
     def run(
         self, buffers: Sequence[Tensor], observe: Callable[[Node, Any], None] | None = None
@@ -151,7 +159,7 @@ class Interpreter:
             values[node] = Value(buffer, quant)
             if observe:
                 observe(node, values[node])
-        for node, op, sources, read_last in self._calls:
+        for node, op, sources, read_last in self.plan:
             values[node] = op(*[values[source] for source in sources])
             if observe:
                 observe(node, values[node])

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from smidgen.ir.graph import TypedGraph, operands, type_of, types_of
-from smidgen.ir.op import Op
+from smidgen.ir.graph import Interpreter, TypedGraph, operands, type_of, types_of
 from smidgen.ir.ops import Scan
 from smidgen.ir.types import Value
 
@@ -27,7 +26,7 @@ Buffers = Sequence[Tensor]
 def execute_each(graph: TypedGraph, samples: Sequence[Buffers]) -> list[list[Tensor]]:
     """What `graph.execute` gives for each sample's input buffers."""
     if len(samples) < 2 or not graph.ops(Scan):
-        return [graph.execute(buffers) for buffers in samples]
+        return [*map(Interpreter(graph).run, samples)]
     groups = (samples[i : i + _MOST_AT_ONCE] for i in range(0, len(samples), _MOST_AT_ONCE))
     return [outputs for group in groups for outputs in _layer_by_layer(graph, group)]
 
@@ -37,15 +36,12 @@ def _layer_by_layer(graph: TypedGraph, samples: Sequence[Buffers]) -> list[list[
         node: [Value(buffers[index], type_of(node).quant) for buffers in samples]
         for index, node in enumerate(graph.inputs)
     }
-    unread = {node: len(node.users) for node in graph.graph.nodes}
-    for node, op in graph.ops(Op):
-        given = [[values[x][i] for x in operands(node)] for i in range(len(samples))]
+    for node, op, sources, read_last in Interpreter(graph).plan:
+        given = [[values[x][i] for x in sources] for i in range(len(samples))]
         together = _scanned_together(node, op, given) if isinstance(op, Scan) else None
         values[node] = together or [op(*inputs) for inputs in given]
-        for source in node.all_input_nodes:
-            unread[source] -= 1
-            if not unread[source]:
-                del values[source]
+        for source in read_last:
+            del values[source]
     return [[values[x][i].data.contiguous() for x in graph.outputs] for i in range(len(samples))]
 
 
