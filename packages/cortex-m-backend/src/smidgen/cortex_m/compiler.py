@@ -30,7 +30,7 @@ from smidgen.cortex_m.schedule import Schedule, find_schedule
 from smidgen.cortex_m.schedule.rams import Rams
 from smidgen.cortex_m.schedule.resident_weights import keep_weights_in_ram
 from smidgen.cortex_m.schedule.totals import resident_bytes
-from smidgen.cortex_m.selection import candidates_of, forget_kernels
+from smidgen.cortex_m.selection import candidates_of, forget_kernels, layer_of, portable_kernel
 from smidgen.cortex_m.targets import Target, find_target
 from smidgen.errors import BudgetError
 from smidgen.firmware import Interface
@@ -280,6 +280,6 @@ def _forget_backend(graph: TypedGraph) -> None:
 
 def _portable_plan(plan: Plan, target: Target) -> Plan:
     def kernel_of(node: Node) -> Kernel:
-        return candidates_of(node, target).portable.kernel.packed()
+        return portable_kernel(layer_of(node, target)).packed()
 
     return plan_like(plan, kernel_of)

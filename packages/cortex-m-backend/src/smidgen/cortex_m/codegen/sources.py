@@ -82,7 +82,7 @@ def write_sources(
     body = _run_in_arena(writer, interface, plan)
     on_pc = None
     if desktop:
-        portable = SourceWriter(interface.name, on_pc=True)
+        portable = SourceWriter(interface.name)
         portable_body = _run_beside_arena(portable, interface, desktop, plan)
         on_pc = portable.definitions(), portable_body
     return render_sources(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -89,11 +89,11 @@ class SourceWriter:
     """The code of one model. Equal constants and equal routines get one symbol.
 
     The statements need `uint8_t *const ram`, which points to the arena, or one for each bank. With
-    `plain_c`, the code has none of GCC's attributes. With `on_pc`, no weights are kept in RAM.
+    `plain_c`, the code has none of GCC's attributes.
     """
 
-    def __init__(self, name: str, plain_c: bool = False, *, on_pc: bool = False) -> None:
-        self.name, self._plain_c, self._on_pc = name, plain_c, on_pc
+    def __init__(self, name: str, plain_c: bool = False) -> None:
+        self.name, self._plain_c = name, plain_c
         self._stem = ""
         self._overread = 0
         self._depth = 0
@@ -138,26 +138,22 @@ class SourceWriter:
 
     def kernels(self) -> str:
         """The C functions that the statements call, with what those need."""
-        macro = self.name.upper()
         called = {function.name for function in self._functions}
-        # Inlined, each kernel's frame would stay on the stack under all the others.
-        definitions = definitions_for(self._functions)
-        if self._plain_c:
-            return "\n\n".join(self._in_plain_c(each, called) for each in definitions)
-        kernel, helper = f"{macro}_CODE __attribute__((noinline))\n", f"{macro}_CODE "
         return "\n\n".join(
-            each.with_attributes(kernel if each.function in called else helper)
-            for each in definitions
+            each.comment + self._code(each, each.function in called)
+            for each in definitions_for(self._functions)
         )
 
-    def _in_plain_c(self, definition: Definition, called: Collection[str]) -> str:
-        """C99 cannot forbid inlining, but compilers leave a large external function alone."""
-        if "COPY_UNIT" in definition.names:  # nor can it say that a word may hold any type
-            return "#define COPY_UNIT(from, to) memmove(to, from, sizeof(unit))"
-        if (function := definition.function) not in called:
-            return definition.comment + definition.code
-        renaming = f"#define {function} {self.name}_kernel_{function}\n"
-        return definition.comment + renaming + definition.code.removeprefix("static ")
+    def _code(self, definition: Definition, is_kernel: bool) -> str:
+        """Kernels are not inlined, or each one's frame would stay on the stack under the others."""
+        function, code, section = definition.function, definition.code, f"{self.name.upper()}_CODE"
+        if is_kernel and self._plain_c:
+            # C99 cannot forbid inlining, but compilers leave a large external function alone.
+            renaming = f"#define {function} {self.name}_kernel_{function}"
+            return f"{renaming}\n{code.removeprefix('static ')}"
+        if is_kernel:
+            return f"{section} __attribute__((noinline))\n{code}"
+        return f"{section} {code}" if function and not self._plain_c else code
 
     def prototypes(self) -> str:
         """Those of the routines in assembly."""
@@ -240,7 +236,6 @@ class SourceWriter:
         return f"{cast}{self._array(pointer.data)}{terms}"
 
     def _array(self, data: Data) -> str:
-        data = replace(data, in_ram=False) if self._on_pc else data
         key = bytes(data.content), data.element, data.in_ram
         known = self._arrays.get(key) or _Array(self._symbol(self._stem, data.label), data)
         alignment = max(known.data.alignment, data.alignment)

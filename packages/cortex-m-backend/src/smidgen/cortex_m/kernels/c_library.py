@@ -1,7 +1,8 @@
 """Picks the definitions that a model needs out of the kernels' C files.
 
 A model's source holds only what it calls, so it is short, and no compiler warns of unused
-functions. The files are plain C, which tree-sitter parses.
+functions. The files are plain C, which tree-sitter parses. What only some compilers can say is in
+macros named `SMIDGEN_*`, which `<name>.c` defines for its dialect.
 """
 
 from __future__ import annotations
@@ -37,15 +38,6 @@ class Definition:
     names: frozenset[str]
     tokens: tuple[str, ...]
     function: str | None
-
-    def with_attributes(self, attributes: str) -> str:
-        """Its text, with `attributes` before a function.
-
-        Kernels see each other's tensors through unions. GCC looks into the functions that it calls,
-        and unless it is told, it takes a union of bytes and a float for different memory.
-        """
-        code = self.code.replace("typedef union {", "typedef union __attribute__((may_alias)) {")
-        return f"{self.comment}{attributes if self.function else ''}{code}"
 
 
 def definitions_for(functions: Iterable[CFunction]) -> list[Definition]:

@@ -44,8 +44,10 @@ class RowGroup:
 
     def portable(self) -> RowGroup:
         """The same group for a PC."""
-        offered = (each.rowwise.kernels(each.band, portable=True) for each in self.chain.stages)
-        kernels = (each[0].kernel.packed() if each else NO_KERNEL for each in offered)
+        kernels = (
+            each.rowwise.portable(each.band).packed() if each.rowwise.layer else NO_KERNEL
+            for each in self.chain.stages
+        )
         return replace(self, kernels=tuple(kernels), in_c=True)
 
     def kernel_for(self, repeat: Repeat) -> Kernel:

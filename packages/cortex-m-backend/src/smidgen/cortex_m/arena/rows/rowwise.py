@@ -13,9 +13,9 @@ from typing import NamedTuple
 import torch
 
 from smidgen.cortex_m.arena.program import Step
-from smidgen.cortex_m.kernels.kernel import Data, Layer, SelfCompiling
+from smidgen.cortex_m.kernels.kernel import Data, Kernel, Layer, SelfCompiling
 from smidgen.cortex_m.kernels.portable.accumulating import accumulating_kernel, state_bytes
-from smidgen.cortex_m.selection import Candidates, Priced, layer_of, priced
+from smidgen.cortex_m.selection import Candidates, Priced, layer_of, portable_kernel, priced
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import TensorType, operands, ops, origin_of, type_of
 from smidgen.ir.reads import Same, Sliding, Whole
@@ -68,16 +68,22 @@ class Rowwise:
     def accumulates(self) -> bool:
         return self.state_bytes > 0
 
-    def kernels(self, band: int, *, portable: bool = False) -> list[Priced]:
+    def kernels(self, band: int) -> list[Priced]:
         """The candidates for a band of so many rows. A step that fetches has none."""
         if self.layer is None:
             return []
         if self.accumulates:
-            elements = band * self.layer.inputs[0].numel // self.rows.number
-            kernel = accumulating_kernel(self.layer, elements)
-            return [priced(kernel, self.layer.target)]
+            return [priced(self.portable(band), self.layer.target)]
         found = self.candidates(band)
-        return [found.portable] if portable else found.of_family(found.best_family)
+        return found.of_family(found.best_family)
+
+    def portable(self, band: int) -> Kernel:
+        """The kernel in C for a band. A layer that accumulates has no other."""
+        assert self.layer is not None
+        if self.accumulates:
+            elements = band * self.layer.inputs[0].numel // self.rows.number
+            return accumulating_kernel(self.layer, elements)
+        return portable_kernel(self._band_layer(band))
 
     def candidates(self, band: int) -> Candidates:
         if band not in self._candidates:

@@ -121,7 +121,7 @@ typedef struct {
 } rows_params;
 
 /* Four bytes of an image at a time. */
-typedef union {
+typedef union SMIDGEN_MAY_ALIAS {
     uint32_t bits;
     uint8_t bytes[4];
 } image_word;

@@ -8,7 +8,7 @@
 #define FLOAT_INFINITY 0x7F800000u
 #define FLOAT_NAN 0x7FC00000u
 
-typedef union {
+typedef union SMIDGEN_MAY_ALIAS {
     float real;
     uint32_t bits;
 } float_word;

@@ -11,16 +11,16 @@ static void copy_bytes(const void *input, void *output, int32_t count)
 }
 
 /* Units of bytes that other kernels see as any type. */
-typedef union {
+typedef union SMIDGEN_MAY_ALIAS {
     uint8_t bits;
 } any_byte;
 
-typedef union {
+typedef union SMIDGEN_MAY_ALIAS {
     uint16_t bits;
     uint8_t bytes[2];
 } any_halfword;
 
-typedef union {
+typedef union SMIDGEN_MAY_ALIAS {
     uint32_t bits;
     uint8_t bytes[4];
 } any_word;
@@ -38,8 +38,12 @@ typedef union {
         __VA_ARGS__                 \
     }
 
+#ifdef SMIDGEN_PLAIN_C /* which cannot say that a union may hold any type */
+#define COPY_UNIT(from, to) memmove(to, from, sizeof(unit))
+#else
 #define COPY_UNIT(from, to) \
     (((unit *)(void *)(to))->bits = ((const unit *)(const void *)(from))->bits)
+#endif
 
 /* Copies at least one unit forwards, so `to` may overlap `from` from below. It moves `to` on. */
 #define COPY_PIECE(from, to, bytes)                                  \

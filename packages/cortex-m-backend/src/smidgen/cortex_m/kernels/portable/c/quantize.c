@@ -5,7 +5,7 @@
 #include "float_bits.h"
 
 /* The codes may share their bytes with the floats. */
-typedef union {
+typedef union SMIDGEN_MAY_ALIAS {
     float real;
     int32_t whole;
     int16_t codes[2];
