@@ -1,5 +1,8 @@
 """ONNX graphs written by hand, for what neither the node tests nor the exporters reach."""
 
+import math
+from fractions import Fraction
+
 import numpy as np
 import onnx
 import pytest
@@ -226,6 +229,19 @@ def test_a_resize_of_opset_10_rounds_as_onnxruntime(factors):
     text = 'g (float[1, 1, 7, 9] x) => (float[?, ?, ?, ?] y) { y = Resize<mode = "nearest">(x, s) }'
     model, x = parsed(text, 10, s=np.float32([1, 1, *factors])), noise(1, 1, 7, 9)
     assert_close(results(loaded(model), [x]), run_in_onnxruntime(model, [x]))
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil"])
+@pytest.mark.parametrize("extent", [5, 7, 9, 11])
+def test_a_resize_takes_the_element_that_a_place_lies_exactly_on(extent, rounding):
+    """ONNX Runtime is no judge of this: its float32 arithmetic puts some such places beside it."""
+    modes = f'coordinate_transformation_mode = "half_pixel_symmetric", nearest_mode = "{rounding}"'
+    text = f"g (float[{extent}] x) => (float[?] y) {{ y = Resize<{modes}>(x, , s) }}"
+    size, factor = extent * 3 // 2, Fraction(3, 2)
+    places = [Fraction(extent - 1, 2) + (i - Fraction(size - 1, 2)) / factor for i in range(size)]
+    wanted = np.float32([getattr(math, rounding)(place) for place in places])
+    module = loaded(parsed(text, 19, s=np.float32([factor])))
+    assert_close(results(module, [np.arange(extent, dtype=np.float32)]), [wanted], 0)
 
 
 @pytest.mark.parametrize(

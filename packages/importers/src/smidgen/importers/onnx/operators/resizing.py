@@ -27,6 +27,9 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
 _BEFORE_OPSET_11 = "simple"
 """The standard named no rounding then. ONNX Runtime rounds up where it shrinks, and else down."""
 
+_SURE_DECIMALS = 9
+"""Of a place. The later ones are float64's own error, by which 0 could be rounded up to 1."""
+
 
 @table.add("Upsample", keeps_codes=True)
 def _upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
@@ -100,7 +103,8 @@ def _resized(x: Tensor, axes: _Axes, mode: str, transformation: str, rounding: s
     for axis, at in places.items():
         by_direction = "ceil" if axes[axis][1] < 1 else "floor"
         nearest = _ROUNDINGS[by_direction if rounding == _BEFORE_OPSET_11 else rounding]
-        picks[axis] = nearest(at.float())  # in float32, as the runtimes decide between two elements
+        # A file's factors are float32, so a place that float32 cannot tell from a tie is one.
+        picks[axis] = nearest(at.round(decimals=_SURE_DECIMALS).float())
     return resizing.resize_nearest(x, picks)
 
 
