@@ -126,8 +126,9 @@ def tables() -> str:
 
     rows: dict[tuple[str, ...], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for column, operators in formats.items():
-        for operator, parts in operators.items():
-            rows[tuple(widths(parts, target) for target in TARGETS)][column].append(operator)
+        for operator in operators.keys() - FOR_CORTEX_M[column]:
+            cells = tuple(widths(operators[operator], target) for target in TARGETS)
+            rows[cells][column].append(operator)
     header = [*formats, *TARGETS]
     lines = ["", f"| {' | '.join(header)} |", "| --- " * len(header) + "|"]
     for cells, row in sorted(rows.items(), key=lambda row: (-len(row[1]["PyTorch"]), row[0])):
