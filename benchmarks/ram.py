@@ -66,13 +66,12 @@ def graph_of(name: str, data: Path | None, models: Path) -> TypedGraph:
         model = importers.load(models / "tflite/blazeface_fp16.tflite")
         samples = photographs(128, 128).permute(0, 2, 3, 1)
     options: dict[str, Any] = {
+        "precision": "int8",
         "check": False,
         "refine": False,
         "channels_last": name != "blazeface",
     }
-    return cortex_m.compile(
-        model, (samples[:1],), calibration=samples.split(1), **{"precision": "int8"} | options
-    ).graph
+    return cortex_m.compile(model, (samples[:1],), calibration=samples.split(1), **options).graph
 
 
 def photographs(height: int, width: int) -> torch.Tensor:

@@ -47,7 +47,8 @@ def compile(
         quantizer: A configured quantizer; by default int8 with per-channel weights.
         partitioner: A partitioner with additional checks or custom ops.
         pass_manager: A manager with passes inserted for it alone.
-        allow_cpu: Leave what the target cannot run on the CPU, instead of refusing it.
+        allow_cpu: Leave what the target cannot run on the CPU, instead of refusing it. Beside
+            an Ethos-U, the CPU also gets the layers that it runs clearly faster.
         **options: See [`CompileOptions`][smidgen.artifacts.CompileOptions].
 
     Raises:

@@ -11,4 +11,4 @@ that Smidgen writes, and stops at any other. It knows nothing of the model that 
 from smidgen.arm.ethos_u.interpreter.errors import StreamError, UnknownModeError
 from smidgen.arm.ethos_u.interpreter.stream import CommandStream, Slide, stream_runner
 
-__all__ = ["Slide", "CommandStream", "StreamError", "UnknownModeError", "stream_runner"]
+__all__ = ["CommandStream", "Slide", "StreamError", "UnknownModeError", "stream_runner"]
