@@ -87,7 +87,7 @@ class LayerReport:
         placement: Where it runs, in a build with partitions.
         reason: Why it has that kernel or placement.
         instructions: Instructions counted on QEMU, once profiled.
-        cycles: An estimate: on a CPU without wait states, and on an NPU Vela's.
+        cycles: An estimate: on a CPU as for `Report.cycles`, and on an NPU Vela's.
         measured_cycles: What it took on a board, once it has run on one.
         group: The number of the group in which it runs row by row, if it does.
     """

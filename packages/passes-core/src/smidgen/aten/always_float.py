@@ -128,7 +128,7 @@ def _is_test(node: Node, analysis: Analysis) -> bool:
         return node.args[0] is node.args[1]  # as in `x != x`
     step = analysis.steps.get(node)
     if step is None or step.function != "step":
-        return is_op(node, "nan_to_num", TREES)
+        return is_op(node, "nan_to_num", TREES)  # a tree's splits have a side for NaN
     return is_op(node, "isnan") or math.isinf(step.arguments[0])
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from smidgen.aten.constants import Constants
+from smidgen.aten.editor import add_attribute
 from smidgen.aten.spellings.suppression import SUPPRESSION, op_for, settings_of
 from smidgen.aten.toolkit import arguments, dtype_of, is_op, picked_results, run_call, shape_of
 from smidgen.ir.ops.suppression import BoxCoding
@@ -50,10 +51,7 @@ def decode_boxes_lazily(module: GraphModule, *, gathers_too: bool = False) -> No
                 anchors, coding = fitted
                 if gathers_too and coding.log_sizes and not op.coding.centered:
                     _take_own_boxes(node, boxes, constants)
-                name = f"{node.name}_anchors"
-                module.register_buffer(name, anchors)
-                with module.graph.inserting_before(node):
-                    stored = module.graph.get_attr(name)
+                stored = add_attribute(module, node, f"{node.name}_anchors", anchors)
                 stored.meta["val"] = boxes.meta["val"].new_empty(anchors.shape)
                 node.args = offsets, scores, stored, settings_of(with_fields(op, coding=coding))
                 node.kwargs = {}

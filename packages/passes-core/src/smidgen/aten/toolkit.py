@@ -198,7 +198,7 @@ def run_graph(
 
 def flat_outputs(module: GraphModule) -> list[Any]:
     """The leaves of what a graph returns: nodes, and fixed values such as None."""
-    return list(torch.utils._pytree.tree_leaves(module.graph.output_node().args[0]))
+    return list(pytree.tree_leaves(module.graph.output_node().args[0]))
 
 
 def tensor_outputs(module: GraphModule) -> list[Node]:

@@ -11,9 +11,10 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from smidgen.artifacts import Report, figures, verdict
+from smidgen.artifacts import Report, figures
 from smidgen.artifacts.summary import format_table
 from smidgen.artifacts.transaction import replace_files, writing
+from smidgen.artifacts.verdict import estimate
 from smidgen.cli.running import RunResult
 from smidgen.errors import SmidgenError
 from smidgen.errors.text import counted, printable
@@ -108,7 +109,7 @@ def _measured_layers(report: Report) -> list[str]:
         (
             layer.layer,
             layer.kernel or layer.operator,
-            verdict.estimate(layer.cycles) if layer.cycles else "",
+            estimate(layer.cycles) if layer.cycles else "",
             f"{layer.measured_cycles:,}",
             f"{layer.measured_cycles / layer.cycles:.2f}" if layer.cycles else "",
         )

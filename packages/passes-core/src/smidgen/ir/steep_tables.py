@@ -59,14 +59,9 @@ def correct_steep_tables(graph: TypedGraph) -> dict[Node, Node]:
     for node, table in graph.ops(ops.Table):
         (x,) = operands(node)
         source = type_of(x).quant
-        is_plain = table.knots is None  # a loop's body may have been corrected by itself
-        if (
-            is_plain
-            and source
-            and table.quant
-            and source.dtype == torch.int16
-            and not _holds_int8(x)
-        ):
+        if table.knots is not None:  # a loop's body may have been corrected by itself
+            continue
+        if source and table.quant and source.dtype == torch.int16 and not _holds_int8(x):
             knots, corrections = _corrections(table.steps, source, table.quant)
             if corrections:
                 node.target = ops.Table((), table.quant, knots)

@@ -45,7 +45,7 @@ class MaxPool2d(Op):
 
     def compute(self, x: Value) -> Tensor:
         lowest = x.quant.limits[0] if x.quant else -math.inf
-        return reduce(torch.maximum, (seen for _, _, seen in self.window.taps(x.data, lowest)))
+        return reduce(torch.maximum, self.window.taps(x.data, lowest))
 
     def reads(self, axis: int, *inputs: TensorType) -> Reads:
         return (self.window.read(axis, inputs[0].stored(-math.inf)),)
@@ -83,7 +83,7 @@ class AvgPool2d(Rescaling):
         if self.window.kernel == x.type.shape[1:3] and not any(self.window.padding):
             sums = terms.sum((1, 2), keepdim=True)
         else:
-            sums = reduce(torch.add, (seen for _, _, seen in self.window.taps(terms, 0)))
+            sums = reduce(torch.add, self.window.taps(terms, 0))
         if self.quant is None:
             return (sums / self.divisor).float()
         return self._saturate(self.rescale(x.type)(sums))

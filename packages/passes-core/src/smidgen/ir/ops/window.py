@@ -51,12 +51,12 @@ class Window:
         )
         return spans[..., :: self.dilation[0], :: self.dilation[1]].movedim(3, -1)
 
-    def taps(self, data: Tensor, fill: float) -> Iterator[tuple[int, int, Tensor]]:
-        """For each kernel row and column, what that tap sees at every output position."""
+    def taps(self, data: Tensor, fill: float) -> Iterator[Tensor]:
+        """For each tap, row after row, what it sees at every output position."""
         windows = self.windows(data, fill)
         for ky in range(self.kernel[0]):
             for kx in range(self.kernel[1]):
-                yield ky, kx, windows[:, :, :, ky, kx]
+                yield windows[:, :, :, ky, kx]
 
     def read(self, axis: int, fill: float) -> Read:
         """What it reads along an axis of NHWC, if the padding holds `fill`."""
