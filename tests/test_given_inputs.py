@@ -14,6 +14,7 @@ from torch import nn
 from smidgen import cortex_m, importers
 from smidgen.errors import SmidgenError
 from smidgen_testing.builds import Command
+from smidgen_testing.models import Model, eager
 
 QUANTIZED = """<ir_version: 8, opset_import: ["" : 17]>
 g (int8[1,3] x) => (float[1,3] y) <float s = {0.5}, int8 z = {10}> {
@@ -31,6 +32,35 @@ def test_an_int8_array_for_a_files_int8_input_is_its_codes(tmp_path, capfd):
     np.save(tmp_path / "x.npy", codes)
     Command(capfd)("run", f"{tmp_path}/out", "-i", f"{tmp_path}/x.npy", "-o", f"{tmp_path}/y.npy")
     assert np.load(tmp_path / "y.npy").tolist() == real
+
+
+def test_a_test_of_indices_does_not_widen_their_range():
+    model = Model(lambda m, i: m.table[i] * (i != 0)[..., None], table=torch.randn(10, 4)).eval()
+    tokens = torch.tensor([[0, 9, -10]])
+    build = cortex_m.compile(model, (tokens,), precision="float32")
+    torch.testing.assert_close(build.run(tokens), eager(model, (tokens,)))
+    assert "from 0 to 9." in build.files["model.h"].decode()
+    with pytest.raises(SmidgenError, match="outside -10 to 9"):
+        build.run(tokens + 1)
+
+
+def test_the_columns_of_an_input_may_index_tables_of_several_sizes():
+    """Both the self-test and the look at whether rows interact make up inputs."""
+    layers = {"few": nn.Embedding(3, 4), "many": nn.Embedding(100, 4), "head": nn.Linear(4, 2)}
+    model = Model(lambda m, i: m.head(m.few(i[:, 0]) + m.many(i[:, 1])), **layers).eval()
+    tokens = torch.tensor([[2, 99], [0, 5], [1, 40]])
+    build = cortex_m.compile(model, (0 * tokens[:2],), precision="float32", self_test=True)
+    torch.testing.assert_close(build.run(tokens), eager(model, (tokens,)))
+
+
+def test_the_self_test_of_a_stream_keeps_each_index_inside_its_table():
+    layers = {"few": nn.Embedding(3, 4), "many": nn.Embedding(100, 4)}
+    model = Model(lambda m, i, h: (h + m.few(i[:, 0]), m.many(i[:, 1])), **layers).eval()
+    tokens, options = torch.tensor([[2, 99]]), {"precision": "float32", "self_test": True}
+    build = cortex_m.compile(
+        model, (tokens, torch.zeros(1, 4)), calibration=tokens, state={1: 1}, **options
+    )
+    assert max(memoryview(build.interface.self_test.inputs[0]).cast("i")) < 3
 
 
 def test_calibration_and_validation_need_one_sample_rate(tmp_path):

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from smidgen.errors import SmidgenError
-from smidgen.ir import Port, Quant, Signature, TypedGraph, type_of
+from smidgen.ir import Port, Signature, TensorType, TypedGraph, type_of
+from smidgen.ir.ops.embedding import noise_limit
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def _mixes_rows(graph: TypedGraph) -> bool:
     """Whether other rows change the first or last row's result, as along a sequence's time axis."""
     generator = torch.Generator().manual_seed(0)
     ports = zip(graph.signature.inputs, graph.inputs, strict=True)
-    probe = [_random_input(port, type_of(node).quant, generator) for port, node in ports]
+    probe = [_random_input(graph, port, type_of(node), generator) for port, node in ports]
 
     def results(inputs: Sequence[Tensor], row: int) -> list[Tensor]:
         return [tensor[row] for tensor in graph.decode(graph.execute(graph.encode(inputs)))]
@@ -81,11 +82,14 @@ def _mixes_rows(graph: TypedGraph) -> bool:
     )
 
 
-def _random_input(port: Port, quant: Quant | None, generator: torch.Generator) -> Tensor:
+def _random_input(
+    graph: TypedGraph, port: Port, stored: TensorType, generator: torch.Generator
+) -> Tensor:
     if not port.dtype.is_floating_point:
-        return torch.randint(port.limit or 2, port.shape, generator=generator).to(port.dtype)
+        limit = noise_limit(graph, port, stored)
+        return torch.randint(limit, port.shape, generator=generator).to(port.dtype)
     return torch.empty(port.shape).uniform_(
-        *(quant.range if quant else (-1, 1)), generator=generator
+        *(stored.quant.range if stored.quant else (-1, 1)), generator=generator
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -100,11 +99,7 @@ def signature(
         return Port(name, shape, dtype, order, takes_nan=node in with_gaps)
 
     inputs = [
-        replace(
-            port(toolkit.input_name(node), node, last.inputs),
-            limit=_limit(node, stored),
-            lowest=min((op.lowest_index for op in _embeddings(stored)), default=0),
-        )
+        _with_limits(port(toolkit.input_name(node), node, last.inputs), node, stored)
         for node, stored in zip(toolkit.tensor_inputs(module), graph.inputs, strict=True)
     ]
     takes, returns = structures(module)
@@ -149,19 +144,24 @@ def output_names(structure: pytree.TreeSpec | None, count: int) -> list[str]:
     ]
 
 
-def _limit(node: Node, stored: Node) -> int | None:
+def _with_limits(port: Port, node: Node, stored: Node) -> Port:
     if node.meta.get(MASK_KEY):
-        return 2
-    small = toolkit.is_whole(node) and type_of(stored).quant == Quant(1.0)
-    return SMALL_NUMBERS if small else max((len(x.rows) for x in _embeddings(stored)), default=None)
+        return replace(port, limit=2)
+    if toolkit.is_whole(node) and type_of(stored).quant == Quant(1.0):
+        return replace(port, limit=SMALL_NUMBERS)
+    indices = _valid_indices(stored)
+    return replace(port, lowest=indices.start, limit=indices.stop) if indices else port
 
 
-def _embeddings(node: Node) -> Iterator[Embedding]:
-    """Those that these indices reach."""
+def _valid_indices(node: Node) -> range | None:
+    """What the embeddings that these indices reach allow; None if they reach none.
+
+    Those that read them all must each have the row. Otherwise, parts may go to different ones.
+    """
     if type_of(node).dtype != torch.int32:
-        return
-    for user in node.users:
-        if embedding := op_of(user, Embedding):
-            yield embedding
-        elif op_of(user, Op) and isinstance(type_of(user), TensorType):
-            yield from _embeddings(user)
+        return None
+    if tables := [op for user in node.users if (op := op_of(user, Embedding))]:
+        return range(max(op.lowest_index for op in tables), min(len(op.rows) for op in tables))
+    results = (x for x in node.users if op_of(x, Op) and isinstance(type_of(x), TensorType))
+    parts = [*filter(None, map(_valid_indices, results))]
+    return range(min(x.start for x in parts), max(x.stop for x in parts)) if parts else None

@@ -12,7 +12,8 @@ from torch.fx import Node
 
 from smidgen.arm.ethos_u.interpreter import CommandStream, StreamError, stream_runner
 from smidgen.arm.partitions import Partition
-from smidgen.ir import BOOLEAN, Port, TensorType, TypedGraph, Value, ops, type_of
+from smidgen.ir import BOOLEAN, Port, TensorType, TypedGraph, Value, type_of
+from smidgen.ir.ops.embedding import noise_limit
 from smidgen.ir.state import with_state
 
 _SPREADS = 1.0, 0.1
@@ -60,14 +61,9 @@ def random_sample(graph: TypedGraph, spread: float = 1.0, seed: int = 0) -> list
     """Valid input buffers, whose codes take this fraction of their range around zero."""
     generator = torch.Generator().manual_seed(seed)
 
-    # Parts of one input may index tables of several sizes.
-    rows = [len(op.rows) for _, op in graph.ops(ops.Embedding)]
-
     def buffer(port: Port, stored: TensorType) -> Tensor:
         if stored.quant == BOOLEAN or not port.dtype.is_floating_point:
-            limit = (
-                min([port.limit or 2, *rows]) if stored.dtype == torch.int32 else port.limit or 2
-            )
+            limit = noise_limit(graph, port, stored)
             return port.encode(torch.randint(limit, port.shape, generator=generator), stored)
         if stored.quant is None:
             return spread * torch.randn(stored.shape, generator=generator)

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from smidgen.errors import SmidgenError
+from smidgen.ir.graph import TypedGraph
 from smidgen.ir.op import Op, require
 from smidgen.ir.reads import Reads, same_unless
+from smidgen.ir.signature import Port
 from smidgen.ir.types import Quant, TensorType, Value
 
 
@@ -42,3 +44,12 @@ class Embedding(Op):
 
     def reads(self, axis: int, *inputs: TensorType) -> Reads:
         return same_unless([inputs[0].rank], axis, *inputs)
+
+
+def noise_limit(graph: TypedGraph, port: Port, stored: TensorType) -> int:
+    """Random whole numbers from 0 up to below this are valid anywhere in an input.
+
+    That may be less than the port's limit, since its parts may index tables of several sizes.
+    """
+    tables = graph.ops(Embedding) if stored.dtype == torch.int32 else []
+    return min([port.limit or 2, *(len(op.rows) for _, op in tables)])

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from smidgen.errors import SmidgenError
 from smidgen.ir.graph import TypedGraph, origin_of, type_of
+from smidgen.ir.ops.embedding import noise_limit
 from smidgen.ir.ops.weighted import Weighted
 from smidgen.ir.state import run_steps, self_test_steps, visible_inputs
 from smidgen.quantizer.calibrate.keeping import spread
@@ -30,7 +32,8 @@ def self_test_sample(graph: TypedGraph, real: Sequence[Sequence[Tensor]]) -> Seq
     """
     layers = spread([node for node, _ in graph.ops(Weighted)], _TRIED_LAYERS)
     tried = []
-    for sample in (*(x for x in spread(real, _TRIED_SAMPLES) if _varies(x)), *_noises(graph)):
+    usable = [x for x in spread(real, _TRIED_SAMPLES) if _varies(x) and _stays_valid(graph, x)]
+    for sample in (*usable, *_noises(graph)):
         results = _run(graph, sample)
         missed = [x for x in layers if not _differ(results, _run(_erased(graph, x), sample))]
         if not missed:
@@ -48,6 +51,15 @@ def _varies(sample: Sequence[Tensor]) -> bool:
     return any(x.min() < x.max() or (x.numel() == 1 and x.any()) for x in sample)
 
 
+def _stays_valid(graph: TypedGraph, sample: Sequence[Tensor]) -> bool:
+    """A stream's steps turn the sample, which can bring an index to a table that is too small."""
+    try:
+        _run(graph, sample)
+    except SmidgenError:
+        return False
+    return True
+
+
 def _noises(graph: TypedGraph) -> Iterator[list[Tensor]]:
     generator = torch.Generator().manual_seed(0)
     ports = zip(graph.signature.inputs, map(type_of, graph.inputs), strict=True)
@@ -59,7 +71,7 @@ def _noises(graph: TypedGraph) -> Iterator[list[Tensor]]:
                 buffers.append(size * torch.rand(stored.shape, generator=generator))
                 continue
             is_real = stored.quant and port.dtype.is_floating_point
-            low, high = stored.q.limits if is_real else (0, (port.limit or 2) - 1)
+            low, high = stored.q.limits if is_real else (0, noise_limit(graph, port, stored) - 1)
             codes = torch.randint(low, high + 1, stored.shape, generator=generator)
             buffers.append(codes.to(stored.dtype))
         yield buffers
