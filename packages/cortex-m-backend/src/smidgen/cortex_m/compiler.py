@@ -30,7 +30,7 @@ from smidgen.cortex_m.schedule import Schedule, find_schedule
 from smidgen.cortex_m.schedule.rams import Rams
 from smidgen.cortex_m.schedule.resident_weights import keep_weights_in_ram
 from smidgen.cortex_m.schedule.totals import resident_bytes
-from smidgen.cortex_m.selection import candidates_of, forget_kernels, layer_of, portable_kernel
+from smidgen.cortex_m.selection import candidates_of, forget_kernels
 from smidgen.cortex_m.targets import Target, find_target
 from smidgen.errors import BudgetError
 from smidgen.firmware import Interface
@@ -159,10 +159,10 @@ def build_converted(
     )
     interface = _with_memories(interface, plan, target, options, rams)
     all_c = all(isinstance(call.function, CFunction) for call in calls)
-    desktop = None if all_c else _portable_plan(plan, target)
+    pc_plan = None if all_c else _portable_plan(plan, target)
     looks_up = any(isinstance(step.node.target, ops.Embedding) for step in steps)
     notes = "\n".join(filter(None, (notes, _BAD_INDEX if looks_up else "")))
-    files = write_sources(interface, plan, desktop, notes)
+    files = write_sources(interface, plan, pc_plan, notes)
 
     report = reporting.report_of(graph, interface, schedule, target, options, rams)
     if target.plain_c:
@@ -280,6 +280,6 @@ def _forget_backend(graph: TypedGraph) -> None:
 
 def _portable_plan(plan: Plan, target: Target) -> Plan:
     def kernel_of(node: Node) -> Kernel:
-        return portable_kernel(layer_of(node, target)).packed()
+        return candidates_of(node, target).portable_kernel.packed()
 
     return plan_like(plan, kernel_of)

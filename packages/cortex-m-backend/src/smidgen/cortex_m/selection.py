@@ -115,9 +115,14 @@ class Candidates:
         return self._kernels[family]
 
     @cached_property
-    def portable(self) -> Priced:
+    def portable_kernel(self) -> Kernel:
+        """The kernel in C, with no constant in RAM. A PC runs it as it is."""
         with blaming(self._origin):
-            return priced(self._housed(portable_kernel(self.layer)), self.layer.target)
+            return portable_kernel(self.layer)
+
+    @cached_property
+    def portable(self) -> Priced:
+        return priced(self._housed(self.portable_kernel), self.layer.target)
 
     @cached_property
     def best_family(self) -> Isa:

@@ -75,15 +75,15 @@ def _is_listed(step: Step) -> bool:
 
 
 def write_sources(
-    interface: Interface, plan: Plan, desktop: Plan | None, notes: str
+    interface: Interface, plan: Plan, pc_plan: Plan | None, notes: str
 ) -> dict[str, bytes]:
-    """The files for `plan`. If that needs assembly, `desktop` is what a PC runs in its place."""
+    """The files for `plan`. If that needs assembly, `pc_plan` is what a PC runs in its place."""
     writer = SourceWriter(interface.name, interface.plain_c)
     body = _run_in_arena(writer, interface, plan)
     on_pc = None
-    if desktop:
+    if pc_plan:
         portable = SourceWriter(interface.name)
-        portable_body = _run_beside_arena(portable, interface, desktop, plan)
+        portable_body = _run_beside_arena(portable, interface, pc_plan, plan)
         on_pc = portable.definitions(), portable_body
     return render_sources(
         interface,

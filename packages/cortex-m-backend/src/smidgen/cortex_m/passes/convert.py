@@ -44,7 +44,8 @@ class ConvertToCortexMPass(TypedPass):
                 modified |= self._convert(body)
                 node.target = replace(op, body=body)
             elif not isinstance(op, ops.FREE_OPS):
-                _ = candidates_of(node, self.target).portable  # which every layer has, or refuses
+                # Every layer has one, or is refused here.
+                _ = candidates_of(node, self.target).portable_kernel
         return modified
 
 

@@ -15,7 +15,7 @@ import torch
 from smidgen.cortex_m.arena.program import Step
 from smidgen.cortex_m.kernels.kernel import Data, Kernel, Layer, SelfCompiling
 from smidgen.cortex_m.kernels.portable.accumulating import accumulating_kernel, state_bytes
-from smidgen.cortex_m.selection import Candidates, Priced, layer_of, portable_kernel, priced
+from smidgen.cortex_m.selection import Candidates, Priced, layer_of, priced
 from smidgen.cortex_m.targets import Target
 from smidgen.ir import TensorType, operands, ops, origin_of, type_of
 from smidgen.ir.reads import Same, Sliding, Whole
@@ -83,7 +83,7 @@ class Rowwise:
         if self.accumulates:
             elements = band * self.layer.inputs[0].numel // self.rows.number
             return accumulating_kernel(self.layer, elements)
-        return portable_kernel(self._band_layer(band))
+        return self.candidates(band).portable_kernel
 
     def candidates(self, band: int) -> Candidates:
         if band not in self._candidates:
