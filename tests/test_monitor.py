@@ -193,3 +193,12 @@ def test_a_build_without_a_monitor_says_how_to_get_one():
     build = cortex_m.compile(nn.ReLU(), (torch.ones(1, 4),), precision="float32")
     with pytest.raises(SmidgenError, match="monitor=True"):
         build.run(torch.ones(1, 4), on="board", port="unused")
+
+
+def test_a_model_may_have_the_monitors_name():
+    options = {"precision": "int8", "channels_last": True, "target": "cortex-m4", **KINDS["rows"]}
+    model, example = nn.Conv1d(4, 2, 3).eval(), (SIGNALS[:1],)
+    build = cortex_m.compile(
+        model, example, calibration=SIGNALS, name="monitor", monitor=True, **options
+    )
+    assert torch.equal(build.run(SIGNALS[:1], on="qemu"), build.run(SIGNALS[:1]))

@@ -43,6 +43,7 @@ def render_sources(
     """
     name = interface.name
     by_rows = f", {name}_fetch_row fetch, void *source" if interface.input_rows else ""
+    pc_part = f"{name}_pc.c" if on_pc else None
     values = {
         "model": interface,
         "core": find_core(interface.core) if interface.core else None,
@@ -52,7 +53,7 @@ def render_sources(
         "banded": any(layer.banded for layer in interface.layers),
         "assembly": assembly.strip("\n"),
         "notes": notes.strip("\n"),
-        "desktop": on_pc is not None,
+        "pc_part": pc_part,
         "axes": _axes,
         "limits": _limits,
         "float_literal": float_literal,
@@ -66,7 +67,6 @@ def render_sources(
         parts[f"{name}_portable.c"] = part(f'The kernels in C of the model "{name}".', kernels)
     if weights:
         parts[f"{name}_weights.c"] = part(f'The constants of the model "{name}".', weights)
-    pc_part = f"{name}_pc.c" if on_pc else None
     files = {
         f"{name}.h": render("model.h", name, **values),
         f"{name}.c": render(
@@ -75,7 +75,6 @@ def render_sources(
             definitions=definitions.strip("\n"),
             body=_indented(body),
             parts=parts,
-            pc_part=pc_part,
             **values,
         ),
         **parts,

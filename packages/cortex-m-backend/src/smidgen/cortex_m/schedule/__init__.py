@@ -8,6 +8,7 @@
 - `front` is the Pareto front of cycles, RAM and flash, which is worked out where it is asked for.
 - `search` turns a preset and the budgets into questions to the front.
 - `waits`, `rams` and `resident_weights` bring in a chip's memories.
+- `totals` and `worst_case` say what a plan costs, and `refusals` why a budget cannot be met.
 """
 
 from smidgen.cortex_m.schedule.search import Schedule, find_schedule
