@@ -15,7 +15,7 @@ _POOL_REACH = 1000
 _CONDITIONAL_REACH, _BRANCH_REACH = 250, 2040
 _LONGEST_BRANCH = 6
 _PREDICATED_BLOCK = 4
-_FIXED_REACH = {"cbz": 128, "cbnz": 128, "le": 4090, "letp": 4090, "wls": 4090}
+_FIXED_REACH = {"cbz": 128, "cbnz": 128, "le": 4090, "letp": 4090}
 
 
 def place_guards(lines: Sequence[Line]) -> list[Line]:

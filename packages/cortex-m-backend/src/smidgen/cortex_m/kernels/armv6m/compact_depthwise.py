@@ -77,7 +77,7 @@ def compact_depthwise(layer: Layer, channels: Channels) -> Kernel:
     record = Record(
         rescales=Words(2 * len(channels)), weights=Codes(channels.values.numel(), span=1)
     )
-    block = CompactParameters(
+    parameters = CompactParameters(
         geometry.pixels,
         record.offset("weights"),
         geometry.taps * geometry.depth,
@@ -86,7 +86,7 @@ def compact_depthwise(layer: Layer, channels: Channels) -> Kernel:
         *channels.limits,
     )
     weights = record.data(1, partial(_contents, channels, geometry.depth))
-    parameters = parameter_words((*windows.parameters(), *block))
+    words = parameter_words((*windows.parameters(), *parameters))
     counts = {
         "pixels": geometry.pixels,
         "input channels": geometry.depth,
@@ -98,7 +98,7 @@ def compact_depthwise(layer: Layer, channels: Channels) -> Kernel:
     }
     call = Call(
         _routine(geometry.input_width, geometry.output_width),
-        (Input(), Output(), Scratch(), parameters, weights),
+        (Input(), Output(), Scratch(), words, weights),
         counts=counts,
     )
     leads = (geometry.channelwise_lead(),)
@@ -134,16 +134,16 @@ class _Generator:
         self.record, self.first_weight = asm.local(), asm.local()
 
     def finish(self) -> Routine:
-        asm, block = self.asm, self.parameters
+        asm, parameters = self.asm, self.parameters
         cursor = WindowCursor(asm, self.windows)
         cursor.start(self.input, R2)
-        copy_word(asm, LOW, block.low, R0)
-        copy_word(asm, HIGH, block.high, R0)
-        with asm.loop(block.pixels, spare=R0, turns="pixels"):
+        copy_word(asm, LOW, parameters.low, R0)
+        copy_word(asm, HIGH, parameters.high, R0)
+        with asm.loop(parameters.pixels, spare=R0, turns="pixels"):
             cursor.advance()
             asm.mov(CHANNEL, WINDOW)
             copy_word(asm, self.record, self.records, WEIGHTS)
-            add_word(asm, WEIGHTS, block.record_bytes, R0)
+            add_word(asm, WEIGHTS, parameters.record_bytes, R0)
             next_input = asm.place("input_channel")
             asm.str_(WEIGHTS, self.first_weight)
             next_copy = asm.place("copy")

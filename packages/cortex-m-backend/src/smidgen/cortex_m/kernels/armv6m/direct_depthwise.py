@@ -129,7 +129,7 @@ class _Generator:
         self.shape, self.geometry = shape, shape.geometry
         rows, columns = shape.geometry.rows, shape.geometry.columns
         self.asm = asm = Thumb2Assembler(
-            f"direct_depthwise_{rows.kernel}x{columns.kernel}",
+            f"direct_depthwise_{shape.geometry.window_text}",
             f"Depthwise convolution from {rows.extent}x{columns.extent} to "
             f"{rows.size}x{columns.size}. Arguments: input, output, scratch, weights.",
         )

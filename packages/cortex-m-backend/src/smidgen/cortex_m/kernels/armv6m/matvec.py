@@ -14,8 +14,7 @@ Sums of int16 inputs can pass 32 bits. A *wide* routine then takes the vector in
 cannot, adds those up in 64 bits, and saturates the result to 32 before the rescale.
 
     r0 weights    r1 product    r2 input    r3 index, up to 0    r4 the vector's end
-    r5 the next weights
-    r6-r12, lr    totals
+    r5 the next weights         r6-r12, lr totals
 """
 
 from __future__ import annotations
@@ -155,16 +154,16 @@ class _Generator:
         cursor = None
         if windows:
             cursor = WindowCursor(asm, read_parameters(asm, CursorParameters, R3))
-        block: MatvecParameters[Mem] = read_parameters(asm, MatvecParameters, R3)
+        parameters: MatvecParameters[Mem] = read_parameters(asm, MatvecParameters, R3)
         packed = asm.argument(4)
         if cursor:
             cursor.start(source, R2)
-        with asm.loop(block.vectors, spare=R0, turns="pixels"):
+        with asm.loop(parameters.vectors, spare=R0, turns="pixels"):
             if cursor:
                 cursor.advance()
             else:
                 asm.ldr(WINDOW, source)
-            asm.ldr(INDEX, block.vector_bytes)
+            asm.ldr(INDEX, parameters.vector_bytes)
             asm.adds(VECTOR_END, WINDOW, INDEX)
             asm.str_(VECTOR_END, self.vector_end)
             if not cursor:
@@ -172,11 +171,11 @@ class _Generator:
             self._sum_inputs()
             asm.ldr(NEXT_WEIGHTS, packed)
             channels = asm.place("block")
-            self._sum_block(block)
-            self._store(block, output)
+            self._sum_block(parameters)
+            self._store(parameters, output)
             asm.lsls(R0, R4, 31 - LAST_BIT)
             asm.branch(channels, "pl", turns="blocks")
-            add_word(asm, R2, block.output_gap, R0)
+            add_word(asm, R2, parameters.output_gap, R0)
             asm.str_(R2, output)
         return asm.finish()
 
@@ -196,8 +195,8 @@ class _Generator:
         self.asm.lsls(R0, R0, 7)
         self.asm.str_(R0, self.excess)
 
-    def _sum_block(self, block: MatvecParameters[Mem]) -> None:
-        self._accumulate(self.vector_end, block.vector_bytes)
+    def _sum_block(self, parameters: MatvecParameters[Mem]) -> None:
+        self._accumulate(self.vector_end, parameters.vector_bytes)
         self._separate()
 
     def _accumulate(self, end: Mem, nbytes: Mem) -> None:
@@ -246,19 +245,20 @@ class _Generator:
             if in_words and lane % 4:
                 asm.lsls(above, work, 8)
 
-    def _store(self, block: MatvecParameters[Mem], output: Mem) -> None:
+    def _store(self, parameters: MatvecParameters[Mem], output: Mem) -> None:
         """Leaves the next output's address in r2, and the last channel's settings in r4."""
         asm = self.asm
         spare, sums, target, value, settings, zero_point, multiplier = R0, R1, R2, R3, R4, R6, R7
         excess, low, high = R8, R9, R10
-        for register, word in ((excess, self.excess), (low, block.low), (high, block.high)):
-            copy_word(asm, register, word, spare)
-        asm.ldr(zero_point, block.zero_point)
+        copy_word(asm, excess, self.excess, spare)
+        copy_word(asm, low, parameters.low, spare)
+        copy_word(asm, high, parameters.high, spare)
+        asm.ldr(zero_point, parameters.zero_point)
         asm.ldr(target, output)
         address_of(asm, sums, self.finished_sums)
         top = asm.place("channel")
         asm.ldm(NEXT_WEIGHTS.updated, [value, settings])
-        self._add_sum(value, sums, excess, block)
+        self._add_sum(value, sums, excess, parameters)
         rescale_by_settings(asm, value, settings, zero_point, (multiplier, spare))
         clamp(asm, value, low, high)
         store_code(asm, value, target[0], self.output_width)
@@ -267,7 +267,9 @@ class _Generator:
         asm.branch(top, "pl", turns="channels of a block")
         asm.str_(target, output)
 
-    def _add_sum(self, bias: Reg, sums: Reg, excess: Reg, block: MatvecParameters[Mem]) -> None:
+    def _add_sum(
+        self, bias: Reg, sums: Reg, excess: Reg, parameters: MatvecParameters[Mem]
+    ) -> None:
         self.asm.ldm(sums.updated, [R0])
         self.asm.adds(bias, bias, R0)
         self.asm.add(bias, bias, excess)
@@ -285,7 +287,7 @@ class _WideGenerator(_Generator):
         self.asm.str_(R1, self.high_excess)
         super()._note_excess()
 
-    def _sum_block(self, block: MatvecParameters[Mem]) -> None:
+    def _sum_block(self, parameters: MatvecParameters[Mem]) -> None:
         asm, end, nbytes = self.asm, self.asm.local(), self.asm.local()
         low, high, chunk_bytes = R0, R1, CHUNK * self.input_width
         asm.ldr(low, self.excess)
@@ -293,7 +295,7 @@ class _WideGenerator(_Generator):
         address_of(asm, R2, self.finished_sums)
         for _ in self.totals:
             asm.stm(R2.updated, [low, high])
-        asm.ldr(R2, block.vector_bytes)
+        asm.ldr(R2, parameters.vector_bytes)
         asm.ldr(R0, self.vector_end)
         asm.subs(R0, R0, R2)
         asm.subs(R2, R2, 1)
@@ -321,7 +323,9 @@ class _WideGenerator(_Generator):
         compare_word(asm, R0, self.vector_end, R1)
         asm.branch(chunk, "ne", turns="chunks")
 
-    def _add_sum(self, bias: Reg, sums: Reg, excess: Reg, block: MatvecParameters[Mem]) -> None:
+    def _add_sum(
+        self, bias: Reg, sums: Reg, excess: Reg, parameters: MatvecParameters[Mem]
+    ) -> None:
         """Borrows the zero point's register."""
         asm, low, sign, high = self.asm, R0, R6, R7
         asm.ldm(sums.updated, [low, high])
@@ -334,7 +338,7 @@ class _WideGenerator(_Generator):
             asm.asrs(high, high, 31)
             asm.constant(bias, 2**31 - 1)
             asm.eors(bias, bias, high)
-        asm.ldr(sign, block.zero_point)
+        asm.ldr(sign, parameters.zero_point)
 
 
 class _HalvesGenerator(_Generator):

@@ -138,23 +138,23 @@ class _Generator:
         self.target, self.target_end = asm.local(), asm.local()
 
     def finish(self) -> Routine:
-        asm, block = self.asm, self.parameters
+        asm, parameters = self.asm, self.parameters
         self.cursor.rewind(self.input)
-        with asm.loop(block.tiles, spare=R0, turns="tiles"):
+        with asm.loop(parameters.tiles, spare=R0, turns="tiles"):
             self._stage_tile()
             copy_word(asm, self.target, self.output, R0)
-            add_word(asm, R0, block.channel_bytes, R1)
+            add_word(asm, R0, parameters.channel_bytes, R1)
             asm.str_(R0, self.target_end)
             asm.ldr(_NEXT_WEIGHTS, asm.argument(4))
             self._all_channels()
             asm.comment("Move the output past the tile.")
-            asm.ldr(R0, block.tile_pixels)
-            asm.ldr(R1, block.pixel_bytes)
+            asm.ldr(R0, parameters.tile_pixels)
+            asm.ldr(R1, parameters.pixel_bytes)
             asm.ldr(R2, self.output)
             asm.mla(R2, R0, R1, R2)
             asm.str_(R2, self.output)
             asm.movs(R0, PIXELS)
-            asm.str_(R0, block.tile_pixels)
+            asm.str_(R0, parameters.tile_pixels)
         return asm.finish()
 
     def _stage_tile(self) -> None:

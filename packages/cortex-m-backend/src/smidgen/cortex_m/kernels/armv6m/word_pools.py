@@ -86,8 +86,7 @@ class _Generator:
     def __init__(
         self, layer: Layer, geometry: Geometry, requantizer: Requantizer, run: int, run_bytes: int
     ) -> None:
-        rows, columns = geometry.rows, geometry.columns
-        summary = f"A pool of {rows.kernel}x{columns.kernel}. Arguments: input, output."
+        summary = f"A pool of {geometry.window_text}. Arguments: input, output."
         self.asm = assembler_for(layer.target, "average_pool", summary)
         self.geometry, self.requantizer = geometry, requantizer
         self.run, self.run_bytes, self.runs = run, run_bytes, geometry.taps // run

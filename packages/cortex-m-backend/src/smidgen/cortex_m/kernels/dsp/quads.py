@@ -102,11 +102,11 @@ class Quads:
     @classmethod
     def of(cls, channels: Channels, steps: int, output_width: int) -> Quads | None:
         scaling = Scaling.of_channels(channels, output_width)
+        if scaling is None:
+            return None
         used = min(len(channels), QUAD)
         chained = used == QUAD and can_share_halfwords(channels)
         patched = chained and int(channels.values.min()) == -128
-        if scaling is None:
-            return None
         stores_borrow = not chained or can_store_borrows(channels)
         return cls(chained, scaling, steps, patched, used=used, stores_borrow=stores_borrow)
 

@@ -95,8 +95,7 @@ class _Writer:
         self._channels = VECTOR_BYTES // lanes.lane
         self._ragged = geometry.depth % self._channels > 0
         self._bounds = VECTORS[lanes.vectors :][: len(lanes.narrowing.clamps)]
-        rows, columns = geometry.rows, geometry.columns
-        window = f"{rows.kernel}x{columns.kernel} windows of " if geometry.taps > 1 else ""
+        window = f"{geometry.window_text} windows of " if geometry.taps > 1 else ""
         summary = f"(input, output, constants): {window}{geometry.depth} channels."
         self._asm = HeliumAssembler(lanes.name, summary)
 

@@ -227,11 +227,11 @@ def _windowed(
 
 @lru_cache
 def _windowed_routine(dense: Dense | WideDense, windows: WindowCopier) -> Routine:
-    rows, columns = windows.geometry.rows, windows.geometry.columns
+    geometry = windows.geometry
     asm = HeliumAssembler(
         "convolution",
         "(image, output, weights, scratch, steps, first row, first column, input zero point, "
-        f"output zero point): {rows.kernel}x{columns.kernel} windows of {dense.depth} values to "
+        f"output zero point): {geometry.window_text} windows of {dense.depth} values to "
         f"{dense.channels} channels, {dense.pixels} per step.",
     )
     image, packed, scratch = (asm.local() for _ in range(3))

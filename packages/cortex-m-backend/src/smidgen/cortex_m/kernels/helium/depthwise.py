@@ -240,7 +240,7 @@ class _Depthwise:
         asm = HeliumAssembler(
             "depthwise",
             "(image, output, weights, scratch, input zero point, output zero point): "
-            f"{rows.kernel}x{geometry.columns.kernel} windows on {geometry.depth} channels.",
+            f"{geometry.window_text} windows on {geometry.depth} channels.",
         )
         packed, remaining, state = asm.local(), asm.local(), self.strips.state(asm)
         asm.str_(R0, state.image)

@@ -130,7 +130,7 @@ class Patches:
 
     @cached_property
     def _windows(self) -> list[tuple[Pair, tuple[int, ...]]]:
-        """For each output of a tile its patch and that's lanes; nothing if a window fits none."""
+        """Per output of a tile, its patch and each lane's tap. Empty if a window fits no patch."""
         (rows, columns), anchor, windows = self._axes, (0, 0), []
         for y, x in places_in(self.tile):
             top, left = y * rows.stride, x * columns.stride

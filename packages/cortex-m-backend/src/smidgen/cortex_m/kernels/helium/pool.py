@@ -182,7 +182,7 @@ class _PoolWriter:
         geometry, rows, columns = self.geometry, self.geometry.rows, self.geometry.columns
         asm = HeliumAssembler(
             self.reduction.name,
-            f"(input, output): {rows.kernel}x{columns.kernel} windows, {geometry.depth} channels.",
+            f"(input, output): {geometry.window_text} windows, {geometry.depth} channels.",
         )
         image = asm.local()
         asm.str_(R0, image)

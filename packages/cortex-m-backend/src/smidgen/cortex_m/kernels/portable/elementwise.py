@@ -21,6 +21,7 @@ from smidgen.cortex_m.kernels.portable.records import (
     code_format,
     output_format,
     rescale_factor,
+    row_fields,
     walk_plan,
     walk_scratch,
 )
@@ -87,8 +88,7 @@ def prelu(layer: Layer, op: ops.Prelu) -> Kernel:
         "prelu_params",
         {
             "below": Data.of(plan.below.to(torch.int16), "slopes"),
-            "rows": x.numel // x.shape[-1],
-            "length": x.shape[-1],
+            **row_fields(x),
             "above": plan.above,
             "shift": plan.shift,
             "input": code_format(x),
