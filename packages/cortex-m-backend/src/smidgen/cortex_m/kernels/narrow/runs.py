@@ -10,7 +10,9 @@ A code's byte is its stored bits plus the same byte of `Runs.base`, modulo 256.
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
+from io import BytesIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,17 +56,35 @@ class Runs:
         fitting = [each.view(np.uint32)[:, 0] & spare_bits == 0 for each in above]
         best = int(np.argmax([fits.sum() for fits in fitting]))
         starts, groups = _stretches(fitting[best], group_words)
+        codes = above[best].view("<u4")[:, 0]
+        stored_words = np.array(groups) * (GROUP_BYTES // _WORD)
+        packed = BytesIO(_packed(codes, starts, stored_words, stored.bits, in_parts=in_parts))
         parts, sizes = [], []
         for start, count, end in zip(starts, groups, [*starts[1:], len(words)], strict=True):
             middle = start + count * group_words
-            codes = above[best][start:middle]
-            in_turns = [codes[first::per_byte] for first in range(per_byte)]
-            fields = np.split(codes, per_byte) if in_parts else in_turns
-            shifted = [field << (place * stored.bits) for place, field in enumerate(fields)]
             sizes.append((count, end - middle))
-            parts += [np.array(sizes[-1], "<u2"), np.bitwise_or.reduce(shifted), words[middle:end]]
-        content = b"".join(part.tobytes() for part in parts)
+            parts.append(struct.pack("<HH", *sizes[-1]))
+            parts += [packed.read(count * GROUP_BYTES), padded[middle * _WORD : end * _WORD]]
+        content = b"".join(parts)
         return cls(content, int.from_bytes(bases[best].tobytes(), "little"), tuple(sizes))
+
+
+def _packed(
+    codes: NDArray[np.uint32],
+    starts: list[int],
+    counts: NDArray[np.int64],
+    bits: int,
+    *,
+    in_parts: bool,
+) -> bytes:
+    """The stored words of all runs, which start at these words of `codes` and have so many."""
+    per_byte = 8 // bits
+    # For each stored word: its run's start and length, and its own place in that run.
+    start, length = np.repeat(starts, counts), np.repeat(counts, counts)
+    place = np.arange(len(start)) - np.repeat(counts.cumsum() - counts, counts)
+    first, apart = (start + place, length) if in_parts else (start + place * per_byte, 1)
+    fields = [codes[first + field * apart] << (field * bits) for field in range(per_byte)]
+    return bytes(np.bitwise_or.reduce(fields).astype("<u4"))
 
 
 def _bases(stored: WeightFormat) -> NDArray[np.uint8]:
