@@ -155,7 +155,7 @@ class CompilingCommand(click.Command):
     "--allow-cpu",
     is_flag=True,
     default=None,
-    help="Arm: leave what the target cannot run on the CPU.",
+    help="Arm: leave on the CPU what the target cannot run, or the CPU runs faster.",
 )
 @click.option("--cpu", metavar="CORE", help="Ethos-U: the Cortex-M beside the NPU.")
 @click.option("--system-config", metavar="NAME", help="Ethos-U: Vela's system configuration.")
