@@ -21,8 +21,9 @@ from smidgen.arm.vgf.runner import vgf_runner
 from smidgen.artifacts.build import Build, Executor, Samples
 from smidgen.errors import SmidgenError, StaleBuildWarning
 from smidgen.firmware import Interface, lay_out
-from smidgen.ir import Op, TensorType, TypedGraph, type_of
+from smidgen.ir import Op, TensorType, type_of
 from smidgen.ir.state import run_steps
+from smidgen.ir.together import execute_each
 
 _Runner: TypeAlias = AbstractContextManager[Executor]
 _CALLER_OF_LOAD = 5
@@ -140,7 +141,7 @@ class ArmBuild(Build):
         with ExitStack() as tools:
             stages: list[tuple[Partition, Executor]] = []
             for stage, partition in zip(self.stages, self.partitions, strict=True):
-                run: Executor = partial(_on_reference, partition.graph)
+                run: Executor = partial(execute_each, partition.graph)
                 if stage.stem is not None:
                     run = tools.enter_context(start(stage.stem, [*map(type_of, partition.outputs)]))
                 stages.append((partition, run))
@@ -161,7 +162,3 @@ class ArmBuild(Build):
             for known, buffers in zip(values, outputs, strict=True):
                 known.update(zip(partition.outputs, buffers, strict=True))
         return [[known[node] for node in self.graph.outputs] for known in values]
-
-
-def _on_reference(graph: TypedGraph, samples: Samples) -> list[list[Tensor]]:
-    return [graph.execute(buffers) for buffers in samples]

@@ -19,6 +19,7 @@ from smidgen.firmware import Interface
 from smidgen.firmware.board.link import Connection
 from smidgen.ir import Port, TypedGraph, type_of
 from smidgen.ir.state import decode_step, encode_step, run_steps, visible, visible_inputs
+from smidgen.ir.together import execute_each
 
 Samples: TypeAlias = Sequence[Sequence[Tensor]]
 """For each sample, one buffer per input, as `TypedGraph.encode` makes them."""
@@ -56,7 +57,9 @@ class Build:
 
     def executors(self) -> Mapping[str, Executor]:
         """The places where this build can run, by the name that `on` takes."""
-        return {"reference": partial(run_steps, self.graph.signature, self.graph.execute)}
+        if self.graph.signature.state:
+            return {"reference": partial(run_steps, self.graph.signature, self.graph.execute)}
+        return {"reference": partial(execute_each, self.graph)}
 
     def run(self, *args: Any, on: str = "reference", **kwargs: Any) -> Any:
         """Run on float tensors in PyTorch's axis order, structured as for the model's `forward`.

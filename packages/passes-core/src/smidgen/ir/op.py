@@ -44,6 +44,11 @@ class Op:
     def __name__(self) -> str:  # torch.fx names nodes after their targets
         return type(self).__qualname__.rpartition(".")[2]
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether a call is known to do nothing but compute, so that one may serve many samples."""
+        return True
+
     def infer(self, *inputs: Any) -> Any:
         """The result's type for these input types. Raises a `SmidgenError` if they don't fit."""
         raise NotImplementedError

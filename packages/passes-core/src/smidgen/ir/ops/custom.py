@@ -35,6 +35,10 @@ class Custom(Op):
     inputs: tuple[TensorType, ...]
     results: NodeType
 
+    @property
+    def is_pure(self) -> bool:
+        return False  # it is the user's code
+
     def argument(self, name: str) -> Any:
         """The value that the model passed for `name`."""
         return dict(self.arguments)[name]

@@ -33,7 +33,7 @@ class Permute(Op):
         return x.with_shape(reorder(x.shape, self.order))
 
     def compute(self, x: Value) -> Tensor:
-        return x.data.permute(self.order).contiguous()
+        return x.data.permute(self.order)  # a view: before the layout pass, most are undone at once
 
     def reads(self, axis: int, *inputs: TensorType) -> Reads:
         return (Same(self.order[axis]),)

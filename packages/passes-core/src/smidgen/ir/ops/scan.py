@@ -26,6 +26,10 @@ class Scan(Op):
     body: TypedGraph
     reverse: bool = False
 
+    @property
+    def is_pure(self) -> bool:
+        return all(op.is_pure for _, op in self.body.ops(Op))
+
     def infer(self, sequence: TensorType, *states: TensorType) -> tuple[TensorType, ...]:
         step = sequence.with_shape((1, *sequence.shape[1:]))
         require([*map(type_of, self.body.inputs)] == [step, *states], "its body takes other types")

@@ -172,6 +172,8 @@ class SelfCheck:
 
     def _found(self, trial: Trial, variant: Variant, graph: TypedGraph) -> Found:
         """Holding back each sample in turn needs no new calibration, only the runners-up."""
+        if graph is self._standard:
+            return Found(self._whole(trial).expected.results, {})
         samples = trial.samples
         saturated = {
             place: self.runner.run_float(samples[place], variant.saturating_without(identity))

@@ -7,10 +7,9 @@ the bias are then chosen as `refinement.rounding` does for eight bits.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +17,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from smidgen.errors import SmidgenError
-from smidgen.ir.graph import TypedGraph, operands, type_of
+from smidgen.ir.graph import Builder, TypedGraph, operands, type_of
+from smidgen.ir.op import Op
 from smidgen.ir.ops import Conv2d, Scan, Weights
 from smidgen.ir.ops.weighted import Weighted, bands_of
+from smidgen.ir.together import execute_each
 from smidgen.ir.types import TensorType, Value
 from smidgen.ir.weight_formats import FEWEST_NARROW_WEIGHTS, INT4, INT8
 from smidgen.quantizer.calibrate.keeping import Sample
@@ -110,7 +111,7 @@ def narrow_matrices(
     return [*filter(None, map(_narrowed, matrices, *moments))]
 
 
-def rewritten(graph: TypedGraph, change: Callable[[Weighted], Any]) -> TypedGraph:
+def rewritten(graph: TypedGraph, change: Callable[[Weighted], Weighted]) -> TypedGraph:
     """A copy with `change` applied to each weighted op, in loops too."""
     copy = graph.copy()
     for node, scan in copy.ops(Scan):
@@ -144,20 +145,41 @@ def _measure(
 ) -> list[Moments]:
     """For each block of each group."""
     sums = {x: RowSums(x.groups * x.blocks[0], x.blocks[1], with_products=True) for x in matrices}
-    owners = {op: each for each in matrices for op in each.uses}
-
-    def measuring(op: Weighted) -> Callable[[Value], Any]:
-        def call(x: Value) -> Any:
-            own = sums[owners[op]]
-            own.add_rows(owners[op].in_blocks(_rows(op, x, own.choice)).flatten(0, 1).mT)
-            return op(x)
-
-        return call if op in owners else op
-
-    observed = rewritten(graph, measuring)
-    for sample in samples:
-        observed.execute(graph.encode(sample))
+    probes = {op: _Probe(op, each, sums[each]) for each in matrices for op in each.uses}
+    execute_each(_with_probes(graph, probes), [*map(graph.encode, samples)])
     return [each.moments() for each in sums.values()]
+
+
+@dataclass(frozen=True, eq=False)
+class _Probe(Op):
+    """Passes on the input of `layer`, and adds the rows that its weights multiply to `sums`."""
+
+    layer: Weighted
+    matrix: Matrix
+    sums: RowSums
+
+    @property
+    def is_pure(self) -> bool:
+        return False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def compute(self, x: Value) -> Tensor:
+        rows = _rows(self.layer, x, self.sums.choice)
+        self.sums.add_rows(self.matrix.in_blocks(rows).flatten(0, 1).mT)
+        return x.data
+
+
+def _with_probes(graph: TypedGraph, probes: Mapping[Weighted, _Probe]) -> TypedGraph:
+    copy = graph.copy()
+    for node, scan in copy.ops(Scan):
+        node.target = replace(scan, body=_with_probes(scan.body, probes))
+    for node, op in copy.ops(Weighted):
+        if op in probes:
+            with Builder.before(node) as b:
+                node.args = (b.add(probes[op], *operands(node)),)
+    return copy
 
 
 def _rows(op: Weighted, x: Value, choice: Callable[[int], Tensor]) -> Tensor:
