@@ -15,6 +15,7 @@ from smidgen.artifacts import Report
 from smidgen.errors import BudgetError
 from smidgen.ir import ops
 from smidgen.quantizer import Quantizer, get_symmetric_quantization_config
+from smidgen_testing.builds import Command
 from smidgen_testing.model_files import loaded
 from smidgen_testing.models import Model, snr_db
 from smidgen_testing.tflite_files import options, run_in_litert, written
@@ -239,6 +240,21 @@ def test_a_quantized_file_is_judged_against_its_own_build(kind):
     found = snr_db(own.run(signals()[128:]), build.run(signals()[128:]))
     assert build.report.accuracy.outputs[0].snr_db == pytest.approx(found, abs=2)
     assert found > 20 and "Against int8" in str(build.report)
+
+
+def test_compare_names_the_int8_build_as_such_a_files_standard(tmp_path, capfd):
+    file = dense_file(np.random.default_rng(0).integers(-127, 128, (96, WIDTH), np.int8))
+    own = cortex_m.compile(loaded(file), target="cortex-m4")
+    (tmp_path / "dense.tflite").write_bytes(file)
+    best, second = own.run(signals()).topk(2).values.unbind(1)
+    rows = signals()[best - second > 0.2]  # near ties would fall either way
+    np.savez(tmp_path / "held.npz", x=rows, labels=own.run(rows).argmax(1))
+    budget = "--flash-budget", own.report.estimated_flash_bytes - 3000
+    samples = "--validation", tmp_path / "held.npz"
+    printed = Command(capfd)(
+        "compare", tmp_path / "dense.tflite", "-t", "cortex-m4", *budget, *samples
+    )
+    assert "(int8 100.0%)" in printed.out
 
 
 @on_qemu

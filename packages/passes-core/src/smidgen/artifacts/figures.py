@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from smidgen.artifacts.accuracy import Accuracy
+from smidgen.artifacts.accuracy import Accuracy, Narrowing
 from smidgen.artifacts.verdict import (
     describe_accuracy,
     describe_metric,
@@ -42,7 +42,7 @@ def _about_cycles(report: Report) -> str:
 
 def headline_figures(report: Report) -> list[Figure]:
     """Those of RAM, flash, speed and agreement with float that the report has."""
-    return [*cost_figures(report), agreement(report.accuracy, standard(report))]
+    return [*cost_figures(report), agreement(report.accuracy, standard(report.narrowing))]
 
 
 def cost_figures(report: Report) -> list[Figure]:
@@ -126,9 +126,9 @@ def milliseconds(time: float) -> str:
     return f"{estimate(round(time))} ms" if time >= 100 else f"{time:.3g} ms"
 
 
-def standard(report: Report) -> str:
+def standard(narrowing: Narrowing | None) -> str:
     """What the self-check compared the build with."""
-    return "int8" if report.narrowing and report.narrowing.against_own_build else "float"
+    return "int8" if narrowing and narrowing.against_own_build else "float"
 
 
 def agreement(accuracy: Accuracy, against: str = "float") -> Figure:

@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from smidgen.artifacts import Accuracy, Report, figures
+from smidgen.artifacts.accuracy import Narrowing
 from smidgen.artifacts.backends import backend_for
 from smidgen.artifacts.summary import format_table
 from smidgen.artifacts.verdict import estimate
@@ -39,6 +40,7 @@ class _Row:
     arena_bytes: int | None = None
     flash_bytes: int | None = None
     accuracy: Accuracy | None = None
+    narrowing: Narrowing | None = None
 
     @classmethod
     def of(cls, target: str, report: Report) -> _Row:
@@ -52,6 +54,7 @@ class _Row:
             arena_bytes=report.arena_bytes,
             flash_bytes=report.expected_flash_bytes,
             accuracy=report.accuracy,
+            narrowing=report.narrowing,
         )
 
 
@@ -96,11 +99,12 @@ def _cells(row: _Row) -> tuple[str, ...]:
         return row.target, "refused", "", "", "", ""
     cycles = (row.cycles or 0) + (row.npu_cycles or 0)
     time = row.milliseconds and f"{figures.milliseconds(row.milliseconds)} at {row.clock_mhz:g} MHz"
+    agreement = figures.agreement(row.accuracy, figures.standard(row.narrowing))
     return (
         row.target,
         estimate(cycles) if cycles else "",
         time or "",
         f"{row.arena_bytes:,}" if row.arena_bytes else "",
         f"{row.flash_bytes:,}" if row.flash_bytes else "",
-        figures.agreement(row.accuracy).value + (", poor" if row.accuracy.poor else ""),
+        agreement.value + (", poor" if row.accuracy.poor else ""),
     )

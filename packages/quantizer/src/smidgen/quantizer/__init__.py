@@ -5,7 +5,7 @@ does those steps in one call, and `import_model` gives the typed graph.
 
 A backend's `compile` is `driver`. Its stages are `float_model`, which uses `capture`, and
 `prepared`, which uses `calibrate`. Then `check` gives the verdict, and `precision` searches for the
-cheapest mix that passes it.
+cheapest mix that passes it. Where flash is short, `narrowing` gives some layers four-bit weights.
 """
 
 from smidgen.quantizer import _quiet  # noqa: F401 (imports torchao first, without its warnings)
