@@ -7,7 +7,8 @@ from smidgen.aten import ImportOptions
 from smidgen.aten.analysis import Analysis
 from smidgen.aten.grid import grid_of
 from smidgen.aten.importer import Importer
-from smidgen.aten.toolkit import is_float, run_graph, trace_origin
+from smidgen.aten.toolkit import dtype_of, is_float, run_call, run_graph, trace_origin
+from smidgen.ir.types import Value
 from smidgen_testing.models import eager
 
 _NUDGE = 1e-5
@@ -44,7 +45,21 @@ def check_each_layer(imported, sample):
     unoptimized = imported._prepared.base
     module, graph, typed, values = imported.float_graph, unoptimized.graph, unoptimized.values, {}
     graph.execute(graph.encode(sample), values.__setitem__)
-    analysis = Analysis(module)
+    analysis, results = Analysis(module), {}
+
+    def as_integer_layers_read(source):
+        """A float value is rounded for them, which can turn a comparison."""
+        grid, value = grid_of(source), values.get(typed.get(source))
+        if grid and value and not value.quant:
+            return Value.from_real(results[source], grid.quant).real.float()
+        return results[source]
+
+    def visit(node, result):
+        is_rounding = node in analysis.roles and node not in unoptimized.float_nodes
+        if is_rounding and dtype_of(node) == torch.bool:
+            result = run_call(node, as_integer_layers_read)
+        results[node] = compare(node, result)
+        return results[node]
 
     def compare(node, result):
         if not is_float(node) or typed.get(node) not in values:
@@ -59,7 +74,7 @@ def check_each_layer(imported, sample):
         # With other strides on an axis of one, PyTorch's depthwise convolution can crash.
         return torch.empty_like(result).copy_(found)
 
-    run_graph(module, sample, compare)
+    run_graph(module, sample, visit)
 
 
 def _magnitude(node, analysis):
