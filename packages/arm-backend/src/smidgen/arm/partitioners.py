@@ -113,8 +113,10 @@ class TOSAPartitioner:
                     "insert a pass that rewrites it, with register_pass_insertions_before",
                     origin_of(node),
                 )
-            # An item goes with its producer, and a constant with each of its users.
-            if not isinstance(op, ops.Item | ops.Constant) and (refusal := self._refusal(node)):
+            # An item goes with its producer, and a constant that is no output with each user.
+            goes_with_users = isinstance(op, ops.Constant) and node not in graph.outputs
+            has_own_place = not (goes_with_users or isinstance(op, ops.Item))
+            if has_own_place and (refusal := self._refusal(node)):
                 refusal.origin = origin_of(node)
                 refusals[node] = refusal
         return Partitioning.of(graph, refusals)

@@ -38,16 +38,6 @@ def step_of(x: Node) -> float:
     return quant.scale if quant else 0.0
 
 
-def constant_for(
-    b: Builder, value: Any, dtype: torch.dtype = torch.int8, *, in_codes: bool
-) -> Node:
-    """A constant as floats, or in the quantization that loses least of it."""
-    real = torch.as_tensor(value)
-    if not in_codes:
-        return constant(b, real, None)
-    return constant(b, real, BOOLEAN if real.dtype == torch.bool else fitting_quant(real, dtype))
-
-
 @dataclass(frozen=True)
 class Call:
     """One ATen node being imported.
@@ -113,10 +103,14 @@ class Call:
             if quant and torch.equal(real, real.round()):
                 return constant(self.b, real, quant)
         real = torch.as_tensor(self.constant(arg))
-        if self.quantized and real.dtype != torch.bool and not real.any():
+        if not self.quantized:
+            return constant(self.b, real, None)
+        if real.dtype == torch.bool:
+            return constant(self.b, real, BOOLEAN)
+        if not real.any():
             # Any step holds zeros, and a coarse one would cost the other operands their precision.
             return constant(self.b, real, Quant(self._finest_step(), 0, dtype))
-        return constant_for(self.b, real, dtype, in_codes=self.quantized)
+        return constant(self.b, real, fitting_quant(real, dtype))
 
     def real(self, arg: Any, dtype: torch.dtype = torch.int8) -> Node:
         """As `tensor`, for an argument that arithmetic is done on."""

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from smidgen.aten import ports, toolkit
 from smidgen.aten.analysis import Analysis
-from smidgen.aten.call import Call, constant_for, resolvable, step_of
+from smidgen.aten.call import Call, resolvable, step_of
 from smidgen.aten.canonical import only_first_result
 from smidgen.aten.grid import is_noted_float
 from smidgen.aten.model_file import FilePort, in_terms_of_file, model_file_of
@@ -143,10 +143,8 @@ class Importer:
         results = toolkit.tensor_outputs(module)
         plain = FilePort("", in_float=is_noted_float(module.graph.output_node()))
         wanted = file.outputs if file else [plain] * len(results)
-        outputs = [
-            self._add_output(node, port if port.quant or port.in_float else plain)
-            for node, port in zip(results, wanted, strict=True)
-        ]
+        chosen = (port if port.quant or port.in_float else plain for port in wanted)
+        outputs = self._add_outputs([*zip(results, chosen, strict=True)], stored)
         self.graph: TypedGraph = self._b.finish(*outputs)
         for rewrite in (fuse_elementwise_runs, correct_steep_tables):
             replaced = rewrite(self.graph)
@@ -199,15 +197,27 @@ class Importer:
             placeholder.meta[ORIGIN_KEY] = toolkit.trace_origin(node)
         return placeholder
 
-    def _add_output(self, node: Node, port: FilePort) -> Node:
-        b = self._builder(node)
-        with blaming(b.origin):
-            if node in self._analysis.constants:
-                in_codes = self._precision.quantized and not port.in_float
-                x = constant_for(b, self._analysis.constants.value(node), in_codes=in_codes)
-            else:
-                x = self._as_float(node) if port.in_float else self._as_codes(node)
-            return ports.to_stored(b, x, port.quant, self._last.outputs)
+    def _add_outputs(self, results: list[tuple[Node, FilePort]], inputs: list[Node]) -> list[Node]:
+        """No layer says how a constant is stored, so it follows the others, or else the inputs."""
+        constants, outputs = self._analysis.constants, {}
+        for at, (node, port) in enumerate(results):
+            if node not in constants:
+                with blaming(toolkit.trace_origin(node)):
+                    x = self._as_float(node) if port.in_float else self._as_codes(node)
+                    outputs[at] = self._stored(node, x, port)
+        reals = [x for at, x in outputs.items() if toolkit.is_float(results[at][0])] or inputs
+        like = [*map(type_of, reals)] if self._precision.quantized else None
+        for at, (node, port) in enumerate(results):
+            if node in constants:
+                with blaming(toolkit.trace_origin(node)):
+                    x = ports.constant_output(
+                        self._builder(node), constants.value(node), port, like
+                    )
+                    outputs[at] = self._stored(node, x, port)
+        return [outputs[at] for at in range(len(results))]
+
+    def _stored(self, node: Node, x: Node, port: FilePort) -> Node:
+        return ports.to_stored(self._builder(node), x, port.quant, self._last.outputs)
 
     def _convert(self, call: Call) -> Any:
         node, role = call.node, self._analysis.roles[call.node]
