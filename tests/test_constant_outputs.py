@@ -10,7 +10,10 @@ from smidgen.quantizer import Quantizer
 from smidgen_testing.models import Model
 
 RANDOM = torch.Generator().manual_seed(0)
-X, ANCHORS = torch.randn(64, 8, generator=RANDOM), 320 * torch.rand(1, 50, 4, generator=RANDOM)
+X, ANCHORS = (
+    torch.randn(64, 8, generator=RANDOM),
+    100 + 220 * torch.rand(1, 50, 4, generator=RANDOM),
+)
 
 
 def compiled(constant, backend=cortex_m, **options):
@@ -23,6 +26,14 @@ def test_real_numbers_have_the_precision_of_the_other_outputs(precision, step):
     build = compiled(ANCHORS, precision=precision)
     assert [port.dtype for port in build.report.outputs] == [precision] * 2
     assert (build.run(X[:1])[1] - ANCHORS).abs().max() <= step / 2
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(1.0, "int16"), (0.001, "float32")])
+def test_small_numbers_beside_large_ones_are_kept(size, dtype):
+    anchors = torch.cat([ANCHORS[..., :2], torch.full((1, 50, 2), size)], 2)
+    build = compiled(anchors)
+    assert [port.dtype for port in build.report.outputs] == ["int8", dtype]
+    torch.testing.assert_close(build.run(X[:1])[1], anchors, rtol=0.01, atol=0)
 
 
 def test_a_float_model_with_no_other_output_stays_float():

@@ -15,6 +15,7 @@ from smidgen.aten import ports, toolkit
 from smidgen.aten.analysis import Analysis
 from smidgen.aten.call import Call, resolvable, step_of
 from smidgen.aten.canonical import only_first_result
+from smidgen.aten.constant_outputs import constant_output
 from smidgen.aten.grid import is_noted_float
 from smidgen.aten.model_file import FilePort, in_terms_of_file, model_file_of
 from smidgen.aten.precision import Precision
@@ -198,7 +199,7 @@ class Importer:
         return placeholder
 
     def _add_outputs(self, results: list[tuple[Node, FilePort]], inputs: list[Node]) -> list[Node]:
-        """No layer says how a constant is stored, so it follows the others, or else the inputs."""
+        """Constants come last, since their types follow the others', or else the inputs'."""
         constants, outputs = self._analysis.constants, {}
         for at, (node, port) in enumerate(results):
             if node not in constants:
@@ -206,12 +207,16 @@ class Importer:
                     x = self._as_float(node) if port.in_float else self._as_codes(node)
                     outputs[at] = self._stored(node, x, port)
         reals = [x for at, x in outputs.items() if toolkit.is_float(results[at][0])] or inputs
-        like = [*map(type_of, reals)] if self._precision.quantized else None
         for at, (node, port) in enumerate(results):
             if node in constants:
                 with blaming(toolkit.trace_origin(node)):
-                    x = ports.constant_output(
-                        self._builder(node), constants.value(node), port, like
+                    x = constant_output(
+                        self._builder(node),
+                        constants.value(node),
+                        port,
+                        [*map(type_of, reals)],
+                        quantized=self._precision.quantized,
+                        float_ports=self._options.float_ports,
                     )
                     outputs[at] = self._stored(node, x, port)
         return [outputs[at] for at in range(len(results))]

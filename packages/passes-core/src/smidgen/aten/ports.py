@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
@@ -24,8 +22,7 @@ from smidgen.aten.whole_numbers import SMALL_NUMBERS
 from smidgen.errors import UnsupportedError
 from smidgen.ir.graph import Builder, TypedGraph, op_of, type_of
 from smidgen.ir.op import Op
-from smidgen.ir.ops import Constant, Embedding, Quantize
-from smidgen.ir.ops.constant import constant, fitting_quant
+from smidgen.ir.ops import Embedding, Quantize
 from smidgen.ir.ops.permute import axis_to_end, inverse, permute, reorder
 from smidgen.ir.ops.requantize import requantize
 from smidgen.ir.signature import Port, Signature
@@ -33,8 +30,6 @@ from smidgen.ir.types import BOOLEAN, Quant, Shape, TensorType
 
 _OWN_CODES = (torch.uint8, torch.int8, torch.int16)
 """Inputs of these dtypes, such as pixels and audio samples, are stored as they are."""
-
-_WHOLE_DTYPES = (torch.int8, torch.int16, torch.int32)
 
 
 class ChannelsLast(NamedTuple):
@@ -69,7 +64,7 @@ def stored_type(call: Call, given: FilePort, channels_last: bool) -> TensorType:
 def from_stored(b: Builder, x: Node, shape: Shape, channels_last: bool) -> Node:
     """An input's buffer as the model sees it: signed, and in PyTorch's axis order."""
     if quant := type_of(x).quant:
-        x = requantize(b, x, None if is_for_buffers_only(quant) else _signed(quant))
+        x = requantize(b, x, None if is_for_buffers_only(quant) else signed(quant))
     order = stored_order(len(shape), channels_last)
     return permute(b, x, inverse(order)) if order else x
 
@@ -82,43 +77,12 @@ def to_stored(b: Builder, x: Node, quant: Quant | None, channels_last: bool) -> 
         return x
     if is_for_buffers_only(quant):
         return b.add(Quantize(quant), requantize(b, x, None))
-    signed = _signed(quant)
-    x = requantize(b, x, signed) if type_of(x).quant else b.add(Quantize(signed), x)
+    inside = signed(quant)
+    x = requantize(b, x, inside) if type_of(x).quant else b.add(Quantize(inside), x)
     return requantize(b, x, quant)
 
 
-def constant_output(
-    b: Builder, value: Tensor, port: FilePort, like: Sequence[TensorType] | None
-) -> Node:
-    """Whole numbers stay exact, and real ones take the widest of the types `like`.
-
-    That is None for a graph without quantization.
-    """
-    is_whole = not value.is_floating_point() and value.dtype != torch.bool
-    if is_whole and not port.quant:
-        return _exact_constant(b, value, _WHOLE_DTYPES if like else _WHOLE_DTYPES[-1:])
-    if like is None or port.in_float or (port.quant and is_for_buffers_only(port.quant)):
-        return constant(b, value, None)
-    if port.quant:
-        return constant(b, value, _signed(port.quant))
-    if value.dtype == torch.bool:
-        return constant(b, value, BOOLEAN)
-    if any(kind.is_float for kind in like):
-        return constant(b, value, None)
-    is_wide = any(kind.dtype == torch.int16 for kind in like)
-    return constant(b, value, fitting_quant(value, torch.int16 if is_wide else torch.int8))
-
-
-def _exact_constant(b: Builder, numbers: Tensor, dtypes: Sequence[torch.dtype]) -> Node:
-    """In the first of `dtypes` that holds them."""
-    for dtype in dtypes:
-        stored = torch.atleast_1d(numbers).to(dtype).contiguous()
-        if (stored.long() == numbers.long()).all():
-            return b.add(Constant(stored, None if dtype == torch.int32 else Quant(1.0, 0, dtype)))
-    raise UnsupportedError("it is a constant of numbers beyond 32 bits", "return it as floats")
-
-
-def _signed(quant: Quant) -> Quant:
+def signed(quant: Quant) -> Quant:
     """Only buffers are uint8. Inside the graph the same numbers are int8 codes."""
     return Quant(quant.scale, quant.zero_point - 128) if quant.dtype == torch.uint8 else quant
 
