@@ -84,6 +84,14 @@ def reduction_in_place(m):
     return at_fault(m).add(ops.ReduceMax((3,)), x)
 
 
+def lone_element_in_part(m):
+    x = part(m, m.x(2), (1,), (1,))
+    y = m.add(
+        ops.Add(quant=type_of(x).quant), x, m.add(ops.Table((ops.Step("tanh"),), m.quant(1)), x)
+    )
+    return at_fault(m).add(ops.Concat(0), m.x(1, quant=type_of(x).quant), y)
+
+
 def maximum_of_column(m):
     column = m.add(ops.Pad(((2, 1), (0, 0)), 0.5), m.x(3, 1))
     return at_fault(m).add(ops.ReduceMax((0,)), column)
@@ -156,6 +164,7 @@ CASES = {
     rescale_of_parts: U55,
     product_of_slice: U55,
     reduction_in_place: U85,
+    lone_element_in_part: U85,
     maximum_of_column: U55,
     wide_rescale_in_place: U55,
     rescale_of_clipped_codes: U85,

@@ -12,6 +12,7 @@ The copy is a CONCAT of one tensor, which Vela keeps. `equal_weights` avoids one
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -80,6 +81,12 @@ def reduction_in_place(m: Meeting) -> bool:
     """A reduction is reshaped as if it read and wrote whole tensors."""
     reads_part = m.is_between(["SLICE"], _REDUCTIONS)
     return reads_part or m.is_between([*_REDUCTIONS, "MATMUL"], _WRITTEN_IN_PARTS)
+
+
+def lone_element_in_part(m: Meeting) -> bool:
+    """On a U85, arithmetic on one element cannot both read a slice and write a part in place."""
+    is_lone = m.spec.family == "ethos-u85" and math.prod(m.value.shape) == 1
+    return is_lone and "SLICE" in m.earlier and m.is_between(BINARY, _WRITTEN_IN_PARTS)
 
 
 def maximum_of_column(m: Meeting) -> bool:
@@ -169,6 +176,7 @@ WORKAROUNDS: list[Callable[[Meeting], bool]] = [
     rescale_of_parts,
     product_of_slice,
     reduction_in_place,
+    lone_element_in_part,
     maximum_of_column,
     wide_rescale_in_place,
     slice_of_narrowed_sums,
