@@ -139,6 +139,12 @@ def test_extreme_parameters_and_signals(weight, bias, signal):
     assert check(model, draw([lambda: torch.randn(2, 8) * signal], 4))[1] > 28
 
 
+def test_a_maximum_far_finer_than_an_input_imports_in_int16():
+    x, y = -1 - torch.rand(4, 8), 1e-6 * torch.rand(4, 8)
+    graph = import_model(of(torch.maximum), (x, y), calibration=[(x, y)], precision="int16").graph
+    assert (graph(x, y) - y).abs().max() < 1e-8
+
+
 def test_a_difference_finer_than_its_inputs_is_loud():
     x = torch.randn(4, 8)
     imported = import_model(of(torch.sub), (x, x), calibration=[(x, x + 1e-6)])

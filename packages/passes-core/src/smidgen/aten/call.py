@@ -143,6 +143,9 @@ class Call:
             quants = [type_of(self.real(arg, types[0].dtype)).q for arg in args]
             agreed = all(map(given_quant, fixed)) and len(set(quants)) == 1
             quant = quants[0] if agreed else self.quant or covering(*quants)
+            if quant.dtype == torch.int16:  # into int8, a rescale of any size just saturates
+                steps = (step_of(self.values[arg]) for arg in args if arg not in fixed)
+                quant = resolvable(quant, max(steps))
         return [
             constant(self.b, fixed[arg], quant)
             if arg in fixed
